@@ -1,0 +1,231 @@
+"""The `file` store: a folder on a local or network file system."""
+
+import ctypes
+import errno
+import os
+import secrets
+import stat
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from shardkeep.backend import (
+    Backend,
+    BackendError,
+    Buffer,
+    ObjectExistsError,
+    ObjectInfo,
+    ObjectNotFoundError,
+    ObjectTooShortError,
+    Store,
+    StoreBackend,
+    StoreContext,
+    hookimpl,
+)
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
+_IOV_MAX = 1024
+_WRITEBACK_BYTES = 8 << 20
+_ADVICE = {
+    errno.ENOSPC: "Free some space, or save elsewhere.",
+    errno.EDQUOT: "Free some of the quota, or save elsewhere.",
+    errno.EACCES: "Check the folder's permissions.",
+    errno.EROFS: "Save to a file system that is writable.",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n), or lower the threads option.",
+}
+
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+
+
+class FileStore(Store):
+    def __init__(self, context: StoreContext) -> None:
+        # Not normalised as text: after a symlink, ".." must mean what it means to the system.
+        path = os.path.join(os.getcwd(), os.path.expanduser(context.location))
+        self._root = os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
+        self._made_root = False
+        self.uri = f"file://{self._root}"
+
+    def put(
+        self, key: str, data: Iterable[Buffer], *, size: int | None = None, exclusive: bool = False
+    ) -> None:
+        path = self.local_path(key)
+        folder, name = os.path.split(path)
+        temporary = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(8)}.tmp")
+        try:
+            with self._failing("write", key):
+                descriptor = self._create(temporary)
+            try:
+                self._write(descriptor, key, data)
+            finally:
+                with self._failing("write", key):
+                    os.close(descriptor)
+            with self._failing("write", key):
+                if exclusive:
+                    self._publish_once(temporary, key)
+                else:
+                    os.replace(temporary, path)
+                self._sync_folders(folder)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(temporary)
+            self._remove_empty(folder)
+            raise
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        with self._failing("read", key):
+            try:
+                descriptor = os.open(self.local_path(key), os.O_RDONLY)
+            except _ABSENT:
+                raise ObjectNotFoundError(f"{self.where(key)} does not exist.") from None
+            try:
+                pending = [buffer for buffer in buffers if buffer.nbytes]
+                index = 0
+                while index < len(pending):
+                    count = os.preadv(descriptor, pending[index : index + _IOV_MAX], offset)
+                    if count == 0:
+                        size = os.fstat(descriptor).st_size
+                        raise ObjectTooShortError(f"{self.where(key)} is truncated: it ends at byte {size}.")
+                    offset += count
+                    while count and count >= pending[index].nbytes:
+                        count -= pending[index].nbytes
+                        index += 1
+                    if count:
+                        pending[index] = pending[index][count:]
+            finally:
+                os.close(descriptor)
+
+    def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
+        with self._failing("list", folder):
+            try:
+                with os.scandir(self.local_path(folder)) as scan:
+                    children = sorted(scan, key=lambda child: child.name)
+            except _ABSENT:
+                return
+        for child in children:
+            key = folder + child.name
+            if not child.is_dir():
+                if info := self.stat(key):
+                    yield info
+            elif not recursive:
+                yield ObjectInfo(f"{key}/", 0, 0)
+            elif not child.is_symlink():
+                yield from self.list(f"{key}/")
+
+    def delete(self, keys: Sequence[str]) -> None:
+        folders = set()
+        for key in keys:
+            with self._failing("delete", key), suppress(*_ABSENT):
+                os.unlink(self.local_path(key))
+                folders.add(os.path.dirname(self.local_path(key)))
+        for folder in sorted(folders, reverse=True):
+            # Callers order their deletions (a manifest before its data), and a crash must keep that order.
+            with self._failing("delete from", ""), suppress(*_ABSENT):
+                _sync_folder(folder)
+            self._remove_empty(folder)
+
+    def stat(self, key: str) -> ObjectInfo | None:
+        with self._failing("look up", key):
+            try:
+                status = os.stat(self.local_path(key))
+            except _ABSENT:
+                return None
+        return ObjectInfo(key, status.st_size, status.st_mtime) if stat.S_ISREG(status.st_mode) else None
+
+    def local_path(self, key: str) -> str:
+        if key.startswith("/") or "\0" in key or ".." in key.split("/"):
+            raise BackendError(f"The object name {key!r} points outside {self.uri}.")
+        return os.path.join(self._root, key) if key else self._root
+
+    def _create(self, path: str) -> int:
+        # Another writer's clean-up may remove a folder between our making it and using it.
+        for _ in range(8):
+            with suppress(FileNotFoundError):
+                self._make_folder(os.path.dirname(path))
+                return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        raise FileNotFoundError(errno.ENOENT, "The folder cannot be created, or is a dangling link")
+
+    def _make_folder(self, folder: str) -> None:
+        if os.path.isdir(folder):
+            return
+        self._make_folder(os.path.dirname(folder))
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+            self._made_root |= folder == self._root
+        _sync_folder(os.path.dirname(folder))
+
+    def _write(self, descriptor: int, key: str, data: Iterable[Buffer]) -> None:
+        written = flushed = 0
+        for buffer in data:
+            view = memoryview(buffer)
+            with self._failing("write", key):
+                while view.nbytes:
+                    count = os.write(descriptor, view)
+                    written += count
+                    view = view[count:]
+            if _sync_file_range and written - flushed >= _WRITEBACK_BYTES:
+                # Only starts the disk early, so that it works while we copy. fsync is the guarantee.
+                _sync_file_range(descriptor, ctypes.c_int64(flushed), ctypes.c_int64(written - flushed), 2)
+                flushed = written
+        with self._failing("write", key):
+            os.fsync(descriptor)
+
+    def _publish_once(self, temporary: str, key: str) -> None:
+        path = self.local_path(key)
+        taken = ObjectExistsError(f"{self.where(key)} already exists.")
+        try:
+            os.link(temporary, path)
+        except FileExistsError:
+            # NFS reports this for a link that it made but had to send twice.
+            if not os.path.samefile(temporary, path):
+                raise taken from None
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            # Without hard links (some FUSE mounts) the test and the rename are two steps.
+            if os.path.lexists(path):
+                raise taken from None
+            os.replace(temporary, path)
+            return
+        os.unlink(temporary)
+
+    def _sync_folders(self, folder: str) -> None:
+        """Up to the root's parent: whoever made these folders may have died before syncing them."""
+        _sync_folder(folder)
+        while len(folder) >= len(self._root) and folder != "/":
+            folder = os.path.dirname(folder)
+            _sync_folder(folder)
+
+    def _remove_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            while len(folder) > len(self._root) or (folder == self._root and self._made_root):
+                os.rmdir(folder)
+                folder = os.path.dirname(folder)
+
+    @contextmanager
+    def _failing(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = _ADVICE.get(error.errno or 0, "")
+            message = f"Cannot {action} {self.where(key)}: {error.strerror or error}. {advice}"
+            raise BackendError(message.rstrip()) from error
+
+
+def _sync_folder(folder: str) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except PermissionError:
+        return  # A parent that we may pass through but not open is not one that we made.
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EROFS):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@hookimpl
+def shardkeep_backends() -> list[Backend]:
+    return [StoreBackend(["file"], FileStore)]

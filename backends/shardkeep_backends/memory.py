@@ -1,0 +1,77 @@
+"""The `memory` store: objects in this process, for tests and experiments."""
+
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+from shardkeep.backend import (
+    Backend,
+    Buffer,
+    ObjectExistsError,
+    ObjectInfo,
+    ObjectNotFoundError,
+    ObjectTooShortError,
+    Store,
+    StoreBackend,
+    StoreContext,
+    hookimpl,
+)
+
+_lock = threading.Lock()
+_objects: dict[str, tuple[bytearray, float]] = {}
+
+
+class MemoryStore(Store):
+    def __init__(self, context: StoreContext) -> None:
+        self.uri = f"memory://{context.location.strip('/')}"
+
+    def put(
+        self, key: str, data: Iterable[Buffer], *, size: int | None = None, exclusive: bool = False
+    ) -> None:
+        content = bytearray()
+        for buffer in data:
+            content += buffer
+        with _lock:
+            if exclusive and self.where(key) in _objects:
+                raise ObjectExistsError(f"{self.where(key)} already exists.")
+            _objects[self.where(key)] = (content, time.time())
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        found = _objects.get(self.where(key))
+        if found is None:
+            raise ObjectNotFoundError(f"{self.where(key)} does not exist.")
+        content = memoryview(found[0])
+        for buffer in buffers:
+            if buffer.nbytes and offset + buffer.nbytes > len(content):
+                raise ObjectTooShortError(f"{self.where(key)} is truncated: it ends at byte {len(content)}.")
+            buffer[:] = content[offset : offset + buffer.nbytes]
+            offset += buffer.nbytes
+
+    def list(self, folder: str = "", *, recursive: bool = True) -> Iterable[ObjectInfo]:
+        prefix = f"{self.uri.removesuffix('/')}/{folder}"
+        with _lock:
+            below = {
+                name[len(prefix) :]: found for name, found in _objects.items() if name.startswith(prefix)
+            }
+        listing = {}
+        for name, (content, modified) in sorted(below.items()):
+            if recursive or "/" not in name:
+                listing[name] = ObjectInfo(folder + name, len(content), modified)
+            else:
+                subfolder = name[: name.index("/") + 1]
+                listing[subfolder] = ObjectInfo(folder + subfolder, 0, 0)
+        return listing.values()
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with _lock:
+            for key in keys:
+                _objects.pop(self.where(key), None)
+
+    def stat(self, key: str) -> ObjectInfo | None:
+        found = _objects.get(self.where(key))
+        return None if found is None else ObjectInfo(key, len(found[0]), found[1])
+
+
+@hookimpl
+def shardkeep_backends() -> list[Backend]:
+    return [StoreBackend(["memory"], MemoryStore)]

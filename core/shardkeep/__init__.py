@@ -1,0 +1,1 @@
+"""Save and load distributed PyTorch training state."""

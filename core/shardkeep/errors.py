@@ -1,0 +1,36 @@
+"""The errors that Shardkeep raises. Each message says what happened, where, and what to do."""
+
+from collections.abc import Sequence
+
+
+class CheckpointError(Exception):
+    """The base of every Shardkeep error. Raised as itself for bad arguments and unsavable state."""
+
+
+class CheckpointNotFoundError(CheckpointError):
+    """The store answered, and holds no committed checkpoint at this URI."""
+
+
+class CheckpointExistsError(CheckpointError):
+    """A checkpoint is already there, and `overwrite` was not set."""
+
+
+class CorruptCheckpointError(CheckpointError):
+    """A committed checkpoint has a damaged, truncated or missing object."""
+
+
+class StateMismatchError(CheckpointError):
+    """The checkpoint does not fit the state. The state has not been changed."""
+
+
+class BackendError(CheckpointError):
+    """A backend is unknown, or its storage failed, refused or could not be reached."""
+
+
+class CoordinationError(CheckpointError):
+    """Ranks are missing, or disagree on what they are doing."""
+
+
+def bullets(lines: Sequence[str]) -> str:
+    """Format findings as the indented list that ends an error message."""
+    return "".join(f"\n  - {line}" for line in lines)

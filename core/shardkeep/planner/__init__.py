@@ -1,0 +1,1 @@
+"""Who holds, writes and reads which box of which entry. Pure: no I/O, no collectives, no torch."""

@@ -1,0 +1,88 @@
+"""Structured paths, and the dotted keys that show and match them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import translate
+
+from msgspec import Struct
+
+
+class OddKey(Struct, frozen=True, gc=False):
+    """A dict key that is neither a string nor an integer."""
+
+    value: str
+    """The key, in the value encoding."""
+    text: str
+    """How it is shown."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Part = str | int | OddKey
+Path = tuple[Part, ...]
+
+
+def dotted(path: Path) -> str:
+    """The plain dotted form of a path. Two paths can share it; `unique_keys` tells them apart."""
+    return ".".join(map(str, path))
+
+
+def unique_keys(paths: Sequence[Path]) -> list[str]:
+    r"""A distinct key for each path: the dotted form, escaped only where two would print alike.
+
+    A literal dot becomes `\.`. Where that is not enough (`1` beside `"1"`), parts that are not
+    strings are put in angle brackets.
+    """
+    keys = [dotted(path) for path in paths]
+    for show in (_escaped, _typed):
+        if len(set(keys)) == len(keys):
+            break
+        counts = Counter(keys)
+        keys = [
+            ".".join(map(show, path)) if counts[key] > 1 else key
+            for path, key in zip(paths, keys, strict=True)
+        ]
+    if len(set(keys)) < len(keys):
+        # An escaped key can equal another path's plain key. Escaping everything always separates them.
+        keys = [".".join(map(_typed, path)) for path in paths]
+    return keys
+
+
+def _escaped(part: Part) -> str:
+    return str(part).replace(".", "\\.")
+
+
+def _typed(part: Part) -> str:
+    text = re.sub(r"[\\.<]", r"\\\g<0>", str(part))
+    return text if isinstance(part, str) else f"<{text}>"
+
+
+def matcher(patterns: str | Iterable[str]) -> Callable[[str], bool]:
+    """A test for keys. A pattern is a key or a glob, and also matches everything below what it names."""
+    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not patterns:
+        return lambda key: False
+    forms = [
+        form
+        for pattern in patterns
+        for form in (translate(pattern), translate(f"{pattern}.*"), rf"{re.escape(pattern)}(?:\.|\Z)")
+    ]
+    expression = re.compile("|".join(forms))
+    return lambda key: expression.match(key) is not None
+
+
+def respell(path: Path, key: str) -> Path:
+    """The path for `key` that keeps as many of `path`'s leading and trailing parts as still fit."""
+    words = key.split(".")
+    head: list[Part] = []
+    tail: list[Part] = []
+    parts = list(path)
+    while parts and words[: len(spelt := str(parts[0]).split("."))] == spelt:
+        head.append(parts.pop(0))
+        del words[: len(spelt)]
+    while parts and words[-len(spelt := str(parts[-1]).split(".")) :] == spelt:
+        tail.insert(0, parts.pop())
+        del words[-len(spelt) :]
+    return (*head, *words, *tail)

@@ -1,0 +1,204 @@
+"""Layouts: which ranks hold which boxes of a tensor. Ranks are numbered within the group."""
+
+from bisect import bisect_right
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+from math import prod
+
+from msgspec import Struct
+
+from shardkeep.planner import ranks
+from shardkeep.planner.boxes import Box, Shape, even_part, whole
+from shardkeep.planner.ranks import Runs
+
+Range = tuple[int, int]
+Held = tuple[Box, Sequence[int]]
+"""A box, and the ranks that each have a copy of it."""
+
+
+class Cut(Struct, frozen=True, array_like=True, gc=False):
+    """One mesh dimension sharding one tensor dimension.
+
+    What the earlier cuts left is first cut into `stride` parts, and each of those among the ranks.
+    """
+
+    mesh_dim: int
+    tensor_dim: int
+    stride: int = 1
+
+
+class Mesh(Struct, frozen=True, tag="mesh", cache_hash=True):
+    """A regular layout. Mesh dimensions that no cut names hold replicas."""
+
+    shape: Shape
+    ranks: Runs
+    """The rank at each coordinate, in row-major order."""
+    cuts: tuple[Cut, ...] = ()
+    """Applied in this order."""
+
+    @property
+    def copies(self) -> int:
+        return prod(self.shape) // prod(self.shape[cut.mesh_dim] for cut in self.cuts)
+
+    def shard_of(self, rank: int) -> Hashable:
+        """A label that is equal for ranks that hold the same boxes, and None for an outsider."""
+        coordinate = _coordinate(self, rank)
+        return None if coordinate is None else tuple(coordinate[cut.mesh_dim] for cut in self.cuts)
+
+    def held_by(self, shape: Shape, rank: int) -> Sequence[Held]:
+        """The non-empty boxes that `rank` holds."""
+        return _held_by(self, shape, rank)
+
+    def touching(self, shape: Shape, box: Box) -> Iterator[Held]:
+        """The boxes that share an element with `box`, found without visiting the others."""
+        choices = []
+        for dim, size in enumerate(shape):
+            starts, rows = _dimension_table(size, self.shape, _cuts_on(self.cuts, dim))
+            first = max(bisect_right(starts, box.offsets[dim]) - 1, 0)
+            choices.append(rows[first : bisect_right(starts, box.offsets[dim] + box.sizes[dim] - 1)])
+        for rows_by_dim in product(*choices):
+            found = Box(tuple(row[0] for row in rows_by_dim), tuple(row[1] - row[0] for row in rows_by_dim))
+            yield found, _replicas(self, sum(row[2] for row in rows_by_dim))
+
+
+class Boxes(Struct, frozen=True, tag="boxes", cache_hash=True):
+    """An irregular layout: disjoint boxes, each listed with the ranks that hold it."""
+
+    boxes: tuple[tuple[Box, Runs], ...]
+
+    @property
+    def copies(self) -> int:
+        return max((len(ranks.unpack(holders)) for _, holders in self.boxes), default=1)
+
+    def shard_of(self, rank: int) -> Hashable:
+        """A label that is equal for ranks that hold the same boxes, and None for an outsider."""
+        return tuple(box for box, _ in _boxes_by_rank(self).get(rank, ())) or None
+
+    def held_by(self, shape: Shape, rank: int) -> Sequence[Held]:
+        """The non-empty boxes that `rank` holds."""
+        return _boxes_by_rank(self).get(rank, ())
+
+    def touching(self, shape: Shape, box: Box) -> Iterator[Held]:
+        """The boxes that share an element with `box`."""
+        return ((held, ranks.unpack(holders)) for held, holders in self.boxes if held.intersect(box))
+
+
+Layout = Mesh | Boxes
+
+
+def replicated(holders: Runs) -> Mesh:
+    """The layout in which each of `holders` has the whole tensor."""
+    return Mesh((sum(stop - start for start, stop in holders),), holders)
+
+
+@lru_cache(maxsize=4096)
+def local_boxes(
+    shape: Shape, mesh_shape: Shape, cuts: tuple[Cut, ...], coordinate: Shape
+) -> tuple[Shape, tuple[tuple[Box, Box], ...]]:
+    """The shape of the local tensor at a coordinate, and its boxes: each globally, then within it."""
+    by_dim = []
+    for dim, size in enumerate(shape):
+        ranges = [(0, size)]
+        for cut in _cuts_on(cuts, dim):
+            ranges = _apply(ranges, cut, mesh_shape[cut.mesh_dim], coordinate[cut.mesh_dim])
+        placed, local = [], 0
+        for start, stop in ranges:
+            if stop > start:
+                placed.append((start, local, stop - start))
+                local += stop - start
+        by_dim.append(placed)
+    boxes = []
+    for rows in product(*by_dim):
+        sizes = tuple(row[2] for row in rows)
+        boxes.append((Box(tuple(row[0] for row in rows), sizes), Box(tuple(row[1] for row in rows), sizes)))
+    return tuple(sum(row[2] for row in placed) for placed in by_dim), tuple(boxes)
+
+
+def _cuts_on(cuts: tuple[Cut, ...], dim: int) -> tuple[Cut, ...]:
+    return tuple(cut for cut in cuts if cut.tensor_dim == dim)
+
+
+def _apply(ranges: list[Range], cut: Cut, parts: int, index: int) -> list[Range]:
+    """What is left of `ranges`, laid end to end, for the rank at `index` of this cut."""
+    total = sum(stop - start for start, stop in ranges)
+    kept: list[Range] = []
+    for outer in range(cut.stride):
+        base, end = even_part(total, cut.stride, outer)
+        low, high = (base + edge for edge in even_part(end - base, parts, index))
+        for start, stop in ranges:
+            first, last = max(start, start + low), min(stop, start + high)
+            if first < last:
+                if kept and kept[-1][1] == first:
+                    first = kept.pop()[0]
+                kept.append((first, last))
+            low -= stop - start
+            high -= stop - start
+    return kept
+
+
+@lru_cache(maxsize=256)
+def _dimension_table(
+    size: int, mesh_shape: Shape, cuts: tuple[Cut, ...]
+) -> tuple[list[int], list[tuple[int, int, int]]]:
+    """Every range of one tensor dimension in order, as (start, stop, offset into the mesh)."""
+    owners = [([(0, size)], 0)] if size else []
+    for cut in cuts:
+        parts, step = mesh_shape[cut.mesh_dim], prod(mesh_shape[cut.mesh_dim + 1 :])
+        owners = [
+            (kept, offset + index * step)
+            for ranges, offset in owners
+            for index in range(min(parts, size))
+            if (kept := _apply(ranges, cut, parts, index))
+        ]
+    rows = sorted((start, stop, offset) for ranges, offset in owners for start, stop in ranges)
+    return [row[0] for row in rows], rows
+
+
+def _coordinate(mesh: Mesh, rank: int) -> Shape | None:
+    position = _positions(mesh).get(rank)
+    if position is None:
+        return None
+    coordinate = []
+    for size in reversed(mesh.shape):
+        position, index = divmod(position, size)
+        coordinate.append(index)
+    return tuple(reversed(coordinate))
+
+
+@lru_cache(maxsize=64)
+def _positions(mesh: Mesh) -> dict[int, int]:
+    return {rank: position for position, rank in enumerate(ranks.unpack(mesh.ranks))}
+
+
+@lru_cache(maxsize=4096)
+def _replicas(mesh: Mesh, offset: int) -> tuple[int, ...]:
+    """The ranks whose coordinates on the sharded mesh dimensions add up to `offset`."""
+    sharded = {cut.mesh_dim for cut in mesh.cuts}
+    offsets = [offset]
+    for dim, size in enumerate(mesh.shape):
+        if dim not in sharded:
+            step = prod(mesh.shape[dim + 1 :])
+            offsets = [base + index * step for base in offsets for index in range(size)]
+    members = ranks.unpack(mesh.ranks)
+    return tuple(members[position] for position in offsets)
+
+
+@lru_cache(maxsize=4096)
+def _held_by(mesh: Mesh, shape: Shape, rank: int) -> tuple[Held, ...]:
+    coordinate = _coordinate(mesh, rank)
+    if coordinate is None or not whole(shape).numel:
+        return ()
+    offset = sum(coordinate[cut.mesh_dim] * prod(mesh.shape[cut.mesh_dim + 1 :]) for cut in mesh.cuts)
+    _, boxes = local_boxes(shape, mesh.shape, mesh.cuts, coordinate)
+    return tuple((box, _replicas(mesh, offset)) for box, _ in boxes)
+
+
+@lru_cache(maxsize=256)
+def _boxes_by_rank(layout: Boxes) -> dict[int, list[Held]]:
+    by_rank: dict[int, list[Held]] = {}
+    for box, holders in layout.boxes:
+        members = ranks.unpack(holders)
+        for rank in members:
+            by_rank.setdefault(rank, []).append((box, members))
+    return by_rank

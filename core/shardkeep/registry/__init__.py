@@ -1,0 +1,1 @@
+"""From a URI and options to the backends that serve them."""

@@ -1,0 +1,76 @@
+"""Core's options, and the check of a call's options against all that is declared."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from shardkeep.backend.plugin import Option, parse_count, parse_flag, parse_size, parse_text
+from shardkeep.errors import CheckpointError
+from shardkeep.planner.dtypes import FLOATS
+
+MIN_BUDGET = 16 << 20
+
+
+def _parse_budget(value: Any) -> int:
+    size = parse_size(value)
+    if size < MIN_BUDGET:
+        raise ValueError("16 MiB or more")
+    return size
+
+
+def parse_on_resize(value: Any) -> Any:
+    if not callable(value) and value not in ("keep", "first"):
+        raise ValueError('"keep", "first", or a function of (saved values, rank, world size)')
+    return value
+
+
+def _parse_dtype(value: Any) -> str:
+    name = str(value).removeprefix("torch.")
+    if name not in FLOATS:
+        raise ValueError(f"one of {', '.join(sorted(FLOATS))}")
+    return name
+
+
+def _parse_mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("a mapping")
+    return dict(value)
+
+
+CORE_OPTIONS = (
+    Option("memory_budget", _parse_budget, 256 << 20, "Extra memory that a rank may use for I/O."),
+    Option("threads", parse_count, None, "I/O threads of a rank. By default the store chooses."),
+    Option("verify", parse_flag, True, "Check the checksums of what is read."),
+    Option("compare_copies", parse_flag, True, "Compare what several ranks hold under one key."),
+    Option("exchange", parse_flag, True, "Replicas share the reading, and send each other the rest."),
+    Option("allow_pickle", parse_flag, False, "Pickle values of other types. Needed to save and to load."),
+    Option("on_resize", parse_on_resize, None, "How per-rank state loads on another world size."),
+    Option("dtype", _parse_dtype, None, "Convert floating-point tensors in a save, read or convert."),
+    Option("save_id", parse_text, None, "Names one attempt of a save with collective=False."),
+    Option("storage_options", _parse_mapping, None, "Passed to the store's fsspec file system."),
+)
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, and all of them."""
+    known = sorted(set(known))
+    nearest = get_close_matches(str(name), known, n=1)
+    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Known: {', '.join(known)}."
+
+
+def resolve_options(given: Mapping[str, Any] | None, declared: Iterable[Option]) -> dict[str, Any]:
+    """Every declared option's value. None stands for the default."""
+    if given is not None and not isinstance(given, Mapping):
+        raise CheckpointError(f"options must be a mapping, not {type(given).__name__}.")
+    known = {option.name: option for option in (*declared, *CORE_OPTIONS)}
+    values = {name: option.default for name, option in known.items()}
+    for name, value in (given or {}).items():
+        if name not in known:
+            raise CheckpointError(f"Unknown option {name!r}. {suggest(name, known)}")
+        if value is not None:
+            try:
+                values[name] = known[name].parse(value)
+            except ValueError as expected:
+                # The value is left out: it may hold a secret.
+                raise CheckpointError(f"Option {name!r} must be {expected}.") from None
+    return values

@@ -1,0 +1,53 @@
+"""Parsing `[format+][layer+]store://location`."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from shardkeep.errors import CheckpointError
+
+UriLike = str | os.PathLike[str]
+
+_NAME = r"[A-Za-z][A-Za-z0-9_.-]*"
+_SCHEMES = re.compile(rf"((?:{_NAME}\+)*{_NAME})://(.*)", re.DOTALL)
+_COLLAPSED = re.compile(rf"(?:{_NAME}\+)*[A-Za-z][A-Za-z0-9_.-]+:/(?!/)")
+_PASSWORD = re.compile(r"[^/@:]*:[^/@]*@")
+
+
+@dataclass(frozen=True)
+class Uri:
+    prefixes: tuple[str, ...]
+    """The format and the layer, where they are named."""
+    scheme: str | None
+    """None for a bare path."""
+    location: str
+
+
+def parse(uri: UriLike) -> Uri:
+    """Split a URI. Nothing in the location is special or decoded: `#`, `?` and `%` are plain characters."""
+    text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
+    if not isinstance(text, str):
+        raise CheckpointError(
+            f"The URI must be a string or a path, not {type(uri).__name__}. It is the first argument."
+        )
+    if "\0" in text:
+        raise CheckpointError(f"The URI {text!r} holds a NUL character.")
+    found = _SCHEMES.fullmatch(text)
+    if found is None:
+        if not text:
+            raise CheckpointError("The URI is empty. Give a path, or store://location.")
+        if _COLLAPSED.match(text):
+            raise CheckpointError(
+                f"{text!r} looks like a URI that lost a slash, as happens in pathlib.Path. Pass URIs "
+                "as strings, or put ./ in front if this is a local folder."
+            )
+        return Uri((), None, text)
+    *prefixes, scheme = found[1].lower().split("+")
+    if not found[2]:
+        raise CheckpointError(f"The URI {text!r} has no location after the ://.")
+    if _PASSWORD.match(found[2]):
+        raise CheckpointError(
+            f"The {scheme}:// URI holds a password, which would end up in logs. "
+            'Give credentials in options["storage_options"].'
+        )
+    return Uri(tuple(prefixes), scheme, found[2])
