@@ -1,5 +1,6 @@
 """Core's options, and the check of a call's options against all that is declared."""
 
+import os
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -31,6 +32,10 @@ def _parse_dtype(value: Any) -> str:
     return name
 
 
+def _parse_path(value: Any) -> str:
+    return parse_text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
 def _parse_mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError("a mapping")
@@ -47,6 +52,10 @@ CORE_OPTIONS = (
     Option("on_resize", parse_on_resize, None, "How per-rank state loads on another world size."),
     Option("dtype", _parse_dtype, None, "Convert floating-point tensors in a save, read or convert."),
     Option("save_id", parse_text, None, "Names one attempt of a save with collective=False."),
+    Option("spool_dir", _parse_path, None, "Where objects are built before an upload, when they must be."),
+    Option(
+        "spool", parse_flag, False, "Build every object in spool_dir first, for remotes that cannot stream."
+    ),
     Option("storage_options", _parse_mapping, None, "Passed to the store's fsspec file system."),
 )
 
