@@ -6,7 +6,7 @@ import os
 import secrets
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from shardkeep.backend import (
@@ -49,28 +49,26 @@ class FileStore(Store):
     def put(
         self, key: str, data: Iterable[Buffer], *, size: int | None = None, exclusive: bool = False
     ) -> None:
-        path = self.local_path(key)
-        folder, name = os.path.split(path)
-        temporary = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(8)}.tmp")
-        try:
+        with self._publishing(key, exclusive) as descriptor:
+            self._write(descriptor, key, data)
+
+    @contextmanager
+    def put_at(
+        self, key: str, size: int, *, exclusive: bool = False, spool_dir: str | None = None
+    ) -> Iterator[Callable[[int, Buffer], None]]:
+        def write(offset: int, buffer: Buffer) -> None:
+            view = memoryview(buffer)
+            if not 0 <= offset <= size - view.nbytes:
+                raise BackendError(f"A write at byte {offset} lies outside {self.where(key)} ({size} bytes).")
             with self._failing("write", key):
-                descriptor = self._create(temporary)
-            try:
-                self._write(descriptor, key, data)
-            finally:
-                with self._failing("write", key):
-                    os.close(descriptor)
+                while view.nbytes:
+                    count = os.pwrite(descriptor, view, offset)
+                    view, offset = view[count:], offset + count
+
+        with self._publishing(key, exclusive) as descriptor:
             with self._failing("write", key):
-                if exclusive:
-                    self._publish_once(temporary, key)
-                else:
-                    os.replace(temporary, path)
-                self._sync_folders(folder)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(temporary)
-            self._remove_empty(folder)
-            raise
+                os.ftruncate(descriptor, size)
+            yield write
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         with self._failing("read", key):
@@ -137,6 +135,34 @@ class FileStore(Store):
             raise BackendError(f"The object name {key!r} points outside {self.uri}.")
         return os.path.join(self._root, key) if key else self._root
 
+    @contextmanager
+    def _publishing(self, key: str, exclusive: bool) -> Iterator[int]:
+        """A new file's descriptor. The file takes the name `key`, durably, if the block succeeds."""
+        path = self.local_path(key)
+        folder, name = os.path.split(path)
+        temporary = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(8)}.tmp")
+        try:
+            with self._failing("write", key):
+                descriptor = self._create(temporary)
+            try:
+                yield descriptor
+                with self._failing("write", key):
+                    os.fsync(descriptor)
+            finally:
+                with self._failing("write", key):
+                    os.close(descriptor)
+            with self._failing("write", key):
+                if exclusive:
+                    self._publish_once(temporary, key)
+                else:
+                    os.replace(temporary, path)
+                self._sync_folders(folder)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(temporary)
+            self._remove_empty(folder)
+            raise
+
     def _create(self, path: str) -> int:
         # Another writer's clean-up may remove a folder between our making it and using it.
         for _ in range(8):
@@ -167,8 +193,6 @@ class FileStore(Store):
                 # Only starts the disk early, so that it works while we copy. fsync is the guarantee.
                 _sync_file_range(descriptor, ctypes.c_int64(flushed), ctypes.c_int64(written - flushed), 2)
                 flushed = written
-        with self._failing("write", key):
-            os.fsync(descriptor)
 
     def _publish_once(self, temporary: str, key: str) -> None:
         path = self.local_path(key)

@@ -1,10 +1,12 @@
 """The store interface: where bytes live."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from shardkeep.backend.spool import spool_file
 from shardkeep.errors import CheckpointExistsError, CheckpointNotFoundError, CorruptCheckpointError
 
 Buffer = bytes | bytearray | memoryview
@@ -45,6 +47,8 @@ class StoreContext:
     """Seconds after which the store should stop retrying a request, and raise."""
     memory: int
     """Bytes that the store may hold in buffers of its own, over all threads."""
+    progress: Callable[[], None] = lambda: None
+    """Tells the timeout that a long call is alive. It raises once the operation has failed elsewhere."""
 
 
 class Store(ABC):
@@ -73,8 +77,23 @@ class Store(ABC):
 
         A buffer is valid only until the next is asked for. `size` is the total, when it is known.
         If `data` raises, nothing is stored and that exception passes through. With `exclusive`, a
-        key that is taken raises `ObjectExistsError`.
+        key that is taken raises `ObjectExistsError`. When `data` is also an `os.PathLike`, it is a
+        complete local file, which may be read more than once, or by its path.
         """
+
+    @contextmanager
+    def put_at(
+        self, key: str, size: int, *, exclusive: bool = False, spool_dir: str | None = None
+    ) -> Iterator[Callable[[int, Buffer], None]]:
+        """Build an object of `size` bytes in any order, with a thread-safe `write(offset, buffer)`.
+
+        Leaving the block stores it as `put` would, and an exception stores nothing. Bytes that were
+        never written are zeros. A store that can write at offsets overrides this. For the others, the
+        object is built in `spool_dir` (pass the option of that name) and then uploaded.
+        """
+        with spool_file(self.where(key), size, spool_dir) as file:
+            yield file.write
+            self.put(key, file, size=size, exclusive=exclusive)
 
     @abstractmethod
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:

@@ -1,6 +1,6 @@
 """A URI with its options, resolved to backends."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from shardkeep.backend.store import Store, StoreContext
 from shardkeep.errors import BackendError
 from shardkeep.registry.options import resolve_options
 from shardkeep.registry.plugins import registry
+from shardkeep.registry.spooling import SpoolingStore
 from shardkeep.registry.uri import UriLike, parse
 
 _BARE_PATH_SCHEME = "file"
@@ -34,13 +35,14 @@ class Target:
         declared += [option for backend in formats for option in backend.options]
         return replace(self, format=format, options=resolve_options(self.given, declared))
 
-    def open_store(self, timeout: float) -> Store:
+    def open_store(self, timeout: float, progress: Callable[[], None] = lambda: None) -> Store:
         """The bare store. It gets half of the memory budget, and the engine the other half."""
         memory = self.options["memory_budget"] // 2
         context = StoreContext(
-            self.scheme, self.location, self.options, timeout * _STORE_SHARE_OF_TIMEOUT, memory
+            self.scheme, self.location, self.options, timeout * _STORE_SHARE_OF_TIMEOUT, memory, progress
         )
-        return self.store.factory(context)
+        store = self.store.factory(context)
+        return SpoolingStore(store, context) if self.options["spool"] else store
 
 
 def resolve(uri: UriLike, options: Mapping[str, Any] | None, *, writing: bool = False) -> Target:
