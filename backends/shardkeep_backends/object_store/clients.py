@@ -1,0 +1,86 @@
+"""The process's asynchronous clients, and the event loop that they run on.
+
+Making a client costs a search for credentials and new connections, so stores share them.
+"""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from fsspec.utils import tokenize
+
+_SETTINGS = ("AWS_", "GOOGLE_", "GCSFS_", "CLOUDSDK_", "STORAGE_EMULATOR_")
+_MAX_AGE = 300.0
+"""SDKs read a credentials file once, and a long job outlives what is in it."""
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
+        # Python closes its thread pools as soon as the main thread ends. A save that is still running
+        # in the background needs to look up host names after that.
+        future: Future[Any] = Future()
+
+        def work() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(func(*args))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=work, name="shardkeep-lookup", daemon=True).start()
+        return asyncio.wrap_future(future, loop=self)
+
+
+@dataclass
+class Client:
+    fs: Any
+    loop: asyncio.AbstractEventLoop
+    answered: bool = False
+    """Whether the endpoint has ever answered this process."""
+    buckets: set[str] = field(default_factory=set)
+    """Those known to exist."""
+    expires: float = field(default_factory=lambda: time.monotonic() + _MAX_AGE)
+    pid: int = field(default_factory=os.getpid)
+
+
+class _Clients:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.loop: _Loop | None = None
+        self.by_settings: dict[str, Client] = {}
+        self.answered: set[str] = set()
+
+
+# One for each process in this line of forks. A child must neither use nor close what it inherited:
+# the sockets and the selector are still the parent's.
+_generations = [_Clients()]
+with suppress(AttributeError):
+    os.register_at_fork(after_in_child=lambda: _generations.append(_Clients()))
+
+
+def client_for(kind: Callable[..., Any], options: Mapping[str, Any]) -> Client:
+    """The shared fsspec file system of this kind, for these options and the present environment."""
+    clients = _generations[-1]
+    environment = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+    name = tokenize(kind, environment, **options)
+    with clients.lock:
+        if clients.loop is None:
+            clients.loop = _Loop()
+            threading.Thread(target=clients.loop.run_forever, name="shardkeep-network", daemon=True).start()
+        old = clients.by_settings.get(name)
+    now = time.monotonic()
+    if old and old.expires > now:
+        return old
+    fs = kind(**{**options, "loop": clients.loop, "asynchronous": False, "skip_instance_cache": True})
+    with clients.lock:
+        clients.answered.update(other for other, known in clients.by_settings.items() if known.answered)
+        client = Client(fs, clients.loop, answered=name in clients.answered)
+        kept = {other: known for other, known in clients.by_settings.items() if known.expires > now}
+        clients.by_settings = {**kept, name: client}
+    return client
