@@ -46,6 +46,8 @@ def serve_gcs(port, folder):
     from gcp_storage_emulator.storage import Storage
 
     storage, lock = Storage(use_memory_fs=True), threading.Lock()
+    # It would serialise all its metadata after every write, for a restart that never comes.
+    storage._write_config_to_file = lambda: None
 
     class Handler(server.RequestHandler):
         def serve(self):
