@@ -156,7 +156,16 @@ def test_a_denial_is_not_repeated(through, proxy, status):
         proxy.requests.clear()
         with pytest.raises(BackendError, match="access was denied"):
             call()
-        assert len(proxy.requests) == 1
+        # A refused object may be looked for in a listing, once.
+        assert len({request.path for request in proxy.requests}) == len(proxy.requests) <= 2
+
+
+def test_a_missing_object_that_is_reported_as_a_denial_is_missing(through, direct, proxy):
+    direct.put("ab", [b"x"])
+    proxy.inject(403, r"/ab?(\?alt=media)?$", times=FOREVER)
+    assert through().stat("a") is None
+    with pytest.raises(BackendError, match="access was denied"):
+        through().read("ab", limit=1)
 
 
 @pytest.mark.parametrize("how", ["stream", "denied part", "cancelled", "interrupt", "short", "long"])
@@ -290,3 +299,11 @@ def test_a_server_that_ignores_ranges_gives_no_wrong_bytes(through, proxy):
     proxy.inject(200, DOWNLOAD, body=b"0123456789")
     with pytest.raises(BackendError, match="ignored the range"):
         through().read_range("a", 4, 2)
+
+
+def test_s3_follows_a_bucket_to_its_region(s3_store, s3_proxy):
+    moved = b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>"
+    s3_proxy.inject(400, WHOLE, body=moved)
+    s3_store.put("a", [DATA[:MIB]])
+    assert "/eu-west-1/" in s3_proxy.requests[-1].headers["authorization"]
+    assert s3_store.read("a", limit=MIB) == DATA[:MIB]

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from fsspec.config import apply_config
 
@@ -20,6 +20,8 @@ from shardkeep_backends.object_store.failures import Cause, Failure, explain, sc
 from shardkeep_backends.object_store.parts import BlockPool, Part, cut
 from shardkeep_backends.object_store.requests import Requests
 from shardkeep_backends.object_store.retry import Patience, log
+
+T = TypeVar("T")
 
 WRITER = "shardkeep-put"
 """The metadata field by which a put recognises its own object after a lost reply."""
@@ -131,7 +133,7 @@ class BucketStore(Store):
         async def work() -> None:
             while not failures and (name := next(left, None)):
                 try:
-                    await self._in_bucket(partial(self.remove_one, name))
+                    await self._on_object(name, partial(self.remove_one, name))
                 except Failure as failure:
                     if failure.cause is not Cause.NO_OBJECT:
                         if failure.cause is not Cause.NO_BUCKET:
@@ -172,7 +174,7 @@ class BucketStore(Store):
                 if self.stat(key) is None:
                     raise Failure(Cause.NO_OBJECT, name)
                 return
-            self.requests.run(self._in_bucket(attempt))
+            self.requests.run(self._on_object(name, attempt))
 
     def read(self, key: str, *, limit: int) -> bytearray:
         """In one request, so that an overwrite cannot come between the size and the bytes."""
@@ -194,8 +196,7 @@ class BucketStore(Store):
             return data
 
         with self._failing("read", key):
-            result: bytearray = self.requests.run(self._in_bucket(attempt))
-        return result
+            return self.requests.run(self._on_object(name, attempt))
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
         root = "".join(f"{part}/" for part in self._root)
@@ -287,26 +288,32 @@ class BucketStore(Store):
 
     async def find(self, name: str) -> Head | None:
         try:
-            head: Head = await self._in_bucket(partial(self.head, name))
+            return await self._on_object(name, partial(self.head, name))
         except Failure as failure:
             if failure.cause is not Cause.NO_OBJECT:
                 raise
             return None
-        return head
 
-    async def _in_bucket(self, attempt: Callable[[Patience], Awaitable[Any]]) -> Any:
-        """A 404 for an object may mean that the bucket is missing. A listing tells which."""
+    async def _on_object(self, name: str, attempt: Callable[[Patience], Awaitable[T]]) -> T:
+        """Retry a request for one object, and settle a doubtful refusal with a listing.
+
+        A 404 may mean that the bucket is missing, and to one who may not list all of it, S3 reports
+        a missing object as a 403.
+        """
         try:
             return await self.requests.retry(attempt)
         except Failure as failure:
             buckets = self.requests.client.buckets
-            if failure.cause is Cause.NO_OBJECT and self.bucket not in buckets:
-                try:
-                    await self.requests.retry(partial(self.page, self._name(WRITER), True, None))
-                except Failure as other:
-                    if other.cause is not Cause.DENIED:
-                        raise
-                buckets.add(self.bucket)
+            denied = failure.cause is Cause.DENIED
+            if not denied and (failure.cause is not Cause.NO_OBJECT or self.bucket in buckets):
+                raise
+            try:
+                found, _ = await self.requests.retry(partial(self.page, name, False, None))
+            except Failure as other:
+                raise (failure if other.cause is Cause.DENIED and not denied else other) from None
+            buckets.add(self.bucket)
+            if all(info.key != name for info in found):
+                raise Failure(Cause.NO_OBJECT, name) from None
             raise
 
     def _name(self, key: str) -> str:

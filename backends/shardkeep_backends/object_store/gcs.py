@@ -84,8 +84,7 @@ class GcsStore(BucketStore):
         """One attempt. `missing` is what a 404 means."""
         fs = self.requests.client.fs
         session = await fs._set_session()
-        credentials = fs.credentials.credentials
-        if credentials is not None and not credentials.valid:
+        if fs.credentials.credentials is not None:
             # A refresh blocks, and must not keep the loop from timing it out.
             await asyncio.to_thread(fs.credentials.maybe_refresh)
         async with session.request(

@@ -177,6 +177,8 @@ class FsspecStore(Store):
                 raise
             except Exception as error:
                 failure = classify(error)
+                if action == "write":
+                    patience.moved()  # The time that a long upload ran for was not time without progress.
             else:
                 self._answered = True
                 return result
