@@ -22,10 +22,25 @@ def connect():
         yield connect
 
 
+@pytest.fixture(scope="session")
+def proxy_to():
+    """A server's proxy, with nothing recorded or injected. It is shared, since each port needs a client."""
+    proxies = {}
+    with ExitStack() as stack:
+
+        def proxy_to(server):
+            if server not in proxies:
+                proxies[server] = stack.enter_context(Proxy(server.endpoint))
+            proxies[server].requests.clear()
+            proxies[server].faults.clear()
+            return proxies[server]
+
+        yield proxy_to
+
+
 @pytest.fixture
-def proxy(remote):
-    with Proxy(remote.endpoint) as proxy:
-        yield proxy
+def proxy(remote, proxy_to):
+    return proxy_to(remote)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import pytest
 from shardkeep.backend import BackendError, ObjectExistsError
 from shardkeep_backends.object_store.failures import Cause, Failure
 from shardkeep_backends.object_store.retry import Patience
-from support.proxy import FOREVER, Proxy
+from support.proxy import FOREVER
 
 MIB = 1 << 20
 SMALL_PARTS = {"memory_budget": 32 * MIB}
@@ -43,9 +43,8 @@ def direct(connect, remote, uri):
 
 
 @pytest.fixture
-def s3_proxy(s3):
-    with Proxy(s3.endpoint) as proxy:
-        yield proxy
+def s3_proxy(s3, proxy_to):
+    return proxy_to(s3)
 
 
 @pytest.fixture
@@ -53,7 +52,7 @@ def s3_store(connect, s3, s3_proxy):
     return connect(s3.uri(), s3.at(s3_proxy.endpoint).options, **SMALL_PARTS)
 
 
-@pytest.mark.parametrize("kind", [503, 500, 429, "reset", "lose"])
+@pytest.mark.parametrize("kind", [503, "reset", "lose"])
 def test_every_request_is_repeated(through, proxy, remote, uri, kind):
     store = through()
     faults = [proxy.inject(kind, step) for step in (BEGIN, WHOLE, DOWNLOAD, LISTING, DELETION)]
@@ -67,6 +66,13 @@ def test_every_request_is_repeated(through, proxy, remote, uri, kind):
     faults.append(proxy.inject(kind))
     assert store.stat("small").size == 5
     assert [fault.hits for fault in faults] == [1] * len(faults)
+
+
+def test_throttling_and_server_errors_are_repeated(through, proxy):
+    for status in (408, 429, 500, 502, 504):
+        fault = proxy.inject(status)
+        through().put("a", [b"x"])
+        assert fault.hits == 1
 
 
 @pytest.mark.parametrize("kind", ["cut", "freeze"])
@@ -162,7 +168,7 @@ def test_a_denial_is_not_repeated(through, proxy, status):
 
 def test_a_missing_object_that_is_reported_as_a_denial_is_missing(through, direct, proxy):
     direct.put("ab", [b"x"])
-    proxy.inject(403, r"/ab?(\?alt=media)?$", times=FOREVER)
+    proxy.inject(403, r"(/|%2F)ab?(\?alt=media)?$", times=FOREVER)
     assert through().stat("a") is None
     with pytest.raises(BackendError, match="access was denied"):
         through().read("ab", limit=1)
