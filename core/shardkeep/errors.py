@@ -1,6 +1,7 @@
 """The errors that Shardkeep raises. Each message says what happened, where, and what to do."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 
 
 class CheckpointError(Exception):
@@ -34,3 +35,9 @@ class CoordinationError(CheckpointError):
 def bullets(lines: Sequence[str]) -> str:
     """Format findings as the indented list that ends an error message."""
     return "".join(f"\n  - {line}" for line in lines)
+
+
+def nearest(name: object, known: Iterable[str]) -> str:
+    """A sentence that names the closest known name, or nothing when none is close."""
+    found = get_close_matches(str(name), known, n=1)
+    return f"Did you mean {found[0]!r}? " if found else ""

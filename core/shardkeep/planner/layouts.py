@@ -5,12 +5,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from math import prod
+from typing import ClassVar
 
 from msgspec import Struct
 
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, Shape, even_part, whole
 from shardkeep.planner.ranks import Runs
+
+MAX_DIMENSIONS = 64
 
 Range = tuple[int, int]
 Held = tuple[Box, Sequence[int]]
@@ -41,6 +44,11 @@ class Mesh(Struct, frozen=True, tag="mesh", cache_hash=True):
     def copies(self) -> int:
         return prod(self.shape) // prod(self.shape[cut.mesh_dim] for cut in self.cuts)
 
+    @property
+    def sole_holder(self) -> int | None:
+        """The rank that has everything, if there is only one."""
+        return self.ranks[0][0] if prod(self.shape) == 1 else None
+
     def shard_of(self, rank: int) -> Hashable:
         """A label that is equal for ranks that hold the same boxes, and None for an outsider."""
         coordinate = _coordinate(self, rank)
@@ -66,6 +74,7 @@ class Boxes(Struct, frozen=True, tag="boxes", cache_hash=True):
     """An irregular layout: disjoint boxes, each listed with the ranks that hold it."""
 
     boxes: tuple[tuple[Box, Runs], ...]
+    sole_holder: ClassVar[None] = None
 
     @property
     def copies(self) -> int:
@@ -90,6 +99,28 @@ Layout = Mesh | Boxes
 def replicated(holders: Runs) -> Mesh:
     """The layout in which each of `holders` has the whole tensor."""
     return Mesh((sum(stop - start for start, stop in holders),), holders)
+
+
+def dimensions_of(layout: Layout, max_ranks: int) -> range:
+    """The numbers of tensor dimensions that a stored layout fits. Empty when it is impossible."""
+    if isinstance(layout, Boxes):
+        counts = {len(side) for box, _ in layout.boxes for side in (box.offsets, box.sizes)}
+        if len(counts) > 1 or not all(ranks.is_sound(holders, max_ranks) for _, holders in layout.boxes):
+            return range(0)
+        return range(min(counts), min(counts) + 1) if counts else range(MAX_DIMENSIONS + 1)
+    sound = (
+        ranks.is_sound(layout.ranks, max_ranks)
+        and min(layout.shape, default=0) > 0
+        and prod(layout.shape) == len(ranks.unpack(layout.ranks))
+        and len({cut.mesh_dim for cut in layout.cuts}) == len(layout.cuts)
+        and all(
+            0 <= c.mesh_dim < len(layout.shape) and c.tensor_dim >= 0 and 0 < c.stride <= max_ranks
+            for c in layout.cuts
+        )
+    )
+    return range(
+        max((cut.tensor_dim + 1 for cut in layout.cuts), default=0), MAX_DIMENSIONS + 1 if sound else 0
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -32,6 +32,12 @@ def position(runs: Runs, rank: int) -> int | None:
     return None
 
 
+def is_sound(runs: Runs, limit: int) -> bool:
+    """Whether stored runs name at least one rank, and stay below `limit` in value and in number."""
+    in_range = all(0 <= start < stop <= limit for start, stop in runs)
+    return in_range and 0 < sum(stop - start for start, stop in runs) <= limit
+
+
 def describe(ranks: Iterable[int]) -> str:
     """For messages: "rank 3", or "ranks 0-7, 12"."""
     ranks = sorted(ranks)

@@ -1,0 +1,195 @@
+"""Merging the ranks' own catalogs into the catalog of the whole group."""
+
+from collections.abc import Collection, Sequence
+from math import prod
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shardkeep.errors import CheckpointError
+from shardkeep.planner import ranks
+from shardkeep.planner.boxes import Box, Shape, any_overlap, whole
+from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.layouts import Boxes, Cut, Layout, Mesh, replicated
+from shardkeep.planner.ranks import Runs
+
+Purpose = Literal["save", "load", "parts"]
+"""`parts` is a save whose ranks have already written, each without hearing from the others."""
+
+Team = tuple[Catalog, Sequence[int]]
+"""One rank's catalog, and all the ranks that have that same one."""
+
+
+class Plan(Struct, frozen=True):
+    catalog: Catalog
+    compare: tuple[int, ...] = ()
+    """Entries with copies on several ranks that nothing declares to be equal."""
+
+
+def merge(teams: Sequence[Team], world_size: int, purpose: Purpose) -> Plan:
+    """The group's catalog. What ranks describe in ways that don't fit together becomes `own`.
+
+    Raises `CheckpointError` when, for a save, the shards of a tensor leave part of it uncovered.
+    """
+    if world_size == 1 and len(teams[0][0].layouts) == 1:
+        return Plan(teams[0][0])
+    containers, own_roots = _containers_and_conflicts(teams)
+    members: dict[Path, list[tuple[int, Entry]]] = {}
+    for team, (catalog, _) in enumerate(teams):
+        for entry in catalog.entries:
+            if own_roots and (root := root_in(own_roots, entry.path)):
+                entry = Entry(root, kind="own")
+            members.setdefault(entry.path, []).append((team, entry))
+    # Formats rely on each top-level subtree being one run of entries.
+    tops = {top: index for index, top in enumerate(dict.fromkeys(path[0] for path in members))}
+    merger = _Merger(teams, world_size, purpose)
+    merged = [merger.entry(members[path]) for path in sorted(members, key=lambda path: tops[path[0]])]
+    catalog = Catalog([e for e, _ in merged], containers, list(merger.layouts), list(merger.sets), world_size)
+    catalog = keep_apart(catalog, ())
+    compare = (i for i, (_, needed) in enumerate(merged) if needed and catalog.entries[i].kind != "own")
+    return Plan(catalog, tuple(compare))
+
+
+def keep_apart(catalog: Catalog, differing: Collection[int]) -> Catalog:
+    """The catalog with the `differing` entries, and all that is tied to an `own` entry, as `own`."""
+    entries = list(catalog.entries)
+    for index in differing:
+        entries[index] = _own(entries[index])
+    own = {entry.path for entry in entries if entry.kind == "own"}
+    if not own:
+        return catalog
+    entries = [_own(e) if e.alias is not None and root_in(own, e.alias) else e for e in entries]
+    return replace(catalog, entries=entries)
+
+
+def root_in(roots: Collection[Path], path: Path) -> Path | None:
+    """The shortest of `roots` that `path` starts with."""
+    return next((path[:n] for n in range(1, len(path) + 1) if path[:n] in roots), None)
+
+
+def _own(entry: Entry) -> Entry:
+    return Entry(entry.path, entry.dtype, entry.shape, "own", holders=entry.holders)
+
+
+def _containers_and_conflicts(teams: Sequence[Team]) -> tuple[list[Container], set[Path]]:
+    """All containers, and the paths at which the ranks' states have different forms."""
+    if len(teams) == 1:
+        return teams[0][0].containers, set()
+    leaves = {entry.path for catalog, _ in teams for entry in catalog.entries}
+    conflicts = leaves & {path[:n] for path in leaves for n in range(1, len(path))}
+    containers: dict[Path, Container] = {}
+    uneven = set()
+    for catalog, _ in teams:
+        for container in catalog.containers:
+            first = containers.setdefault(container.path, container)
+            if first != container:
+                uneven.add(container.path)
+                containers[container.path] = max(first, container, key=lambda c: c.length)
+    if uneven:
+        # A list of sharded modules, say, may be longer on one pipeline stage and is still one state.
+        sharded = {entry.path for catalog, _ in teams for entry in catalog.entries if entry.layout}
+        conflicts |= uneven - {path[:n] for path in sharded for n in range(1, len(path))}
+    return [c for c in containers.values() if not root_in(conflicts, c.path)], conflicts
+
+
+class _Merger:
+    def __init__(self, teams: Sequence[Team], world_size: int, purpose: Purpose) -> None:
+        self._teams = teams
+        self._world_size = world_size
+        self._purpose = purpose
+        self.layouts: dict[Layout, int] = {replicated(((0, world_size),)): 0}
+        self.sets: dict[Runs, int] = {}
+        self._holders: dict[tuple[int, ...], int | None] = {}
+        self._regular: dict[tuple[tuple[int, int], ...], tuple[Mesh, bool] | None] = {}
+        self._irregular: dict[tuple[tuple[tuple[int, int], ...], Shape], Boxes | None] = {}
+
+    def entry(self, members: list[tuple[int, Entry]]) -> tuple[Entry, bool]:
+        """The merged entry, and whether its copies need comparing."""
+        first = members[0][1]
+        holders = self._holder_set(tuple(dict.fromkeys(team for team, _ in members)))
+        forms = {(entry.kind, entry.dtype, entry.shape) for _, entry in members}
+        tied_alike = all(entry.alias == first.alias for _, entry in members)
+        if first.kind == "own" or len(forms) > 1:
+            return Entry(first.path, kind="own", holders=holders), False
+        uses = tuple((team, entry.layout) for team, entry in members)
+        if uses not in self._regular:
+            self._regular[uses] = self._mesh(uses)
+        layout: Layout | None
+        if regular := self._regular[uses]:
+            layout, compare = regular
+        else:
+            if (uses, first.shape) not in self._irregular:
+                self._irregular[uses, first.shape] = self._boxes(uses, first)
+            layout = self._irregular[uses, first.shape]
+            compare = layout is not None and layout.copies > 1
+        if layout is None or (self._purpose == "parts" and not tied_alike):
+            return _own(replace(first, holders=holders)), False
+        merged = replace(
+            first,
+            alias=first.alias if tied_alike else None,
+            layout=self.layouts.setdefault(layout, len(self.layouts)),
+            holders=holders,
+        )
+        return merged, compare and merged.alias is None and not (first.buffer and first.layout == 0)
+
+    def _ranks(self, teams: Collection[int]) -> list[int]:
+        return sorted(rank for team in teams for rank in self._teams[team][1])
+
+    def _holder_set(self, teams: tuple[int, ...]) -> int | None:
+        if len(teams) == len(self._teams):
+            return None
+        if teams not in self._holders:
+            self._holders[teams] = self.sets.setdefault(ranks.pack(self._ranks(teams)), len(self.sets))
+        return self._holders[teams]
+
+    def _mesh(self, uses: tuple[tuple[int, int], ...]) -> tuple[Mesh, bool] | None:
+        """One mesh for all holders, if there is one, and whether it joins copies that may differ."""
+        if not any(layout for _, layout in uses):
+            mesh = replicated(ranks.pack(self._ranks([team for team, _ in uses])))
+            return mesh, mesh.copies > 1
+        users: dict[Mesh, list[int]] = {}
+        for team, index in uses:
+            layout = self._teams[team][0].layouts[index]
+            if index == 0 or not isinstance(layout, Mesh):
+                return None
+            users.setdefault(layout, []).append(team)
+        first = next(iter(users))
+        for mesh, teams in users.items():
+            alike = (mesh.shape, mesh.cuts) == (first.shape, first.cuts)
+            if not alike or sorted(ranks.unpack(mesh.ranks)) != self._ranks(teams):
+                return None
+        if len(users) == 1:
+            return first, False
+        # Equal meshes side by side, as tensor parallelism under DDP gives: one more replica dimension.
+        stacked = ranks.pack(rank for mesh in users for rank in ranks.unpack(mesh.ranks))
+        cuts = tuple(Cut(cut.mesh_dim + 1, cut.tensor_dim, cut.stride) for cut in first.cuts)
+        return Mesh((len(users), *first.shape), stacked, cuts), True
+
+    def _boxes(self, uses: tuple[tuple[int, int], ...], entry: Entry) -> Boxes | None:
+        """The explicit layout, or None when boxes overlap in ways that can't be compared."""
+        by_shard: dict[tuple[Box, ...], list[int]] = {}
+        for team, index in uses:
+            catalog, members = self._teams[team]
+            layout = catalog.layouts[index]
+            for rank in members:
+                if index == 0:
+                    boxes = [whole(entry.shape)]
+                elif isinstance(layout, Boxes):
+                    boxes = [box for box, _ in layout.boxes]
+                else:
+                    boxes = [box for box, _ in layout.held_by(entry.shape, rank)]
+                by_shard.setdefault(tuple(sorted(boxes)), []).append(rank)
+        listed = [(box, ranks.pack(sorted(held))) for boxes, held in by_shard.items() for box in boxes]
+        if any_overlap(box for box, _ in listed):
+            return None
+        covered = sum(box.numel for box, _ in listed)
+        if covered != prod(entry.shape) and self._purpose != "load":
+            raise CheckpointError(
+                f"Cannot save {dotted(entry.path)}: the shards on "
+                f"{ranks.describe(self._ranks([team for team, _ in uses]))} hold {covered} of its "
+                f"{prod(entry.shape)} elements. Every rank that has a shard must be in the group, "
+                "and have this key in its state."
+            )
+        return Boxes(tuple(sorted(listed)))

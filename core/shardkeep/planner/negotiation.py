@@ -1,0 +1,150 @@
+"""How ranks reach one plan: the messages, each side's moves, and the cache between saves.
+
+In a round every rank sends `proposal()`, rank 0 answers with `decide()`, and every rank passes that
+answer to `accept()`. A rank names its catalog by a digest, and sends the catalog only when it is asked
+to speak for all ranks with that digest. When nothing has changed, one round is enough.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+import xxhash
+from msgspec import Struct
+
+from shardkeep.planner import copies
+from shardkeep.planner.balance import balance
+from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.merge import Plan, Purpose, keep_apart, merge
+
+_CACHED_PLANS = 4
+
+
+class _Proposal(Struct, array_like=True, gc=False):
+    structure: bytes
+    basis: bytes
+    """Names the plan and slots that `digests` follow; empty when the rank has no plan."""
+    digests: bytes | None
+    catalog: bytes | None
+
+
+class _Verdict(Struct, omit_defaults=True):
+    speakers: tuple[int, ...] = ()
+    plan_id: bytes = b""
+    plan: Plan | None = None
+    singles: tuple[int, ...] = ()
+    """The entries to give a digest each from now on. When `final`, these are the ones that differ."""
+    final: bool = False
+
+
+_decode_proposal = msgspec.msgpack.Decoder(_Proposal).decode
+_encode = msgspec.msgpack.encode
+
+
+@dataclass
+class _Agreed:
+    plan_id: bytes
+    plan: Plan
+    singles: tuple[int, ...] = ()
+
+    @property
+    def basis(self) -> bytes:
+        return xxhash.xxh3_128_digest(self.plan_id + _encode(self.singles))
+
+    @property
+    def slots(self) -> list[copies.Slot]:
+        return copies.slots(self.plan, frozenset(self.singles))
+
+
+@dataclass
+class PlanCache:
+    """One rank's recent plans, by the digest of its own catalog."""
+
+    plans: OrderedDict[bytes, _Agreed] = field(default_factory=OrderedDict)
+
+    def remember(self, structure: bytes, agreed: _Agreed) -> None:
+        self.plans[structure] = agreed
+        self.plans.move_to_end(structure)
+        while len(self.plans) > _CACHED_PLANS:
+            self.plans.popitem(last=False)
+
+
+class Negotiation:
+    """One rank's side. Without a `fingerprint` for this rank's entries, copies are not compared."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        rank: int,
+        cache: PlanCache,
+        purpose: Purpose,
+        fingerprint: Callable[[Entry], bytes] | None,
+    ) -> None:
+        self._catalog = catalog
+        self._rank = rank
+        self._cache = cache
+        self._purpose = purpose
+        self._fingerprint = fingerprint
+        self._encoded = _encode(catalog)
+        self._structure = xxhash.xxh3_128_digest(self._encoded + purpose.encode())
+        self._agreed = cache.plans.get(self._structure)
+        self._speaks = False
+
+    def proposal(self) -> bytes:
+        agreed = self._agreed
+        digests = None
+        if self._fingerprint:
+            digests = (
+                copies.digests(agreed.plan, agreed.slots, self._rank, self._fingerprint) if agreed else b""
+            )
+        catalog = self._encoded if self._speaks else None
+        return _encode(_Proposal(self._structure, agreed.basis if agreed else b"", digests, catalog))
+
+    def decide(self, messages: list[bytes]) -> bytes:
+        proposals = [_decode_proposal(message) for message in messages]
+        plan_id = xxhash.xxh3_128_digest(b"".join(proposal.structure for proposal in proposals))
+        agreed = self._agreed
+        if agreed is None or agreed.plan_id != plan_id:
+            teams: dict[bytes, list[int]] = {}
+            for rank, proposal in enumerate(proposals):
+                teams.setdefault(proposal.structure, []).append(rank)
+            speakers = tuple(members[0] for members in teams.values() if members[0] != 0)
+            if any(proposals[rank].catalog is None for rank in speakers):
+                return _encode(_Verdict(speakers))
+            catalogs = [(self._catalog_of(proposals[members[0]]), members) for members in teams.values()]
+            plan = merge(catalogs, len(proposals), self._purpose)
+            agreed = _Agreed(plan_id, Plan(balance(plan.catalog), plan.compare))
+        comparing = bool(agreed.plan.compare) and all(p.digests is not None for p in proposals)
+        basis = agreed.basis
+        if any(proposal.basis != basis for proposal in proposals):
+            singles = agreed.singles if comparing else ()
+            return _encode(_Verdict((), plan_id, agreed.plan, singles, final=not comparing))
+        if not comparing:
+            return _encode(_Verdict(final=True))
+        found = copies.differing(
+            agreed.plan, agreed.slots, [(p.structure, p.digests or b"") for p in proposals]
+        )
+        suspects = tuple(sorted(index for slot in found for index in slot))
+        # Entries that were found equal keep their own slots until the end, or they could come round again.
+        final = len(suspects) == len(found)
+        return _encode(_Verdict(singles=suspects if final else (*agreed.singles, *suspects), final=final))
+
+    def accept(self, reply: bytes) -> Catalog | None:
+        """The agreed catalog, or None when another round is needed."""
+        verdict = msgspec.msgpack.decode(reply, type=_Verdict)
+        self._speaks = self._rank in verdict.speakers
+        if verdict.speakers:
+            return None
+        agreed = self._agreed if verdict.plan is None else _Agreed(verdict.plan_id, verdict.plan)
+        assert agreed is not None
+        self._agreed = _Agreed(agreed.plan_id, agreed.plan, verdict.singles)
+        self._cache.remember(self._structure, self._agreed)
+        if not verdict.final:
+            return None
+        return keep_apart(agreed.plan.catalog, verdict.singles) if verdict.singles else agreed.plan.catalog
+
+    def _catalog_of(self, proposal: _Proposal) -> Catalog:
+        if proposal.catalog is None:
+            return self._catalog
+        return msgspec.msgpack.decode(proposal.catalog, type=Catalog)

@@ -1,0 +1,83 @@
+"""Planning for `collective=False`: each rank decides alone, and the parts are joined afterwards."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shardkeep.errors import CheckpointError
+from shardkeep.planner import copies
+from shardkeep.planner.balance import spread_by_key
+from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.layouts import Mesh
+from shardkeep.planner.merge import keep_apart, merge, root_in
+
+
+class _Summary(Struct):
+    catalog: bytes
+    fingerprints: list[bytes]
+
+
+def is_shared_out(catalog: Catalog, entry: Entry) -> bool:
+    """Whether a rank that works alone writes only its share of this entry of its own catalog."""
+    layout = catalog.layouts[entry.layout]
+    return entry.layout != 0 and isinstance(layout, Mesh) and layout.copies > 1
+
+
+def plan_alone(catalog: Catalog) -> Catalog:
+    """One rank's catalog, with the replicas of each mesh shared out."""
+    entries = list(catalog.entries)
+    for index, entry in enumerate(entries):
+        layout = catalog.layouts[entry.layout]
+        if isinstance(layout, Mesh) and is_shared_out(catalog, entry):
+            entries[index] = spread_by_key(entry, layout.copies, prod(layout.shape) // layout.copies)
+    return replace(catalog, entries=entries)
+
+
+def summarize(catalog: Catalog, world_size: int, fingerprint: Callable[[Entry], bytes] | None) -> bytes:
+    """What `join_parts` needs from one rank, whose catalog came from `plan_alone`."""
+
+    def has_strangers(entry: Entry) -> bool:
+        layout = catalog.layouts[entry.layout]
+        spans_group = isinstance(layout, Mesh) and prod(layout.shape) == world_size
+        return entry.kind != "own" and not spans_group
+
+    prints = [fingerprint(e) if fingerprint and has_strangers(e) else b"" for e in catalog.entries]
+    return msgspec.msgpack.encode(_Summary(msgspec.msgpack.encode(catalog), prints))
+
+
+def join_parts(summaries: Sequence[bytes]) -> Catalog:
+    """The whole catalog, from every rank's summary in rank order.
+
+    Raises `CheckpointError` when what the ranks wrote does not add up to one state.
+    """
+    parts = [msgspec.msgpack.decode(summary, type=_Summary) for summary in summaries]
+    members: dict[bytes, list[int]] = {}
+    for rank, part in enumerate(parts):
+        members.setdefault(part.catalog, []).append(rank)
+    catalogs = {encoded: msgspec.msgpack.decode(encoded, type=Catalog) for encoded in members}
+    plan = merge([(catalogs[encoded], ranks) for encoded, ranks in members.items()], len(parts), "parts")
+    slots = copies.slots(plan, frozenset(plan.compare))
+
+    def report(rank: int, part: _Summary) -> tuple[bytes, bytes]:
+        paths = (entry.path for entry in catalogs[part.catalog].entries)
+        prints: dict[Path, bytes] = dict(zip(paths, part.fingerprints, strict=True))
+        return part.catalog, copies.digests(plan, slots, rank, lambda entry: prints[entry.path])
+
+    found = copies.differing(plan, slots, [report(rank, part) for rank, part in enumerate(parts)])
+    joined = keep_apart(plan.catalog, [slot[0] for slot in found])
+    irregular = {
+        e.path for e in joined.entries if e.kind == "own" or not isinstance(joined.layouts[e.layout], Mesh)
+    }
+    for catalog in catalogs.values():
+        for entry in catalog.entries:
+            if is_shared_out(catalog, entry) and root_in(irregular, entry.path):
+                raise CheckpointError(
+                    f"The ranks do not hold one and the same tensor under {dotted(entry.path)}, so with "
+                    "collective=False its replicas cannot share the writing. Wrap it in PerRank, give "
+                    "each tensor its own key, or save with collective=True."
+                )
+    return joined

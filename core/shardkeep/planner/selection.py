@@ -1,0 +1,78 @@
+"""Part of a catalog: the `keys`, `subtree` and `dtype` of a read or a conversion."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from shardkeep.errors import StateMismatchError, nearest
+from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.dtypes import FLOATS
+from shardkeep.planner.keys import Path, dotted, matcher
+
+
+def select(catalog: Catalog, keys: str | Iterable[str] | None, uri: str) -> list[Entry]:
+    """The entries that `keys` matches. A pattern that matches none raises `StateMismatchError`."""
+    if keys is None:
+        return catalog.entries
+    patterns = [keys] if isinstance(keys, str) else list(keys)
+    known = catalog.keys()
+    for pattern in set(patterns).difference(known):
+        if not any(map(matcher(pattern), known)):
+            raise StateMismatchError(
+                f"No key of {uri} matches {pattern!r}. {nearest(pattern, known)}".rstrip()
+            )
+    wanted = matcher(patterns)
+    return [entry for entry, key in zip(catalog.entries, known, strict=True) if wanted(key)]
+
+
+class Selection:
+    """Some entries as a catalog of their own, moved out of `subtree` and converted to `dtype`."""
+
+    def __init__(
+        self, catalog: Catalog, entries: Sequence[Entry], subtree: str | None, dtype: str | None, uri: str
+    ) -> None:
+        self._arguments = (subtree, dtype, uri)
+        by_path = {entry.path: entry for entry in catalog.entries}
+        self.sources: dict[Path, Entry] = {}
+        """For each new path, the entry that has its bytes."""
+        stored: dict[Path, Path] = {}
+        moved = {entry.path: path for entry in entries if (path := _below(entry.path, subtree))}
+        if subtree is not None and not moved:
+            tops = sorted({str(entry.path[0]) for entry in entries})
+            raise StateMismatchError(
+                f"{uri} has nothing below {subtree!r}. Its top level is: {', '.join(tops[:20])}."
+            )
+        selected = []
+        for old, path in moved.items():
+            entry = by_path[old]
+            source = self.sources[path] = by_path[entry.alias or old]
+            # When a tensor is left out, the first of those tied to it takes over its bytes.
+            holder = stored.setdefault(source.path, moved.get(source.path, path))
+            new_dtype = dtype if dtype and entry.dtype in FLOATS else entry.dtype
+            selected.append(
+                replace(entry, path=path, dtype=new_dtype, alias=None if holder == path else holder)
+            )
+        inner = {old[:length] for old in moved for length in range(1, len(old))}
+        containers = [
+            replace(container, path=path)
+            for container in catalog.containers
+            if container.path in inner and (path := _below(container.path, subtree))
+        ]
+        self.catalog = replace(catalog, entries=selected, containers=containers)
+
+    def like(self, catalog: Catalog, entries: Sequence[Entry]) -> "Selection":
+        """The same move and conversion, of other entries."""
+        return Selection(catalog, entries, *self._arguments)
+
+
+def _below(path: Path, subtree: str | None) -> Path:
+    """What is left of `path` without the subtree's key in front. Empty when it is not below it."""
+    if subtree is None:
+        return path
+    for length in range(1, len(path) + 1):
+        head = dotted(path[:length])
+        if head == subtree:
+            return path[length:]
+        if head.startswith(f"{subtree}."):
+            return (head[len(subtree) + 1 :], *path[length:])
+    return ()
