@@ -1,0 +1,1 @@
+"""Modules, optimizers, tensors and values, to flat entries and back."""

@@ -1,0 +1,315 @@
+"""Matching the live state to a checkpoint. Binding changes nothing; it lists what a load will do."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from shardkeep.engine.memory import DTYPES, allocate
+from shardkeep.planner.catalog import Entry
+from shardkeep.planner.dtypes import can_cast
+from shardkeep.planner.keys import Part, Path, dotted
+from shardkeep.state import torch_private, values
+from shardkeep.state.markers import RNG
+from shardkeep.state.nesting import nest
+from shardkeep.state.saved import Saved, Stored
+from shardkeep.state.shards import Local, Sharder, is_sharded
+from shardkeep.state.survey import (
+    Branch,
+    ModuleNode,
+    Node,
+    OptimizerNode,
+    OwnNode,
+    StatefulNode,
+    Value,
+    walk,
+)
+
+Put = Callable[[Any], None]
+"""Puts a new object in the place of a live one."""
+Allocator = Callable[[Path, Entry], Tensor]
+"""Makes the tensor for a saved entry, given its path below the subtree that is being restored."""
+
+NOTHING: Any = object()
+
+
+class Want(Struct, gc=False):
+    """A saved tensor, and the live one to fill with it."""
+
+    path: Path
+    leaf: Stored
+    local: Local
+
+
+class Action(Struct):
+    """Something to do once the tensors are filled."""
+
+    run: Callable[[], object]
+    collective: bool = False
+    last: bool = False
+
+
+class Binding:
+    def __init__(self, saved: Saved, sharder: Sharder, bind_optimizer: "OptimizerBinder") -> None:
+        self.saved = saved
+        self.wants: list[Want] = []
+        self.twins: list[tuple[Want, Want]] = []
+        """Tensors that are tied in the state but not in the checkpoint. Only the first is in `wants`."""
+        self.actions: list[Action] = []
+        self.missing: list[Path] = []
+        self.defaulted: list[Path] = []
+        """Missing, and never an error."""
+        self.tied: list[Path] = []
+        """Absent from the checkpoint, and filled through a twin."""
+        self.cast: list[Path] = []
+        self.problems: list[str] = saved.problems
+        self._sharder = sharder
+        self._bind_optimizer = bind_optimizer
+        self._by_memory: dict[Hashable, Want] = {}
+        self._absent: list[tuple[Path, Hashable]] = []
+        self._borrowed: list[tuple[Path, Path]] = []
+        self._refilled: set[int] = set()
+
+    def bind_root(self, root: Node) -> None:
+        self._bind(root, (), lambda _: None)
+        for path, memory in self._absent:
+            covered = memory in self._by_memory and self.saved.reader.tied(path)
+            (self.tied if covered else self.missing).append(path)
+        if self._borrowed:
+            # A key that only prints like a saved one must not take what belongs to that one.
+            live = {path for path, _ in walk(root, ())}
+            self.missing += [path for path, found in self._borrowed if found in live]
+
+    def steps(self) -> deque[Callable[[], None]]:
+        """The actions, in runs. The first run has no collectives; each other starts with one."""
+        runs: list[list[Action]] = [[]]
+        for action in sorted(self.actions, key=lambda action: action.last):
+            if action.collective:
+                runs.append([])
+            runs[-1].append(action)
+
+        def perform(run: list[Action]) -> None:
+            for action in run:
+                action.run()
+
+        return deque(partial(perform, run) for run in runs)
+
+    def whole(
+        self, found: Path, path: Path, allocator: Allocator, live: Mapping[Path, Node] | None = None
+    ) -> Any:
+        """The saved subtree at `found` as new objects. Its tensors are filled with all the others."""
+        saved = self.saved
+        leaves = saved.under(found)
+        if not saved.resized:
+            # Another rank's container may have had more keys than this one's.
+            leaves = [(at, leaf) for at, leaf in leaves if self._held(leaf)] or leaves
+        tensors: dict[tuple[int, Path], Tensor] = {}
+        built: list[tuple[Path, Any]] = []
+        for at, leaf in leaves:
+            leaf.used = True
+            if leaf.entry.kind == "value":
+                built.append((at, saved.value(leaf)))
+                continue
+            source = (id(leaf.reader), leaf.entry.path)
+            if source not in tensors:
+                tensors[source] = allocator(at[len(found) :], leaf.entry)
+                self._fill(tensors[source], (*path, *at[len(found) :]), leaf)
+            built.append((at, tensors[source]))
+        for at in saved.kept:
+            if at[: len(found)] == found and (node := (live or {}).get(at[len(found) :])) is not None:
+                built.append((at, node if isinstance(node, Tensor) else node.live))
+        return nest(built, saved.containers, found) if built else NOTHING
+
+    def _held(self, leaf: Stored) -> bool:
+        catalog = self.saved.catalog
+        return leaf.inner or catalog.holds(catalog.entries[leaf.index], self.saved.rank)
+
+    def _locate(self, path: Path) -> Path | None:
+        found = self.saved.locate(path)
+        if found is not None and found != path:
+            self._borrowed.append((path, found))
+        return found
+
+    def _bind(self, node: Node, path: Path, put: Put) -> None:
+        if path in self.saved.kept:
+            return
+        if isinstance(node, Tensor):
+            self._bind_tensor(node, path)
+        elif isinstance(node, Value):
+            if (value := self._replacement(node, path)) is not NOTHING:
+                self.actions.append(Action(partial(self._replace, node.live, value, put)))
+        elif isinstance(node, Branch):
+            self._bind_branch(node, path, put)
+        elif isinstance(node, ModuleNode):
+            self._bind_module(node, path)
+        elif isinstance(node, OptimizerNode):
+            self._bind_optimizer(self, node, path)
+        elif isinstance(node, OwnNode):
+            self._bind(node.inner, path, partial(setattr, node.live, "value"))
+        else:
+            self._bind_stateful(node, path)
+
+    def _bind_tensor(self, tensor: Tensor, path: Path) -> None:
+        leaf = self.saved.leaves.get(path)
+        if leaf is None:
+            found = self._locate(path)
+            if found in self.saved.kept:
+                return
+            leaf = None if found is None else self.saved.leaves.get(found)
+        if leaf is not None:
+            leaf.used = True
+            self._fill(tensor, path, leaf)
+        elif local := self._sharder.split(tensor, path):
+            self._absent.append((path, local.memory))
+
+    def _fill(self, tensor: Tensor, path: Path, leaf: Stored) -> None:
+        local = self._sharder.split(tensor, path)
+        if local is None:
+            return
+        entry = leaf.entry
+        problem = None
+        if entry.kind != "tensor":
+            problem = "is a tensor, but was saved as a Python value"
+        elif entry.shape != local.shape:
+            problem = f"has shape {local.shape}, but was saved with shape {entry.shape}"
+        elif entry.dtype != local.dtype and not can_cast(entry.dtype, local.dtype):
+            problem = f"has dtype {local.dtype}, which cannot hold the saved {entry.dtype}"
+        elif any(
+            not s.tensor.is_contiguous() and torch_private.overlaps_itself(s.tensor) for s in local.shards
+        ):
+            problem = "is an expanded view, whose elements share memory: clone it first"
+        if problem:
+            self.problems.append(f"{dotted(path)} {problem}")
+            return
+        if entry.dtype != local.dtype:
+            self.cast.append(path)
+        want = Want(path, leaf, local)
+        first = want if local.memory is None else self._by_memory.setdefault(local.memory, want)
+        if first is want:
+            self.wants.append(want)
+        elif first.leaf.entry is not entry:
+            self.twins.append((first, want))
+
+    def _replacement(self, node: Node, path: Path) -> Any:
+        """What was saved at `path`, whole. NOTHING, with the key noted as missing, when there is none."""
+        found = self._locate(path)
+        live = dict(walk(node, ()))
+        if found is not None:
+            return self.whole(found, path, lambda at, entry: place(entry, live.get(at)), live)
+        if any(kept[: len(path)] == path for kept in self.saved.kept):
+            return NOTHING
+        self.missing.append(path)
+        return NOTHING
+
+    def _replace(self, live: Any, value: Any, put: Put) -> None:
+        # Refilling lets those who hold the same list or dict see the load, as they do with a tensor.
+        if type(live) is not type(value) or type(live) not in (list, dict, set) or id(live) in self._refilled:
+            put(value)
+        elif live is not value:
+            self._refilled.add(id(live))
+            live.clear()
+            live.extend(value) if isinstance(live, list) else live.update(value)
+
+    def _bind_children(self, children: dict[Part, Node], path: Path, changes: dict[Part, Any]) -> None:
+        self.saved.open_up(path)
+        for part, child in children.items():
+            if isinstance(child, Tensor):
+                self._bind_tensor(child, (*path, part))
+            else:
+                self._bind(child, (*path, part), partial(changes.__setitem__, part))
+
+    def _bind_branch(self, node: Branch, path: Path, put: Put) -> None:
+        changes: dict[Part, Any] = {}
+        actions = len(self.actions)
+        self._bind_children(node.children, path, changes)
+        live = node.live
+        if not isinstance(live, MutableMapping | list | deque | tuple):
+            if any(isinstance(child, Value) for child in node.children.values()):
+                self.problems.append(
+                    f"{dotted(path) or 'the state'} is read-only, and holds values to replace"
+                )
+            return
+
+        def update() -> None:
+            if not isinstance(live, tuple):
+                for part, value in changes.items():
+                    live[values.from_part(part)] = value
+            elif changes:
+                items = [changes.get(index, item) for index, item in enumerate(live)]
+                put(getattr(type(live), "_make", type(live))(items))
+
+        if len(self.actions) > actions:
+            self.actions.append(Action(update))
+
+    def _bind_module(self, node: ModuleNode, path: Path) -> None:
+        changes: dict[Part, Any] = {}
+        children = dict(node.children)
+        for name, child in node.children.items():
+            # Extra state may change its form, even when it is a tensor.
+            if str(name).endswith(torch_private.EXTRA_STATE) and not _fills_in_place(child):
+                del children[name]
+                if (value := self._replacement(child, (*path, name))) is not NOTHING:
+                    changes[name] = value
+        self._bind_children(children, path, changes)
+
+        def write() -> None:
+            node.live.state.update({str(name): value for name, value in changes.items()})
+            node.live.write()
+
+        self.actions.append(Action(write, node.live.collective))
+
+    def _bind_stateful(self, node: StatefulNode, path: Path) -> None:
+        state = [NOTHING]
+        if isinstance(node.inner, Branch) and (
+            _fills_in_place(node.inner) or self._is_not_whole(node.inner, path)
+        ):
+            state[0] = node.inner.live
+            self._bind(node.inner, path, partial(state.__setitem__, 0))
+        elif _fills_in_place(node.inner):
+            state[0] = node.inner if isinstance(node.inner, Tensor) else node.inner.live
+            self._bind(node.inner, path, lambda _: None)
+        else:
+            state[0] = self._replacement(node.inner, path)
+        if state[0] is not NOTHING:
+            load = node.live.load_state_dict
+            self.actions.append(Action(lambda: load(state[0]), node.collective, isinstance(node.live, RNG)))
+
+    def _is_not_whole(self, inner: Branch, path: Path) -> bool:
+        """Whether the saved subtree is not this object's state: absent, or a mix of pipeline stages'."""
+        found = self.saved.locate(path)
+        if found is None:
+            return True
+        others = [at for at, leaf in self.saved.under(found) if self.saved.resized or not self._held(leaf)]
+        catalog = self.saved.catalog
+        if self.saved.resized:
+            return len({catalog.entries[self.saved.leaves[at].index].holders for at in others}) > 1
+        mine = len(self.saved.under(found)) - len(others)
+        return mine > 0 and not set(others).isdisjoint(at for at, _ in walk(inner, found))
+
+
+OptimizerBinder = Callable[[Binding, OptimizerNode, Path], None]
+
+
+def _fills_in_place(node: Node) -> bool:
+    return any(
+        is_sharded(below) if isinstance(below, Tensor) else not isinstance(below, Value | Branch)
+        for _, below in walk(node, ())
+    )
+
+
+def place(entry: Entry, live: object) -> Tensor:
+    """A new tensor for an entry: beside the live one, or else on the kind of device that it came from."""
+    device = torch.device("cpu")
+    if isinstance(live, Tensor) and not live.is_meta:
+        device = live.device
+    elif entry.device != "cpu":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is not None and accelerator.type == entry.device:
+            device = accelerator
+    if device.type == "cpu":
+        return allocate(entry.shape, DTYPES[entry.dtype])
+    return torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device=device)

@@ -1,0 +1,139 @@
+"""A surveyed state as flat entries, ready to save."""
+
+from collections.abc import Hashable, Mapping
+from functools import cached_property, partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor
+
+from shardkeep.planner.catalog import ALONE, Catalog, Container, Entry
+from shardkeep.planner.dtypes import FLOATS
+from shardkeep.planner.keys import Path
+from shardkeep.planner.layouts import Layout
+from shardkeep.state import values
+from shardkeep.state.optimizers import NamedOptimizer, name_parameters, saved_form
+from shardkeep.state.shards import Shard, Sharder
+from shardkeep.state.survey import (
+    Branch,
+    ModuleNode,
+    Node,
+    OptimizerNode,
+    OwnNode,
+    Survey,
+    Value,
+    container_of,
+)
+
+
+class Leaf(Struct, gc=False):
+    entry: Entry
+    data: tuple[Shard, ...] | bytes
+    """Views of the live tensor's memory, or an encoded value."""
+
+
+class Capture:
+    """One rank's state. `catalog` and `leaves` may be used once all of `steps` have run.
+
+    With `per_rank` off, `PerRank` marks nothing: for one process and a format with no such notion.
+    """
+
+    def __init__(
+        self,
+        state: object,
+        group_ranks: Mapping[int, int],
+        *,
+        allow_pickle: bool,
+        dtype: str | None = None,
+        per_rank: bool = True,
+    ) -> None:
+        self._survey = Survey(state)
+        self.steps = self._survey.steps
+        self._sharder = Sharder(group_ranks, "save")
+        self._allow_pickle = allow_pickle
+        self._dtype = dtype
+        self._per_rank = per_rank
+        self._forms: dict[int, Branch] = {}
+        for path, node in self._survey.optimizers:
+            if any(module.collective for _, module in self._survey.modules):
+                named = name_parameters(self._survey, node)
+                if named.fsdp1_module:
+                    self.steps.append(partial(self._take_form, named, path))
+        self.leaves: dict[Path, Leaf] = {}
+        """Every entry, those below a `PerRank` too."""
+        self.containers: list[Container] = []
+        self.cast: list[Path] = []
+        self._entries: list[Entry] = []
+        self._layouts: dict[Layout, int] = {}
+        self._tied: dict[Hashable, Path] = {}
+        self._marked = False
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        """What the other ranks need to know: a `PerRank` subtree is one `own` entry."""
+        self._add(self._survey.root, ())
+        shared = self.containers
+        if self._per_rank and self._survey.markers:
+            marked = self._survey.markers
+            shared = [c for c in shared if not any(c.path[:n] in marked for n in range(1, len(c.path) + 1))]
+        return Catalog(self._entries, shared, [ALONE, *self._layouts])
+
+    def _take_form(self, named: NamedOptimizer, path: Path) -> None:
+        self._forms[id(named.node)] = saved_form(self._survey, named, path)
+
+    def _add(self, node: Node, path: Path, buffer: bool = False) -> None:
+        if isinstance(node, Tensor):
+            self._add_tensor(node, path, buffer)
+        elif isinstance(node, Value):
+            self._keep(
+                Entry(path, kind="value"), values.encode(node.live, path, allow_pickle=self._allow_pickle)
+            )
+        elif isinstance(node, Branch):
+            if path and (container := container_of(node.live, path)):
+                self.containers.append(container)
+            for part, child in node.children.items():
+                self._add(child, (*path, part))
+        elif isinstance(node, ModuleNode):
+            buffers = node.live.buffers()
+            for part, child in node.children.items():
+                self._add(child, (*path, part), part in buffers)
+        elif isinstance(node, OptimizerNode):
+            if id(node) not in self._forms:
+                self._take_form(name_parameters(self._survey, node), path)
+            self._add(self._forms[id(node)], path)
+        elif isinstance(node, OwnNode) and self._per_rank and not self._marked:
+            self._entries.append(Entry(path, kind="own"))
+            # What a rank keeps for itself must be whole without the shared entries, and they without it.
+            shared, self._tied, self._marked = self._tied, {}, True
+            self._add(node.inner, path)
+            self._tied, self._marked = shared, False
+        else:
+            self._add(node.inner, path)
+
+    def _add_tensor(self, tensor: Tensor, path: Path, buffer: bool) -> None:
+        local = self._sharder.split(tensor, path)
+        if local is None:
+            return
+        dtype = self._dtype if self._dtype and local.dtype in FLOATS else local.dtype
+        if dtype != local.dtype:
+            self.cast.append(path)
+        layout = 0 if local.layout is None else self._layouts.setdefault(local.layout, len(self._layouts) + 1)
+        twin = path if local.memory is None else self._tied.setdefault(local.memory, path)
+        alias = None if twin is path else twin
+        entry = Entry(path, dtype, local.shape, "tensor", local.device, alias, buffer, layout)
+        self._keep(entry, local.shards)
+
+    def _keep(self, entry: Entry, data: tuple[Shard, ...] | bytes) -> None:
+        self.leaves[entry.path] = Leaf(entry, data)
+        if not self._marked:
+            self._entries.append(entry)
+
+    def own_catalog(self, leaves: list[Leaf]) -> Catalog:
+        """The catalog of some leaves by themselves. A tie to any other leaf is undone."""
+        paths = {leaf.entry.path for leaf in leaves}
+        inner = {path[:n] for path in paths for n in range(1, len(path))}
+        entries = [
+            replace(leaf.entry, layout=0, alias=leaf.entry.alias if leaf.entry.alias in paths else None)
+            for leaf in leaves
+        ]
+        return Catalog(entries, [container for container in self.containers if container.path in inner])

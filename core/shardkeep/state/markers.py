@@ -1,0 +1,84 @@
+"""`PerRank` and `RNG`: state that belongs to one rank."""
+
+import random
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+from shardkeep.errors import CheckpointError
+from shardkeep.registry.options import parse_on_resize
+
+OnResize = Literal["keep", "first"] | Callable[[list[Any], int, int], Any]
+
+
+class PerRank:
+    """Marks `value` as each rank's own. After a load, `.value` is what this rank saved.
+
+    `value` may be anything that a state may hold; objects and tensors in it are restored in place.
+    Loading on another world size raises `StateMismatchError`, unless `on_resize` (or the option of
+    that name) is "keep" to leave the live value, "first" for the lowest rank's, or a function of
+    (all saved values, rank, world size) that returns this rank's.
+    """
+
+    def __init__(self, value: Any, on_resize: OnResize | None = None) -> None:
+        if on_resize is not None:
+            try:
+                parse_on_resize(on_resize)
+            except ValueError as expected:
+                raise CheckpointError(f"on_resize must be {expected}, not {on_resize!r}.") from None
+        self.value = value
+        self.on_resize = on_resize
+
+    def __repr__(self) -> str:
+        return f"PerRank({self.value!r})"
+
+
+class RNG:
+    """This rank's Python, NumPy, torch and accelerator generators.
+
+    They are restored last. On another world size they keep their live state, with a warning.
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        import numpy as np
+        import torch
+
+        state = {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state().numpy().tobytes(),
+        }
+        name, module = _accelerator()
+        # A device that was never used has no state worth the cost of starting it.
+        if module is not None and getattr(module, "is_initialized", lambda: True)():
+            state["devices"] = {name: module.get_rng_state().numpy().tobytes()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        import numpy as np
+        import torch
+
+        def as_tensor(data: bytes) -> torch.Tensor:
+            return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(as_tensor(state["torch"]))
+        name, module = _accelerator()
+        for device, data in state.get("devices", {}).items():
+            if device == name:
+                module.set_rng_state(as_tensor(data))
+            else:
+                warnings.warn(
+                    f"The saved {device} generator is not restored: there is no such device.", stacklevel=2
+                )
+
+
+def _accelerator() -> tuple[str | None, Any]:
+    import torch
+
+    device = torch.accelerator.current_accelerator()
+    module = getattr(torch, device.type, None) if device else None
+    if device is None or module is None or not hasattr(module, "get_rng_state") or not module.is_available():
+        return None, None
+    return device.type, module

@@ -1,0 +1,85 @@
+"""Modules under their unwrapped names."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardkeep.errors import CheckpointError
+from shardkeep.state import fsdp1, torch_private
+
+
+def without_wrappers(name: str) -> str:
+    """A name without the attributes that compile, activation checkpointing and FSDP1 put into it."""
+    if "_orig_mod" not in name and "_wrapped_module" not in name:
+        return name
+    return ".".join(word for word in name.split(".") if word not in torch_private.WRAPPER_ATTRIBUTES)
+
+
+class LiveModule:
+    """A module in the state."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.collective = fsdp1.uses_fsdp1(module)
+        """Whether `read` and `write` run collectives."""
+        # DDP's attribute is plain "module", which anyone may use, so it is dropped only where DDP is.
+        parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+        self._parallel = sorted(
+            (
+                without_wrappers(f"{name}.module".lstrip(".")) + "."
+                for name, part in module.named_modules(remove_duplicate=False)
+                if isinstance(part, parallel)
+            ),
+            key=len,
+            reverse=True,
+        )
+        self.state: dict[str, Any] = {}
+        """The state dict under unwrapped names, once `read` has run."""
+        self._raw: dict[str, Any] = {}
+
+    def unwrap(self, name: str) -> str:
+        name = without_wrappers(name)
+        for prefix in self._parallel:
+            if name.startswith(prefix):
+                name = prefix.removesuffix("module.") + name[len(prefix) :]
+        return name
+
+    def read(self) -> None:
+        module = self.module
+        if self.collective:
+            with fsdp1.sharded(module):
+                self._raw = module.state_dict()
+        elif type(module).state_dict is nn.Module.state_dict:
+            with torch.no_grad():
+                self._raw = module.state_dict(keep_vars=True)
+        else:
+            self._raw = module.state_dict()
+        self.state = {self.unwrap(name): value for name, value in self._raw.items()}
+        if len(self.state) < len(self._raw):
+            raise CheckpointError(
+                f"Two entries of {type(module).__name__} have the same name once unwrapped."
+            )
+
+    def write(self) -> None:
+        """Hand `state`, filled in place, to whatever hooks and overrides the module has."""
+        if torch_private.loads_by_copy_alone(self.module):
+            return
+        self._raw.update(zip(list(self._raw), self.state.values(), strict=True))
+        with fsdp1.sharded(self.module) if self.collective else nullcontext():
+            self.module.load_state_dict(self._raw)
+
+    def buffers(self) -> set[str]:
+        return {self.unwrap(name) for name, _ in self.module.named_buffers(remove_duplicate=False)}
+
+    def parameters(self) -> Iterator[tuple[Tensor, list[str]]]:
+        """Each parameter with its name, or an FSDP1 flat parameter with the names of all that it holds."""
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            inner = torch_private.flat_parameter_names(parameter)
+            owner = name[: name.rfind(".") + 1]
+            yield (
+                parameter,
+                [self.unwrap(n) for n in ([name] if inner is None else [owner + n for n in inner])],
+            )

@@ -1,0 +1,82 @@
+"""Flat entries back into the containers that they came from."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from shardkeep.backend.format import Reader
+from shardkeep.engine.memory import DTYPES, allocate
+from shardkeep.engine.reading import Fill, Loader
+from shardkeep.planner.boxes import whole
+from shardkeep.planner.catalog import Container, Entry
+from shardkeep.planner.dtypes import FLOATS
+from shardkeep.planner.keys import Part, Path
+from shardkeep.state import values
+
+
+class _Inner(dict[Part, Any]):
+    """A node that `nest` made, as opposed to a dict that is somebody's value."""
+
+
+def nest(leaves: Iterable[tuple[Path, Any]], containers: Mapping[Path, Container], root: Path = ()) -> Any:
+    """The object at `root`, from the leaves at or below it. A sequence with gaps stays a dict by index."""
+    top = _Inner()
+    for path, leaf in leaves:
+        if len(path) == len(root):
+            return leaf
+        node = top
+        for part in path[len(root) : -1]:
+            if part not in node:
+                node[part] = _Inner()
+            node = node[part]
+        node[path[-1]] = leaf
+    return _build(top, root, containers)
+
+
+def _build(node: _Inner, path: Path, containers: Mapping[Path, Container]) -> Any:
+    children = {
+        values.from_part(part): _build(child, (*path, part), containers) if type(child) is _Inner else child
+        for part, child in node.items()
+    }
+    container = containers.get(path)
+    if container is None:
+        return children
+    if container.kind == "ordered_dict":
+        return OrderedDict(children)
+    if children.keys() != set(range(len(children))):
+        return children
+    items = [children[index] for index in range(len(children))]
+    if container.kind == "deque":
+        return deque(items, container.limit)
+    return items if container.kind == "list" else tuple(items)
+
+
+def read_leaves(
+    loader: Loader, reader: Reader, entries: Sequence[Entry], *, allow_pickle: bool, dtype: str | None = None
+) -> list[tuple[Path, Any]]:
+    """Tensor and value entries as new CPU objects. Tied tensors come back tied."""
+    by_path = {entry.path: entry for entry in reader.catalog.entries} if any(e.alias for e in entries) else {}
+    loaded: dict[Path, Any] = {}
+    fills = []
+    for entry in entries:
+        source = by_path[entry.alias] if entry.alias else entry
+        if source.kind == "tensor" and source.path not in loaded:
+            name = dtype if dtype and source.dtype in FLOATS else source.dtype
+            tensor = loaded[source.path] = allocate(source.shape, DTYPES[name])
+            if tensor.numel():
+                fills.append(Fill(source, whole(source.shape), tensor))
+    encoded = [entry for entry in entries if entry.kind == "value"]
+    for entry, data in zip(encoded, loader.read_values(reader, encoded), strict=True):
+        loaded[entry.path] = values.decode(data, entry.path, allow_pickle=allow_pickle)
+    loader.read(reader, fills)
+    return [(entry.path, loaded[entry.alias or entry.path]) for entry in entries]
+
+
+def read_own(
+    loader: Loader, reader: Reader, root: Path, rank: int, *, allow_pickle: bool, dtype: str | None = None
+) -> Any:
+    """What one rank saved under an `own` entry."""
+    own = reader.own(rank)
+    entries = [entry for entry in own.catalog.entries if entry.path[: len(root)] == root]
+    leaves = read_leaves(loader, own, entries, allow_pickle=allow_pickle, dtype=dtype)
+    return nest(leaves, {container.path: container for container in own.catalog.containers}, root)

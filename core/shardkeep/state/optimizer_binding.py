@@ -1,0 +1,290 @@
+"""Restoring an optimizer, fresh or not, from our form or from torch's own `state_dict()` layout."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardkeep.engine.memory import DTYPE_NAMES, DTYPES
+from shardkeep.planner.catalog import Entry
+from shardkeep.planner.dtypes import FLOATS
+from shardkeep.planner.keys import Part, Path, dotted
+from shardkeep.state import fsdp1, torch_private, values
+from shardkeep.state.binding import NOTHING, Action, Binding, place
+from shardkeep.state.modules import without_wrappers
+from shardkeep.state.optimizers import (
+    GROUPS,
+    SHARED_STATE,
+    STATE,
+    Parameter,
+    hyperparameters,
+    name_parameters,
+)
+from shardkeep.state.saved import Stored
+from shardkeep.state.survey import OptimizerNode, Survey
+
+_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+"""Scalars of torch's optimizers, which must not follow a parameter that happens to be a scalar too."""
+_ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"})
+
+
+def bind_optimizer(
+    survey: Survey, may_miss: Callable[[str], bool], binding: Binding, node: OptimizerNode, path: Path
+) -> None:
+    _OptimizerBinding(survey, may_miss, binding, node, path).bind()
+
+
+class _OptimizerBinding:
+    def __init__(
+        self,
+        survey: Survey,
+        may_miss: Callable[[str], bool],
+        binding: Binding,
+        node: OptimizerNode,
+        path: Path,
+    ) -> None:
+        self._binding = binding
+        self._saved = binding.saved
+        self._may_miss = may_miss
+        self._optimizer = node.live
+        self._raw = node.raw
+        self._path = path
+        named = name_parameters(survey, node)
+        self._parameters = named.parameters
+        self._fsdp1 = named.fsdp1_module
+        self._states: dict[int, Any] = {}
+        """By position in `_parameters`."""
+        self._groups: dict[int, tuple[Parameter, dict[str, Any]]] = {}
+        self._extras: dict[Any, Any] = {}
+        self._listed: list[dict[str, Any]] | None = None
+        """The saved groups, when they are in torch's layout."""
+
+    def bind(self) -> None:
+        root = self._saved.locate(self._path)
+        if root is None:
+            self._binding.missing.append(self._path)
+            return
+        self._root = root
+        self._saved.open_up(root)
+        self._saved.open_up((*root, STATE))
+        self._read_listed_groups()
+        for position, parameter in enumerate(self._parameters):
+            if (name := self._find(parameter)) is None:
+                self._note_missing(position, parameter)
+            else:
+                self._bind_group(parameter, name)
+                self._bind_state(position, parameter, name)
+        for part in dict.fromkeys(at[len(root)] for at, _ in self._saved.under(root) if len(at) > len(root)):
+            if part not in (STATE, GROUPS):
+                extra = self._binding.whole((*root, part), (*self._path, part), lambda _, e: place(e, None))
+                self._extras[values.from_part(part)] = extra
+        self._binding.actions.append(Action(self._load, collective=self._fsdp1 is not None))
+
+    def _read_listed_groups(self) -> None:
+        at = (*self._root, GROUPS)
+        if at not in self._saved.leaves and at not in self._saved.containers:
+            return
+        listed = self._binding.whole(at, (*self._path, GROUPS), lambda _, entry: place(entry, None))
+        if isinstance(listed, list | tuple) and all(isinstance(g, dict) and "params" in g for g in listed):
+            self._listed = list(listed)
+        else:
+            self._binding.problems.append(f"{dotted(self._path)} was not saved from an optimizer")
+
+    @cached_property
+    def _names(self) -> dict[Any, Part]:
+        """Every way to spell a saved parameter, and what the checkpoint's optimizer calls it."""
+        pairs: list[tuple[Any, Any]] = []
+        if self._listed is not None:
+            for group in self._listed:
+                pairs += zip(group["params"], group["params"], strict=True)
+                pairs += zip(group.get("param_names", ()), group["params"], strict=False)
+        else:
+            depth = len(self._root) + 1
+            below = [at for at, _ in self._saved.under((*self._root, GROUPS))]
+            below += [at for at in self._saved.kept if at[:depth] == (*self._root, GROUPS)]
+            pairs = [(at[depth], at[depth]) for at in below if len(at) > depth]
+        bare = {without_wrappers(s).removeprefix("module."): name for s, name in pairs if isinstance(s, str)}
+        return bare | dict(pairs)
+
+    @cached_property
+    def _group_of(self) -> dict[Part, dict[str, Any]]:
+        return {name: group for group in self._listed or () for name in group["params"]}
+
+    @cached_property
+    def _by_position(self) -> dict[int, Part]:
+        """For a checkpoint that has no names: the saved key of each live parameter, by its id."""
+        if any(isinstance(spelling, str) for spelling in self._names):
+            return {}
+        ordered = self._parameters
+        if self._fsdp1:
+            # Flattening reorders parameters. The saved model still has the order that the optimizer had.
+            indexes = {id(p): leaf.index if (leaf := self._saved_parameter(p)) else 0 for p in ordered}
+            ordered = sorted(ordered, key=lambda p: (p.group, indexes[id(p)]))
+        keys: list[Any] = list(range(len(self._names)))
+        if self._listed is not None:
+            keys = [key for group in self._listed for key in group["params"]]
+            sizes = [sum(p.group == g for p in ordered) for g in range(len(self._optimizer.param_groups))]
+            saved_sizes = [len(group["params"]) for group in self._listed]
+            if sizes != saved_sizes:
+                self._binding.problems.append(
+                    f"{dotted(self._path)} was saved by position with groups of {saved_sizes} parameters, "
+                    f"but has groups of {sizes}"
+                )
+        return {id(parameter): key for parameter, key in zip(ordered, keys, strict=False)}
+
+    def _saved_parameter(self, parameter: Parameter) -> Stored | None:
+        found = (self._saved.locate(path) for path in parameter.paths)
+        return next((self._saved.leaves[at] for at in found if at in self._saved.leaves), None)
+
+    def _find(self, parameter: Parameter) -> Part | None:
+        if id(parameter) in self._by_position:
+            return self._by_position[id(parameter)]
+        # The name that the parameter was saved under comes first, so that a rename takes its state along.
+        paths = [leaf.path] if (leaf := self._saved_parameter(parameter)) else []
+        spellings: list[Any] = [
+            s for path in (*paths, *parameter.paths) for s in (dotted(path), str(path[-1]))
+        ]
+        return next((self._names[s] for s in (*spellings, parameter.name) if s in self._names), None)
+
+    def _note_missing(self, position: int, parameter: Parameter) -> None:
+        path = (*self._path, GROUPS, parameter.name)
+        excused = any(self._may_miss(dotted(at)) for at in parameter.paths)
+        (self._binding.defaulted if excused else self._binding.missing).append(path)
+        if not self._fsdp1 and parameter.key in self._raw[STATE]:
+            self._states[position] = self._raw[STATE][parameter.key]
+
+    def _bind_group(self, parameter: Parameter, name: Part) -> None:
+        live = self._optimizer.param_groups[parameter.group]
+        if self._listed is not None:
+            group = hyperparameters(self._group_of[name])
+        else:
+            at = (*self._root, GROUPS, name)
+            group = self._binding.whole(at, (*self._path, GROUPS, name), lambda _, entry: place(entry, None))
+            if group is NOTHING:
+                return
+        first, known = self._groups.setdefault(parameter.group, (parameter, group))
+        if first is parameter:
+            fields = hyperparameters(live).keys() - group.keys()
+            self._binding.defaulted += [
+                (*self._path, GROUPS, parameter.group, field) for field in sorted(fields)
+            ]
+        elif differing := [f for f in known.keys() | group.keys() if not _alike(known.get(f), group.get(f))]:
+            self._binding.problems.append(
+                f"{dotted(self._path)} has {first.name} and {parameter.name} in one group, but they were "
+                f"saved with different {', '.join(sorted(differing))}"
+            )
+
+    def _bind_state(self, position: int, parameter: Parameter, name: Part) -> None:
+        at = (*self._root, STATE, name)
+        live = {} if self._fsdp1 else self._raw[STATE].get(parameter.key, {})
+        kept: dict[Path, Tensor] = {
+            (field,): value for field, value in live.items() if isinstance(value, Tensor)
+        }
+        state = self._binding.whole(
+            at, (*self._path, STATE, name), partial(self._allocate, parameter, live), kept
+        )
+        if state is not NOTHING:
+            self._states[position] = state
+
+    def _allocate(self, parameter: Parameter, live: dict[Any, Any], below: Path, entry: Entry) -> Tensor:
+        template: Any = parameter.live
+        if self._fsdp1 and parameter.paths:
+            template = self._fsdp1.state.get(str(parameter.paths[0][-1]), template)
+        field = below[0] if len(below) == 1 else None
+        follows = entry.shape == tuple(template.shape) and (bool(entry.shape) or field not in _COUNTERS)
+        dtype = DTYPES[entry.dtype]
+        if follows and entry.dtype in FLOATS and DTYPE_NAMES[template.dtype] in FLOATS:
+            # State that had its parameter's dtype keeps doing so. Master copies keep their own.
+            saved = self._saved_parameter(parameter)
+            dtype = template.dtype if saved and saved.entry.dtype == entry.dtype else dtype
+        if field in _ELEMENTWISE and not follows and self._saved_parameter(parameter) is None:
+            self._binding.problems.append(
+                f"{dotted((*self._path, STATE, parameter.name, *below))} was saved with shape {entry.shape}, "
+                f"but its parameter has shape {tuple(template.shape)}"
+            )
+        current = live.get(field)
+        if isinstance(current, Tensor) and (tuple(current.shape), current.dtype) == (entry.shape, dtype):
+            return current
+        if follows:
+            if torch_private.is_sharded_tensor(template):
+                return torch_private.sharded_tensor_like(template, dtype)
+            return torch.empty_like(template, dtype=dtype, requires_grad=False)
+        group = self._optimizer.param_groups[parameter.group]
+        if entry.shape and not self._fsdp1:
+            # On a DTensor this gives a replicated one, as it does in the optimizer's own first step.
+            tensor: Tensor = template.detach().new_empty(entry.shape, dtype=dtype)
+            return tensor
+        on_device = entry.device != "cpu" or group.get("fused") or group.get("capturable")
+        return torch.empty(entry.shape, dtype=dtype, device=parameter.live.device if on_device else "cpu")
+
+    def _load(self) -> None:
+        groups = []
+        for index, listed in enumerate(self._raw[GROUPS]):
+            saved = self._groups[index][1] if index in self._groups else {}
+            groups.append(
+                listed | {field: _beside(value, listed.get(field)) for field, value in saved.items()}
+            )
+        shared = self._extras.pop(SHARED_STATE, {})
+        if self._fsdp1:
+            names = [str(parameter.paths[0][-1]) for parameter in self._parameters]
+            named = {
+                STATE: {names[position]: state for position, state in self._states.items()},
+                GROUPS: [
+                    group
+                    | {
+                        "params": [
+                            n for n, p in zip(names, self._parameters, strict=True) if p.group == index
+                        ]
+                    }
+                    for index, group in enumerate(groups)
+                ],
+            }
+            flat = fsdp1.flatten_optimizer_state(self._fsdp1.module, self._optimizer, named)
+            keys = {
+                key: parameter
+                for listed, group in zip(flat[GROUPS], self._optimizer.param_groups, strict=True)
+                for key, parameter in zip(listed["params"], group["params"], strict=True)
+            }
+            states, groups = flat[STATE], flat[GROUPS]
+        else:
+            keys = {parameter.key: parameter.live for parameter in self._parameters}
+            states = {self._parameters[position].key: state for position, state in self._states.items()}
+        self._optimizer.load_state_dict(self._raw | self._extras | {STATE: shared | states, GROUPS: groups})
+        for key, state in states.items():
+            if key in keys and isinstance(loaded := self._optimizer.state.get(keys[key]), dict):
+                _undo_conversions(loaded, state)
+
+
+def _undo_conversions(loaded: dict[Any, Any], exact: dict[Any, Any]) -> None:
+    """torch casts all state to its parameter's dtype and garbles strings. Neither may happen."""
+    for field, value in exact.items():
+        if field in loaded and _differs_in_kind(loaded[field], value):
+            loaded[field] = value
+
+
+def _differs_in_kind(loaded: Any, exact: Any) -> bool:
+    if isinstance(exact, Tensor):
+        return isinstance(loaded, Tensor) and (loaded.dtype, loaded.device) != (exact.dtype, exact.device)
+    if isinstance(exact, dict):
+        return type(loaded) is not type(exact) or any(
+            _differs_in_kind(loaded.get(k), v) for k, v in exact.items()
+        )
+    if isinstance(exact, list | tuple) and isinstance(loaded, list | tuple):
+        return any(map(_differs_in_kind, loaded, exact))
+    return isinstance(exact, str) and loaded != exact
+
+
+def _beside(saved: Any, live: Any) -> Any:
+    """A hyperparameter that is a tensor goes to the device of the one that it replaces."""
+    return saved.to(live.device) if isinstance(saved, Tensor) and isinstance(live, Tensor) else saved
+
+
+def _alike(first: Any, second: Any) -> bool:
+    """Tensors are not filled yet, so they count as alike. They were one tensor if their group was one."""
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return isinstance(first, Tensor) and isinstance(second, Tensor)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_alike, first, second))
+    return values.encode(first, (), allow_pickle=True) == values.encode(second, (), allow_pickle=True)

@@ -1,0 +1,115 @@
+"""Optimizers by parameter name.
+
+The saved form is `{"state": {name: ...}, "param_groups": {name: hyperparameters}}`. Nothing in it
+depends on the order of parameters or groups, so it merges across pipeline stages and reshards.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from shardkeep.planner.keys import Part, Path, dotted
+from shardkeep.state import fsdp1, torch_private
+from shardkeep.state.modules import LiveModule
+from shardkeep.state.shards import memory_of
+from shardkeep.state.survey import Branch, Node, OptimizerNode, Survey, walk
+
+STATE = "state"
+GROUPS = "param_groups"
+SHARED_STATE = "shared_state"
+"""Where entries of `optimizer.state` go that belong to no parameter."""
+MEMBERSHIP = ("params", "param_names")
+"""The fields of a group that list its parameters. All others are hyperparameters."""
+
+
+@dataclass
+class Parameter:
+    """One parameter as the model shows it. An FSDP1 flat parameter is several of these."""
+
+    group: int
+    key: Any
+    """What `optimizer.state_dict()` calls it."""
+    live: Tensor
+    paths: list[Path]
+    """Where it stands in the state: nowhere, in one place, or in several when it is tied."""
+    name: Part = 0
+
+
+@dataclass
+class NamedOptimizer:
+    node: OptimizerNode
+    parameters: list[Parameter]
+    fsdp1_module: LiveModule | None
+
+
+def name_parameters(survey: Survey, node: OptimizerNode) -> NamedOptimizer:
+    """Find the optimizer's parameters among the modules and tensors of the same state."""
+    by_id: dict[int, list[list[Path]]] = {}
+    fsdp1_owners: dict[int, LiveModule] = {}
+    for path, module in survey.modules:
+        for tensor, names in module.parameters():
+            by_id.setdefault(id(tensor), []).append([(*path, name) for name in names])
+            if module.collective and torch_private.is_managed_by_fsdp1(tensor):
+                fsdp1_owners.setdefault(id(tensor), module)
+    by_memory: dict[Hashable, list[Path]] | None = None
+    parameters = []
+    owner = None
+    for index, (group, listed) in enumerate(zip(node.live.param_groups, node.raw[GROUPS], strict=True)):
+        for tensor, key in zip(group["params"], listed["params"], strict=True):
+            owner = owner or fsdp1_owners.get(id(tensor))
+            if id(tensor) in by_id:
+                parameters += [
+                    Parameter(index, key, tensor, list(p)) for p in zip(*by_id[id(tensor)], strict=True)
+                ]
+                continue
+            if by_memory is None:
+                by_memory = {}
+                for path, found in walk(survey.root, ()):
+                    if isinstance(found, Tensor):
+                        by_memory.setdefault(memory_of(found), []).append(path)
+            parameters.append(Parameter(index, key, tensor, by_memory.get(memory_of(tensor), [])))
+    # Within one module a name is unique. Across several it needs the module's key in front.
+    one_parent = len({parameter.paths[0][:-1] for parameter in parameters if parameter.paths}) == 1
+    for position, parameter in enumerate(parameters):
+        if parameter.paths:
+            parameter.name = dotted(parameter.paths[0][-1:] if one_parent else parameter.paths[0])
+        else:
+            parameter.name = position
+    return NamedOptimizer(node, parameters, owner)
+
+
+def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
+    return {field: value for field, value in group.items() if field not in MEMBERSHIP}
+
+
+def saved_form(survey: Survey, named: NamedOptimizer, path: Path) -> Branch:
+    """The optimizer as a tree to flatten. For FSDP1 this runs collectives."""
+    raw = named.node.raw
+    states = dict(raw[STATE])
+    if module := named.fsdp1_module:
+        gathered = fsdp1.optimizer_state(module.module, named.node.live)[STATE]
+        by_name = {module.unwrap(name): state for name, state in gathered.items() if isinstance(name, str)}
+        found = {p.name: by_name.get(str(p.paths[0][-1])) for p in named.parameters if p.paths}
+    else:
+        found = {p.name: states.get(p.key) for p in named.parameters}
+    for parameter in named.parameters:
+        states.pop(parameter.key, None)
+    groups = [hyperparameters(group) for group in raw[GROUPS]]
+    # An empty state is left out, so that it can't clash with another stage's that is not empty.
+    form = {
+        STATE: {name: state for name, state in found.items() if state is not None and not _is_empty(state)},
+        GROUPS: {parameter.name: groups[parameter.group] for parameter in named.parameters},
+    }
+    children: dict[Part, Node] = {
+        part: survey.branch(content, (*path, part)) for part, content in form.items()
+    }
+    extras = {key: value for key, value in raw.items() if key not in form}
+    if states:
+        extras[SHARED_STATE] = states
+    return Branch({}, children | survey.branch(extras, path).children)
+
+
+def _is_empty(state: object) -> bool:
+    return isinstance(state, dict) and not state

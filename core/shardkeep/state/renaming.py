@@ -1,0 +1,68 @@
+"""The `rename` argument of a load."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from shardkeep.errors import CheckpointError
+from shardkeep.planner.catalog import Catalog, Container
+from shardkeep.planner.keys import Path, dotted, respell
+from shardkeep.state.optimizers import GROUPS, STATE
+
+Rename = Mapping[str, str] | Callable[[str], str | None]
+
+
+class Renamer:
+    """A mapping renames a key and all that is below it. A function sees each key; None leaves it."""
+
+    def __init__(self, rename: Rename | None, optimizers: Sequence[Path]) -> None:
+        if rename is not None and not isinstance(rename, Mapping) and not callable(rename):
+            raise CheckpointError(f"rename must be a mapping or a function, not {type(rename).__name__}.")
+        self._rename = rename
+        self._optimizers = optimizers
+
+    def paths(self, catalog: Catalog) -> list[Path]:
+        """The path in the state of each entry."""
+        if not self._rename:
+            return [entry.path for entry in catalog.entries]
+        return [
+            self._path(entry.path, key) for entry, key in zip(catalog.entries, catalog.keys(), strict=True)
+        ]
+
+    def containers(self, catalog: Catalog, moves: Sequence[tuple[Path, Path]]) -> dict[Path, Container]:
+        """The containers of the entries that `moves` lists as (saved path, new path), by new path."""
+        saved = {container.path: container for container in catalog.containers}
+        found = {}
+        for old, new in moves if saved else ():
+            for length in range(1, len(old)):
+                if container := saved.get(old[:length]):
+                    below = len(old) - length
+                    path = old[:length] if new[:length] == old[:length] else new[:-below]
+                    if path:
+                        found[path] = replace(container, path=path)
+        return found
+
+    def _path(self, path: Path, key: str) -> Path:
+        assert self._rename is not None
+        new = self._rename(key) if callable(self._rename) else _by_prefix(self._rename, key)
+        if new is None or new == key:
+            return path
+        if not isinstance(new, str) or not new:
+            raise CheckpointError(f"rename must give a key that is a string, but gave {new!r} for {key}.")
+        # Inside an optimizer the saved names stay: it finds its state through the renamed parameters.
+        for depth, part in enumerate(path):
+            for optimizer in self._optimizers if part in (STATE, GROUPS) else ():
+                if f"{new}.".startswith(f"{dotted(optimizer)}.{part}."):
+                    return (*optimizer, *path[depth:])
+        return respell(path, new.replace("\\.", "."))
+
+
+def _by_prefix(rename: Mapping[str, str], key: str) -> str | None:
+    end = len(key)
+    while end > 0:
+        for prefix in (key[: end + 1], key[:end]):
+            if prefix in rename:
+                new = rename[prefix]
+                return (new + key[len(prefix) :]).lstrip(".") if isinstance(new, str) else new
+        end = key.rfind(".", 0, end)
+    return f"{rename[''].rstrip('.')}.{key}" if "" in rename else None

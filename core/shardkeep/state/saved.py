@@ -1,0 +1,232 @@
+"""A checkpoint as one rank sees it: renamed, with its own per-rank state in place, and searchable."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct
+from torch import Tensor
+
+from shardkeep.backend.format import Chunk, DecodedChunk, Reader
+from shardkeep.engine.memory import DTYPE_NAMES, copy
+from shardkeep.engine.reading import Loader
+from shardkeep.planner import ranks
+from shardkeep.planner.boxes import Box, whole
+from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.merge import root_in
+from shardkeep.state import values
+from shardkeep.state.markers import RNG, PerRank
+from shardkeep.state.modules import without_wrappers
+from shardkeep.state.nesting import read_own
+from shardkeep.state.renaming import Renamer
+from shardkeep.state.survey import container_of, holds_live, is_container, items_of
+
+_UNREAD: Any = object()
+
+
+class Stored(Struct, gc=False):
+    """One saved leaf."""
+
+    path: Path
+    """Its path in the checkpoint, before any renaming."""
+    entry: Entry
+    """The entry that has the bytes: another one, if this leaf is tied."""
+    reader: Reader
+    index: int
+    """The position in the checkpoint's catalog of this leaf, or of the entry that it lies within."""
+    inner: bool = False
+    """Whether it lies within that entry, so that no other rank knows of it."""
+    value: Any = _UNREAD
+    used: bool = False
+
+
+class Saved:
+    def __init__(
+        self,
+        reader: Reader,
+        loader: Loader,
+        renamer: Renamer,
+        rank: int,
+        world_size: int,
+        *,
+        allow_pickle: bool,
+    ) -> None:
+        self.reader = reader
+        self.catalog = reader.catalog
+        self.leaves: dict[Path, Stored] = {}
+        """By the path that each has in the state."""
+        self.containers: dict[Path, Container] = {}
+        self.kept: set[Path] = set()
+        """Per-rank subtrees that keep their live value."""
+        self.problems: list[str] = []
+        self.opened: set[int] = set()
+        """Entries that count as used, because what lies within them is judged leaf by leaf."""
+        self.rank = rank
+        self.resized = world_size != self.catalog.world_size
+        self._world_size = world_size
+        self._loader = loader
+        self._renamer = renamer
+        self._allow_pickle = allow_pickle
+        self.paths = renamer.paths(self.catalog)
+        """The renamed path of each entry of the catalog."""
+        self._add(
+            reader, [(i, e, self.paths[i]) for i, e in enumerate(self.catalog.entries) if e.kind != "own"]
+        )
+
+    def settle_own(
+        self, wanted: Callable[[Path], bool], markers: Mapping[Path, PerRank], default: Any
+    ) -> None:
+        """Choose this rank's version of each `own` entry that is wanted."""
+        by_rank: dict[int, dict[Path, int]] = {}
+        for index, entry in enumerate(self.catalog.entries):
+            if entry.kind != "own" or not wanted(path := self.paths[index]):
+                continue
+            holders = ranks.unpack(self.catalog.holders(entry))
+            marker = markers.get(root_in(markers, path) or ())
+            policy = marker.on_resize if marker and marker.on_resize else default
+            if not self.resized:
+                if self.rank not in holders:
+                    continue
+                by_rank.setdefault(self.rank, {})[entry.path] = index
+            elif policy == "first":
+                by_rank.setdefault(holders[0], {})[entry.path] = index
+            elif callable(policy):
+                saved = [
+                    read_own(self._loader, self.reader, entry.path, holder, allow_pickle=self._allow_pickle)
+                    for holder in holders
+                ]
+                self._graft(path, policy(saved, self.rank, self._world_size), index)
+            else:
+                self._keep(path, policy, marker)
+            self.opened.add(index)
+        for rank, roots in by_rank.items():
+            own = self.reader.own(rank)
+            found = zip(own.catalog.entries, self._renamer.paths(own.catalog), strict=True)
+            self._add(own, [(roots[root], e, path) for e, path in found if (root := root_in(roots, e.path))])
+
+    def read_values(self, leaves: Sequence[Stored]) -> None:
+        """Read and decode these leaves' values together, which is much faster than one by one."""
+        by_reader: dict[int, list[Stored]] = {}
+        for leaf in leaves:
+            if leaf.entry.kind == "value" and leaf.value is _UNREAD:
+                by_reader.setdefault(id(leaf.reader), []).append(leaf)
+        for batch in by_reader.values():
+            encoded = self._loader.read_values(batch[0].reader, [leaf.entry for leaf in batch])
+            for leaf, data in zip(batch, encoded, strict=True):
+                leaf.value = data
+
+    def value(self, leaf: Stored) -> Any:
+        """A leaf's value, as a new object unless it was grafted."""
+        if isinstance(leaf.value, _Given):
+            return leaf.value.value
+        self.read_values([leaf])
+        return values.decode(leaf.value, leaf.path, allow_pickle=self._allow_pickle)
+
+    def locate(self, path: Path) -> Path | None:
+        """The leaf or subtree for a path of the state: the same path, or else the one that prints alike."""
+        if path in self.leaves or path in self._below or path in self.kept:
+            return path
+        return self._by_key.get(dotted(path))
+
+    def under(self, path: Path) -> list[tuple[Path, Stored]]:
+        """The leaves at or below a path that `locate` returned."""
+        if path in self.leaves:
+            return [(path, self.leaves[path])]
+        return [(found, self.leaves[found]) for found in self._below.get(path, ())]
+
+    def open_up(self, path: Path) -> None:
+        """If a container with no tensors was saved here as one value, make its items leaves."""
+        leaf = self.leaves.get(path)
+        if leaf is None or leaf.entry.kind != "value" or not is_container(value := self.value(leaf)):
+            return
+        del self.leaves[path]
+        if not leaf.inner:
+            self.opened.add(leaf.index)
+        for part, child in items_of(value, path):
+            self._graft((*path, part), child, leaf.index)
+        self._forget_indexes()
+
+    def _add(self, reader: Reader, found: Sequence[tuple[int, Entry, Path]]) -> None:
+        catalog = reader.catalog
+        by_path = {e.path: e for e in catalog.entries} if any(e.alias for _, e, _ in found) else {}
+        inner = reader is not self.reader
+        for index, entry, path in found:
+            leaf = Stored(entry.path, by_path[entry.alias] if entry.alias else entry, reader, index, inner)
+            if (other := self.leaves.setdefault(path, leaf)) is not leaf:
+                self.problems.append(
+                    f"rename gives both {dotted(other.path)} and {dotted(leaf.path)} one key"
+                )
+        self.containers |= self._renamer.containers(catalog, [(entry.path, path) for _, entry, path in found])
+        self._forget_indexes()
+
+    def _keep(self, path: Path, policy: str | None, marker: PerRank | None) -> None:
+        self.kept.add(path)
+        sizes = f"saved on {self.catalog.world_size} ranks, and this job has {self._world_size}"
+        if policy is None:
+            how = "PerRank(..., on_resize=...)" if marker else 'options={"on_resize": ...}'
+            self.problems.append(f"{dotted(path)} is each rank's own, {sizes}: say what to do with {how}")
+        elif marker and isinstance(marker.value, RNG):
+            warnings.warn(
+                f"The random generators in {dotted(path)} keep their live state: {sizes}.", stacklevel=2
+            )
+
+    def _graft(self, path: Path, value: Any, index: int) -> None:
+        if isinstance(value, Tensor):
+            entry = Entry(path, DTYPE_NAMES[value.dtype], tuple(value.shape))
+            self.leaves[path] = Stored(path, entry, _TensorReader(entry, value), index, True)
+        elif is_container(value) and holds_live(value):
+            if container := container_of(value, path):
+                self.containers[path] = container
+            for part, child in items_of(value, path):
+                self._graft((*path, part), child, index)
+        else:
+            self.leaves[path] = Stored(
+                path, Entry(path, kind="value"), self.reader, index, True, _Given(value)
+            )
+        self._forget_indexes()
+
+    def _forget_indexes(self) -> None:
+        self.__dict__.pop("_below", None)
+        self.__dict__.pop("_by_key", None)
+
+    @cached_property
+    def _below(self) -> dict[Path, list[Path]]:
+        below: dict[Path, list[Path]] = {}
+        for path in self.leaves:
+            for length in range(1, len(path)):
+                below.setdefault(path[:length], []).append(path)
+        return below
+
+    @cached_property
+    def _by_key(self) -> dict[str, Path]:
+        paths = [*self._below, *self.leaves, *self.kept]
+        # Files from torch.save often have the wrappers' names in them. A key as it stands comes first.
+        return {_unwrapped(path): path for path in paths} | {dotted(path): path for path in paths}
+
+
+def _unwrapped(path: Path) -> str:
+    names = []
+    for part in path:
+        name = without_wrappers(str(part))
+        while name.startswith("module."):
+            name = name.removeprefix("module.")
+        names.append(name)
+    return ".".join(names)
+
+
+class _Given(Struct):
+    value: Any
+
+
+class _TensorReader(Reader):
+    """A tensor that is already in memory."""
+
+    def __init__(self, entry: Entry, tensor: Tensor) -> None:
+        self.catalog = Catalog([entry])
+        box = whole(entry.shape)
+        self._chunk = DecodedChunk(box, lambda part, out: copy(out, tensor.detach()[part.within(box)]))
+
+    def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
+        return [[self._chunk] for _ in wanted]

@@ -1,0 +1,93 @@
+"""Every private name of torch that Shardkeep relies on, so that a new torch has one place to break.
+
+Classes are looked up only in modules that are already imported: an object can't be an instance of
+one that is not, and importing FSDP or DTensor takes about a second.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+"""Where torch.compile, activation checkpointing and FSDP1 keep the module that they wrap."""
+EXTRA_STATE = "_extra_state"
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_dtensor(value: object) -> bool:
+    return _is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_sharded_tensor(value: object) -> bool:
+    return _is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+
+
+def is_fsdp1(module: object) -> bool:
+    return _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def shard_stride(placement: Any) -> int | None:
+    """The split factor of a strided shard, 1 for an ordinary shard, and None for other placements."""
+    if _is_instance(placement, "torch.distributed.tensor.placement_types", "_StridedShard"):
+        return int(placement.split_factor)
+    return 1 if _is_instance(placement, "torch.distributed.tensor", "Shard") else None
+
+
+def flat_parameter_names(parameter: Tensor) -> tuple[str, ...] | None:
+    """The names, within its wrapper, of what an FSDP1 flat parameter holds."""
+    return getattr(parameter, "_fqns", None)
+
+
+def is_managed_by_fsdp1(parameter: Tensor) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False) or flat_parameter_names(parameter) is not None
+
+
+def sharded_tensor_like(template: Any, dtype: torch.dtype) -> Tensor:
+    """An uninitialised ShardedTensor with the template's shards. Runs no collective."""
+    import copy
+
+    from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
+
+    metadata = copy.copy(template.metadata())
+    metadata.tensor_properties = copy.copy(metadata.tensor_properties)
+    metadata.tensor_properties.dtype = dtype
+    metadata.tensor_properties.requires_grad = False
+    shards = [Shard(torch.empty_like(s.tensor, dtype=dtype), s.metadata) for s in template.local_shards()]
+    return ShardedTensor._init_from_local_shards_and_global_metadata(
+        shards, metadata, process_group=template._process_group
+    )
+
+
+def storage_identity(tensor: Tensor) -> int:
+    """Equal for views of one storage, even an empty one, which has no address."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether several elements share one place in memory, as after `expand`."""
+    return bool(torch._debug_has_internal_overlap(tensor) == 1)
+
+
+def loads_by_copy_alone(module: nn.Module) -> bool:
+    """Whether `load_state_dict` would do nothing but copy into the tensors that `state_dict` returns."""
+    base = nn.Module
+    methods = (
+        "load_state_dict",
+        "_load_from_state_dict",
+        "state_dict",
+        "_save_to_state_dict",
+        "set_extra_state",
+    )
+    parts = list(module.modules())
+    return not any(
+        part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks or part._state_dict_hooks
+        for part in parts
+    ) and all(
+        getattr(kind, name) is getattr(base, name) for kind in set(map(type, parts)) for name in methods
+    )
