@@ -49,6 +49,8 @@ from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.catalog import Catalog, Container, Entry
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.merge import root_in
+from shardkeep.planner.parts import join_parts
 
 __all__ = [
     "ITEMSIZE",
@@ -93,10 +95,12 @@ __all__ = [
     "Writer",
     "dotted",
     "hookimpl",
+    "join_parts",
     "parse_count",
     "parse_flag",
     "parse_seconds",
     "parse_size",
     "parse_text",
+    "root_in",
     "whole",
 ]

@@ -41,6 +41,8 @@ class FormatContext:
     store: Store
     options: Mapping[str, Any]
     workers: Workers
+    extensions: Callable[[type[Any]], Sequence[Any]]
+    """All that plugins have registered of one type, such as dequantizers."""
 
 
 class RawChunk(Struct, frozen=True, gc=False):
@@ -98,6 +100,10 @@ class Reader(ABC):
     def tied(self, path: Path) -> bool:
         """Whether a tensor absent from the catalog may be left to a twin that shares its memory."""
         return False
+
+    def attachments(self) -> Mapping[str, Any]:
+        """What `Format.describe` would have taken from the live state, for a conversion's writer."""
+        return {}
 
     def details(self) -> Mapping[str, Any]:
         """Facts about the checkpoint for `inspect`, as JSON values."""
@@ -168,6 +174,9 @@ class SaveJob(Protocol):
 class Writer(ABC):
     """One save, in three steps. The engine runs the collectives between them."""
 
+    might_be_committed: bool = True
+    """Read when `commit` has raised. Only if it is False do the ranks `discard` what they wrote."""
+
     @abstractmethod
     def prepare(self) -> bytes:
         """On rank 0, before anything is written. Every rank's `write` gets the result."""
@@ -178,10 +187,7 @@ class Writer(ABC):
 
     @abstractmethod
     def commit(self, receipts: Sequence[bytes]) -> None:
-        """On rank 0, once every rank has written: make the checkpoint visible.
-
-        Raise `CheckpointExistsError` only if nothing was committed.
-        """
+        """On rank 0, once every rank has written: make the checkpoint visible."""
 
     def tidy(self) -> None:  # noqa: B027
         """On rank 0 after the commit: remove what was replaced. A failure is only a warning."""

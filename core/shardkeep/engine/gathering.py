@@ -1,0 +1,85 @@
+"""Whole tensors and any other boxes, put together from the ranks that hold the pieces."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from torch import Tensor
+
+from shardkeep.backend.layer import Handler, Peers
+from shardkeep.backend.store import Buffer
+from shardkeep.engine import transfer
+from shardkeep.engine.items import view_of
+from shardkeep.engine.memory import DTYPES, allocate, copy, to_host
+from shardkeep.planner.boxes import Box
+from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.keys import Path
+from shardkeep.state.capture import Leaf
+from shardkeep.state.shards import Shard
+
+_TENSORS, _VALUE = b"t", b"v"
+
+
+class Gatherer:
+    """The `Source` of a save. `leaves` must have at least the pieces that this rank is in charge of."""
+
+    def __init__(self, catalog: Catalog, leaves: Mapping[Path, Leaf], rank: int, slab: int) -> None:
+        self._catalog = catalog
+        self._leaves = leaves
+        self._rank = rank
+        self._slab = slab
+        self.handler: Handler | None = self._answer
+
+    def fetch(self, peers: Peers | None, wanted: Sequence[tuple[Entry, Box]]) -> list[Tensor]:
+        results = []
+        pulls: dict[int, list[transfer.Pull]] = {}
+        for asked, box in wanted:
+            index = self._indexes[asked.alias or asked.path]
+            entry = self._catalog.entries[index]
+            dtype = DTYPES[entry.dtype]
+            shards = self._shards(entry)
+            if any(shard.box.intersect(box) == box for shard in shards):
+                results.append(to_host(view_of(shards, box), dtype))
+                continue
+            results.append(result := allocate(box.sizes, dtype))
+            for piece, rank in self._catalog.pieces(entry, box) if box.numel else ():
+                shared = piece.intersect(box)
+                assert shared is not None
+                target = result[shared.within(box)]
+                if rank == self._rank or any(shard.box.intersect(shared) == shared for shard in shards):
+                    copy(target, view_of(shards, shared))
+                else:
+                    pulls.setdefault(rank, []).append((index, shared, target))
+        # Starting with the next rank keeps all writers from asking the same one at once.
+        for rank in sorted(pulls, key=lambda rank: (rank < self._rank, rank)):
+            assert peers is not None, "the format must set Format.gathers"
+            for batch in transfer.batches(pulls[rank], self._slab):
+                transfer.pull(peers, rank, batch, _TENSORS)
+        return results
+
+    def fetch_value(self, peers: Peers | None, entry: Entry) -> bytes:
+        if (leaf := self._leaves.get(entry.path)) and isinstance(leaf.data, bytes):
+            return leaf.data
+        assert peers is not None, "the format must set Format.gathers"
+        return bytes(peers.ask(self._catalog.writer(entry), _VALUE + self._indexes[entry.path].to_bytes(8)))
+
+    def _answer(self, rank: int, request: bytes) -> Buffer:
+        entries = self._catalog.entries
+        if request[:1] == _VALUE:
+            return self.fetch_value(None, entries[int.from_bytes(request[1:])])
+        return transfer.answer(
+            request[1:], lambda asks: (view_of(self._shards(entries[a.index]), a.box) for a in asks)
+        )
+
+    def _shards(self, entry: Entry) -> Sequence[Shard]:
+        leaf = self._leaves.get(entry.path)
+        if leaf is None or isinstance(leaf.data, bytes):
+            return ()
+        # A buffer's copies may differ, and the lowest rank's is the one that counts.
+        return () if entry.buffer and not self._in_charge(entry) else leaf.data
+
+    def _in_charge(self, entry: Entry) -> bool:
+        return any(rank == self._rank for _, rank, _ in self._catalog.pieces_held(entry, self._rank))
+
+    @cached_property
+    def _indexes(self) -> dict[Path, int]:
+        return {entry.path: index for index, entry in enumerate(self._catalog.entries)}

@@ -1,0 +1,104 @@
+"""Tensor memory as bytes, and copies that work for every dtype and device."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardkeep.backend.store import Buffer
+from shardkeep.planner.boxes import Shape
+from shardkeep.planner.dtypes import ITEMSIZE
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Few kernels exist for these, so they are moved as integers of the same width.
+_OPAQUE = {
+    dtype
+    for name, dtype in DTYPES.items()
+    if name.startswith(("bits", "float4", "float8", "uint")) or name[3:] in tuple("1234567")
+} - {torch.uint8}
+_PLAIN = (Tensor, torch.nn.Parameter)
+_HUGE_PAGE = 2 << 20
+_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
+
+
+class _Memory(ctypes.Array[ctypes.c_ubyte]):
+    """All memory from an address on. ctypes would keep a type alive for each length that we named."""
+
+    _type_ = ctypes.c_ubyte
+    _length_ = 1 << 46
+    __slots__ = ("owner",)
+    owner: Any
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview | None:
+    """The tensor's own memory, if that holds its elements in row-major order. The view keeps it alive."""
+    plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous()
+    if not plain or tensor.is_conj() or tensor.is_neg():
+        return None
+    size = tensor.nbytes
+    if not size:
+        return memoryview(bytearray())
+    memory = _Memory.from_address(tensor.data_ptr())
+    memory.owner = tensor
+    return memoryview(memory).cast("B")[:size]
+
+
+def host_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a tensor that `allocate` or `to_host` returned."""
+    view = tensor_bytes(tensor)
+    assert view is not None
+    return view
+
+
+def bytes_as_tensor(data: Buffer, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A flat tensor over a buffer that is not empty. One that is read-only is copied."""
+    view = memoryview(data)
+    return torch.frombuffer(bytearray(view) if view.readonly else view, dtype=torch.uint8).view(dtype)
+
+
+def allocate(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """An uninitialised CPU tensor. Large ones ask for huge pages, which fill several times faster."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if _madvise and tensor.nbytes >= 2 * _HUGE_PAGE:
+        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def new_buffer(size: int) -> memoryview:
+    """Uninitialised bytes, aligned for any dtype."""
+    return host_bytes(allocate((size,), torch.uint8))
+
+
+def copy(target: Tensor, source: Tensor) -> None:
+    """`target.copy_(source)`, unseen by autograd, from any thread."""
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if target.dtype == source.dtype and target.dtype in _OPAQUE:
+            integers = _INTEGERS[target.element_size()]
+            target, source = target.view(integers), source.view(integers)
+        target.copy_(source)
+
+
+def to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor as a contiguous CPU tensor of `dtype`: itself, if it is one."""
+    if tensor.dtype == dtype and tensor_bytes(tensor) is not None:
+        return tensor
+    host = allocate(tuple(tensor.shape), dtype)
+    copy(host, tensor)
+    return host
+
+
+def synchronize(tensors: Iterable[Tensor]) -> None:
+    """Wait for the work queued on these tensors' devices: I/O threads don't share the caller's streams."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        wait = getattr(getattr(torch, device.type, None), "synchronize", None)
+        if wait is not None:
+            wait(device) if device.type != "mps" else wait()

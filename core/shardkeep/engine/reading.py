@@ -1,0 +1,279 @@
+"""Filling tensors from stored chunks, with as few and as direct reads as the layout allows.
+
+Where a range of an object is also a range of the destination, the store reads straight into the
+destination. Anything else goes through a scratch buffer. With checksums, ranges grow to
+whole blocks, and a block is hashed right after it is read.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from shardkeep.backend.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
+from shardkeep.backend.store import ObjectNotFoundError, ObjectTooShortError, Store
+from shardkeep.engine.memory import DTYPES, allocate, bytes_as_tensor, copy, new_buffer, tensor_bytes
+from shardkeep.errors import CorruptCheckpointError
+from shardkeep.planner.boxes import Box
+from shardkeep.planner.catalog import Entry
+from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.planner.keys import dotted
+
+_MAX_BUFFERS = 1024
+_ALIGN = 16
+
+
+class Fill(Struct, gc=False):
+    """A box of a saved tensor, and the tensor of that size to put it in."""
+
+    entry: Entry
+    box: Box
+    tensor: Tensor
+    pending: int = 0
+    """Reads that have yet to finish."""
+
+
+class _Span(Struct, gc=False):
+    """Bytes `start` to `start + size` of a chunk."""
+
+    key: str
+    offset: int
+    size: int
+    chunk: RawChunk
+    start: int
+    fills: Sequence[Fill]
+    into: memoryview | None
+    """None when it goes through the scratch buffer."""
+
+
+class Loader:
+    """Reads chunks from one store."""
+
+    def __init__(self, store: Store, workers: Workers, *, verify: bool) -> None:
+        self._store = store
+        self._workers = workers
+        self._verify = verify
+        self._request = min(store.request_size, workers.slab)
+        self._spare: list[memoryview] = []
+
+    def read(self, reader: Reader, fills: Sequence[Fill]) -> None:
+        self._workers.run(self.tasks(fills, reader.locate([(fill.entry, fill.box) for fill in fills])))
+
+    def read_box(self, reader: Reader, entry: Entry, box: Box, dtype: str) -> Tensor:
+        """A box of a saved tensor, as a new CPU tensor."""
+        return self.read_boxes(reader, [(entry, box, dtype)])[0]
+
+    def read_boxes(self, reader: Reader, wanted: Sequence[tuple[Entry, Box, str]]) -> list[Tensor]:
+        fills = [Fill(entry, box, allocate(box.sizes, DTYPES[dtype])) for entry, box, dtype in wanted]
+        self.read(reader, [fill for fill in fills if fill.box.numel])
+        return [fill.tensor for fill in fills]
+
+    def read_values(self, reader: Reader, entries: Sequence[Entry]) -> list[bytes]:
+        """The encoded bytes of these values."""
+        found = reader.values(entries) if entries else []
+        stored = [
+            (entry, chunk) for entry, chunk in zip(entries, found, strict=True) if isinstance(chunk, RawChunk)
+        ]
+        fills = [Fill(Entry(e.path, "uint8"), c.box, allocate(c.box.sizes, torch.uint8)) for e, c in stored]
+        self._workers.run(self.tasks(fills, [[chunk] for _, chunk in stored]))
+        read = (fill.tensor.numpy().tobytes() for fill in fills)
+        return [next(read) if isinstance(chunk, RawChunk) else chunk for chunk in found]
+
+    def tasks(
+        self,
+        fills: Sequence[Fill],
+        located: Sequence[Sequence[Chunk]],
+        done: Callable[[Sequence[Fill]], None] | None = None,
+    ) -> list[Callable[[], None]]:
+        """The reads that complete `fills`, none of them empty, from each one's chunks.
+
+        With `done`, each fill's `pending` counts its reads, and each read passes on the fills it served.
+        """
+        users: dict[tuple[str, int], tuple[RawChunk, list[Fill]]] = {}
+        work: list[tuple[Callable[[], None], Sequence[Fill]]] = []
+        for fill, chunks in zip(fills, located, strict=True):
+            if len(chunks) != 1 or chunks[0].box != fill.box:
+                self._require_cover(fill, chunks)
+            for chunk in chunks:
+                if isinstance(chunk, RawChunk):
+                    users.setdefault((chunk.key, chunk.offset), (chunk, []))[1].append(fill)
+                elif shared := chunk.box.intersect(fill.box):
+                    itemsize = max(fill.tensor.element_size(), ITEMSIZE[fill.entry.dtype])
+                    slabs = shared.slabs(self._workers.slab // itemsize)
+                    work += [(partial(_decode, chunk, box, fill), [fill]) for box in slabs]
+        spans: list[_Span] = []
+        for chunk, its_fills in users.values():
+            self._add_spans(spans, chunk, its_fills)
+        for batch in self._coalesce(spans):
+            served: Sequence[Fill] = [fill for span in batch for fill in span.fills] if done else ()
+            work.append((partial(self._read_batch, batch), served))
+        if done is None:
+            return [task for task, _ in work]
+        for _, served in work:
+            for fill in served:
+                fill.pending += 1
+        return [partial(_then, task, done, served) for task, served in work]
+
+    def checks(self, chunks: Sequence[tuple[Entry, RawChunk]]) -> list[tuple[str, Callable[[], None]]]:
+        """Reads that verify whole chunks and keep nothing, each with the object that it reads."""
+        spans: list[_Span] = []
+        nowhere = torch.empty(0, device="meta")
+        for entry, chunk in chunks:
+            self._add_spans(spans, chunk, [Fill(entry, chunk.box, nowhere)])
+        return [(batch[0].key, partial(self._read_batch, batch, False)) for batch in self._coalesce(spans)]
+
+    def _require_cover(self, fill: Fill, chunks: Sequence[Chunk]) -> None:
+        covered = sum(shared.numel for chunk in chunks if (shared := chunk.box.intersect(fill.box)))
+        if covered != fill.box.numel:
+            raise CorruptCheckpointError(
+                f"{self._store.uri} holds {covered} elements of {dotted(fill.entry.path)} where "
+                f"{fill.box.numel} are needed (offsets {fill.box.offsets}, sizes {fill.box.sizes})."
+            )
+
+    def _add_spans(self, spans: list[_Span], chunk: RawChunk, fills: list[Fill]) -> None:
+        fill = fills[0]
+        direct = len(fills) == 1 and fill.tensor.is_cpu and fill.tensor.dtype == DTYPES[fill.entry.dtype]
+        if direct and fill.box == chunk.box:
+            view = tensor_bytes(fill.tensor)
+            if view is not None and len(view) <= self._request:
+                spans.append(_Span(chunk.key, chunk.offset, len(view), chunk, 0, fills, view))
+                return
+        itemsize = ITEMSIZE[fill.entry.dtype]
+        block = chunk.block if self._verify and chunk.checksums is not None else itemsize
+        step = max(self._request // block, 1) * block
+        total = chunk.box.numel * itemsize
+        needed = [shared for fill in fills if (shared := chunk.box.intersect(fill.box))]
+        if not needed:
+            return
+
+        def add_windows(low: int, high: int) -> None:
+            for start in range(low // block * block, high, step):
+                stop = min(start + step, high)
+                parts = chunk.box.run(max(start, low) // itemsize, stop // itemsize)
+                edges = [s.span(chunk.box) for part in parts for box in needed if (s := part.intersect(box))]
+                if edges:
+                    first = min(edge[0] for edge in edges) * itemsize // block * block
+                    last = min(-(-max(edge[1] for edge in edges) * itemsize // block) * block, total)
+                    spans.append(
+                        _Span(chunk.key, chunk.offset + first, last - first, chunk, first, fills, None)
+                    )
+
+        edges = [box.span(chunk.box) for box in needed]
+        low, high = min(e[0] for e in edges) * itemsize, max(e[1] for e in edges) * itemsize
+        inner_low, inner_high = -(-low // block) * block, high if high == total else high // block * block
+        view = None
+        if direct and high - low == needed[0].numel * itemsize and inner_low < inner_high:
+            view = tensor_bytes(_part(fill, needed[0]))
+        if view is None:
+            add_windows(low, high)
+            return
+        if low < inner_low:
+            add_windows(low, inner_low)
+        for start in range(inner_low, inner_high, step):
+            into = view[start - low : min(start + step, inner_high) - low]
+            spans.append(_Span(chunk.key, chunk.offset + start, len(into), chunk, start, fills, into))
+        if inner_high < high:
+            add_windows(inner_high, high)
+
+    def _coalesce(self, spans: list[_Span]) -> list[list[_Span]]:
+        spans.sort(key=attrgetter("key", "offset"))
+        batches: list[list[_Span]] = []
+        key, start, end, max_gap = None, 0, 0, self._store.max_gap
+        for span in spans:
+            near = span.key == key and 0 <= span.offset - end <= max_gap
+            end = span.offset + span.size
+            if near and end - start <= self._request and len(batches[-1]) < _MAX_BUFFERS:
+                batches[-1].append(span)
+            else:
+                batches.append([span])
+                key, start = span.key, span.offset
+        return batches
+
+    def _read_batch(self, spans: list[_Span], scatter: bool = True) -> None:
+        buffers: list[memoryview] = []
+        views: list[memoryview] = []
+        scratch = borrowed = None
+        position = spans[0].offset
+        for span in spans:
+            view, gap = span.into, span.offset - position
+            if view is None or gap:
+                if scratch is None:
+                    scratch = borrowed = self._scratch_for(spans)
+                if gap:
+                    buffers.append(scratch[:gap])
+                    scratch = scratch[-(-gap // _ALIGN) * _ALIGN :]
+                if view is None:
+                    view, scratch = scratch[: span.size], scratch[-(-span.size // _ALIGN) * _ALIGN :]
+            buffers.append(view)
+            views.append(view)
+            position = span.offset + span.size
+        try:
+            self._store.read_into(spans[0].key, spans[0].offset, buffers)
+        except (ObjectNotFoundError, ObjectTooShortError) as error:
+            raise CorruptCheckpointError(
+                f"{error} It holds {dotted(spans[0].fills[0].entry.path)}. The checkpoint is damaged, or "
+                "was replaced or removed during the read."
+            ) from None
+        for span, view in zip(spans, views, strict=True):
+            if self._verify and span.chunk.checksums is not None:
+                self._check(span, view, span.chunk.checksums)
+            if span.into is None and scatter:
+                _scatter(span, view)
+        if borrowed is not None:
+            self._spare.append(borrowed)
+
+    def _scratch_for(self, spans: list[_Span]) -> memoryview:
+        size = spans[-1].offset + spans[-1].size - spans[0].offset + 2 * _ALIGN * len(spans)
+        with suppress(IndexError):
+            if len(scratch := self._spare.pop()) >= size:
+                return scratch
+        return new_buffer(max(size, self._request + 2 * _ALIGN * _MAX_BUFFERS))
+
+    def _check(self, span: _Span, view: memoryview, checksums: Sequence[int]) -> None:
+        block = span.chunk.block
+        index = span.start // block
+        for start in range(0, span.size, block):
+            if xxh3_64_intdigest(view[start : start + block]) != checksums[index]:
+                raise CorruptCheckpointError(
+                    f"{self._store.where(span.key)} is damaged: the block at byte {span.offset + start}, in "
+                    f"{dotted(span.fills[0].entry.path)}, fails its checksum. Use another copy or an earlier "
+                    "checkpoint."
+                )
+            index += 1
+
+
+def _then(task: Callable[[], None], done: Callable[[Sequence[Fill]], None], fills: Sequence[Fill]) -> None:
+    task()
+    done(fills)
+
+
+def _part(fill: Fill, box: Box) -> Tensor:
+    return fill.tensor if box == fill.box else fill.tensor.detach()[box.within(fill.box)]
+
+
+def _scatter(span: _Span, view: memoryview) -> None:
+    flat = bytes_as_tensor(view, DTYPES[span.fills[0].entry.dtype])
+    first = span.start // flat.element_size()
+    position = 0
+    for box in span.chunk.box.run(first, first + flat.numel()):
+        source = flat[position : position + box.numel].view(box.sizes)
+        position += box.numel
+        for fill in span.fills:
+            if shared := box.intersect(fill.box):
+                copy(_part(fill, shared), source if shared == box else source[shared.within(box)])
+
+
+def _decode(chunk: DecodedChunk, box: Box, fill: Fill) -> None:
+    target = _part(fill, box).detach()
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if type(target) is Tensor and target.is_cpu:
+            chunk.decode(box, target)
+        else:
+            host = allocate(box.sizes, target.dtype)
+            chunk.decode(box, host)
+            copy(target, host)

@@ -1,0 +1,82 @@
+"""From write items to a stream of buffers, hashed on the way."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from shardkeep.backend.format import WriteItem
+from shardkeep.backend.store import Buffer
+from shardkeep.engine.memory import DTYPES, host_bytes, tensor_bytes, to_host
+from shardkeep.planner.boxes import Box
+from shardkeep.planner.dtypes import ITEMSIZE
+
+_SMALL = 128 << 10
+"""Below this, copying items together costs less than a call to the store for each."""
+_BUFFER = 1 << 20
+"""Small enough to be still in the cache when the store copies what was just hashed."""
+
+
+def item_tensor(item: WriteItem, box: Box) -> Tensor:
+    """A part of a tensor item. Its data is a tensor, or a function that reads a box of it."""
+    data = item.data
+    if not isinstance(data, Tensor):
+        part: Tensor = data(box)
+        return part
+    return to_host(data if box == item.box else data.detach()[box.within(item.box)], DTYPES[item.entry.dtype])
+
+
+def stream(
+    items: Sequence[WriteItem], slab: int, checksums: list[int] | None, block: int
+) -> Iterator[Buffer]:
+    """See `SaveJob.stream`."""
+    small = min(_SMALL, block) if checksums is not None else _SMALL
+    batch: list[Buffer] = []
+    batched = 0
+    for item in items:
+        if not item.nbytes:
+            continue
+        view = _view(item)
+        if item.nbytes <= small:
+            if view is None:
+                view = host_bytes(item_tensor(item, item.box))
+            if checksums is not None:
+                checksums.append(xxh3_64_intdigest(view))
+            batch.append(view)
+            batched += item.nbytes
+            if batched < _BUFFER:
+                continue
+        if batch:
+            yield b"".join(batch)
+            batch, batched = [], 0
+        if item.nbytes > small:
+            slabs = item.box.slabs(slab // ITEMSIZE[item.entry.dtype or "uint8"])
+            views = (
+                iter([view]) if view is not None else (host_bytes(item_tensor(item, box)) for box in slabs)
+            )
+            yield from _hashed(views, checksums, block if checksums is not None else _BUFFER)
+    if batch:
+        yield b"".join(batch)
+
+
+def _view(item: WriteItem) -> memoryview | None:
+    data = item.data
+    if isinstance(data, Tensor):
+        return tensor_bytes(data) if data.dtype == DTYPES[item.entry.dtype] else None
+    return memoryview(data) if isinstance(data, bytes) else None
+
+
+def _hashed(views: Iterator[memoryview], checksums: list[int] | None, block: int) -> Iterator[memoryview]:
+    digest, filled = xxh3_64(), 0
+    for view in views:
+        while view:
+            piece, view = view[: block - filled], view[block - filled :]
+            filled = (filled + len(piece)) % block
+            if checksums is not None:
+                digest.update(piece)
+                if not filled:
+                    checksums.append(digest.intdigest())
+                    digest.reset()
+            yield piece
+    if filled and checksums is not None:
+        checksums.append(digest.intdigest())
