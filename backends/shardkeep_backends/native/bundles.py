@@ -1,0 +1,47 @@
+"""Sharing one rank's items among data objects."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from shardkeep.backend import WriteItem
+
+_TINY = 1 << 20
+"""A subtree smaller than this shares an object with its like."""
+_MIN_OBJECT = 32 << 20
+_MAX_OBJECT = 2 << 30
+_MAX_ITEMS = 50_000
+
+Bundle = tuple[str, list[WriteItem]]
+"""The label and the items of one object."""
+
+
+def bundle(items: Sequence[WriteItem], threads: int) -> list[Bundle]:
+    """Objects that keep top-level subtrees apart, and are enough to keep the threads busy."""
+    target = min(max(sum(item.nbytes for item in items) // threads, _MIN_OBJECT), _MAX_OBJECT)
+    loose: list[WriteItem] = []
+    subtrees: list[Bundle] = []
+    for top, run in groupby(items, key=lambda item: item.entry.path[:-1][:1]):
+        members = list(run)
+        if top and sum(item.nbytes for item in members) >= _TINY:
+            subtrees.append((re.sub(r"[^A-Za-z0-9_]", "_", str(top[0]))[:32] or "_", members))
+        else:
+            loose += members
+    # The loose items go first, since a rank's own catalog is looked for in its first object.
+    return [
+        (label, part) for label, members in [("state", loose), *subtrees] for part in _split(members, target)
+    ]
+
+
+def _split(items: list[WriteItem], target: int) -> list[list[WriteItem]]:
+    total = sum(item.nbytes for item in items)
+    count = max(round(total / target), 1)
+    parts: list[list[WriteItem]] = []
+    position, current = 0, -1
+    for item in items:
+        share = (position + item.nbytes // 2) * count // (total + 1)
+        if share != current or len(parts[-1]) == _MAX_ITEMS:
+            parts.append([])
+        parts[-1].append(item)
+        position, current = position + item.nbytes, share
+    return parts

@@ -1,0 +1,129 @@
+"""The manifest: the one object whose presence commits a checkpoint."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, TypeVar
+
+import msgspec
+import xxhash
+from msgspec import Meta, Struct
+
+from shardkeep.backend import (
+    Catalog,
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    ObjectNotFoundError,
+    Store,
+)
+
+KEY = "shardkeep.json"
+VERSION = 1
+MAX_SIZE = 1 << 30
+FOLDER = re.compile(r"shardkeep-[0-9a-f]{32}/")
+"""The folder of one save's objects."""
+
+T = TypeVar("T")
+Count = Annotated[int, Meta(ge=0)]
+
+
+class DataObject(Struct, array_like=True, frozen=True, gc=False):
+    """One safetensors file."""
+
+    rank: Count
+    label: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_]{1,32}\Z")]
+    size: Count
+    header: Count
+    """The bytes before the data, the length prefix included."""
+    checksum: str
+    """Of the header and then the table of block checksums."""
+    first: Count
+    last: Count
+    """It holds chunks of no entry outside this range of positions in the catalog."""
+
+
+class Manifest(Struct, frozen=True):
+    id: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    created: float
+    catalog: Catalog
+    objects: list[DataObject]
+
+    def keyed(self) -> Iterator[tuple[str, DataObject]]:
+        counts: dict[int, int] = {}
+        for item in self.objects:
+            number = counts[item.rank] = counts.get(item.rank, -1) + 1
+            yield object_key(self.id, item.rank, number, item.label), item
+
+
+class _Envelope(Struct):
+    """Every version keeps this form, so that any release can tell which version it is looking at."""
+
+    format: str
+    version: int
+    checksum: str
+    body: msgspec.Raw
+
+
+def folder(save_id: str) -> str:
+    return f"shardkeep-{save_id}/"
+
+
+def object_key(save_id: str, rank: int, number: int, label: str) -> str:
+    return f"{folder(save_id)}{rank:05}-{number}-{label}.safetensors"
+
+
+def damaged(store: Store, key: str, reason: object) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{store.where(key)} is damaged: {reason}. Use another copy or an earlier checkpoint."
+    )
+
+
+def seal(body: Struct) -> bytes:
+    """`body` as JSON, in a versioned and checksummed envelope."""
+    encoded = msgspec.json.encode(body)
+    return msgspec.json.encode(
+        _Envelope("shardkeep", VERSION, _checksum(VERSION, encoded), msgspec.Raw(encoded))
+    )
+
+
+def unseal(store: Store, key: str, kind: type[T]) -> T:
+    """The inverse of `seal`, for a stored object."""
+    try:
+        envelope = msgspec.json.decode(store.read(key, limit=MAX_SIZE), type=_Envelope)
+        versions = f"format version {envelope.version}, and this release reads up to version {VERSION}"
+        if envelope.format != "shardkeep" or envelope.checksum != _checksum(envelope.version, envelope.body):
+            also = f" (it says {versions})" if envelope.version != VERSION else ""
+            raise damaged(store, key, f"it fails its checksum{also}")
+        if envelope.version != VERSION:
+            raise CheckpointError(f"{store.where(key)} has {versions}. Upgrade Shardkeep.")
+        return msgspec.json.decode(envelope.body, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise damaged(store, key, error) from None
+
+
+def read(store: Store) -> Manifest:
+    try:
+        # On some stores, an overwrite between asking for the size and reading looks like damage, once.
+        with suppress(CorruptCheckpointError):
+            return unseal(store, KEY, Manifest)
+        return unseal(store, KEY, Manifest)
+    except ObjectNotFoundError:
+        raise CheckpointNotFoundError(
+            f"There is no committed checkpoint at {store.uri}: it has no {KEY}. "
+            "Check the URI, and that the save finished."
+        ) from None
+
+
+def committed(store: Store) -> Manifest | None:
+    """The manifest that is there, unless none is, or it is too damaged to say what belongs to it."""
+    try:
+        return read(store)
+    except (CheckpointNotFoundError, CorruptCheckpointError):
+        return None
+
+
+def _checksum(version: int, body: bytes | msgspec.Raw) -> str:
+    digest = xxhash.xxh3_64(f"{version}:".encode())
+    digest.update(memoryview(body))
+    return digest.hexdigest()

@@ -1,0 +1,87 @@
+"""Saves with `collective=False`. Each rank leaves a part, and whoever finds all of them commits."""
+
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+
+import xxhash
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shardkeep.backend import (
+    CheckpointError,
+    CheckpointExistsError,
+    FormatContext,
+    ObjectNotFoundError,
+    Path,
+    SaveJob,
+    join_parts,
+    root_in,
+)
+from shardkeep_backends.native import manifest
+from shardkeep_backends.native.manifest import DataObject, Manifest
+from shardkeep_backends.native.writer import NativeWriter
+
+logger = logging.getLogger("shardkeep")
+
+
+class _Part(Struct):
+    summary: bytes
+    objects: list[tuple[DataObject, list[Path]]]
+    """With the paths that each holds: their positions in the whole catalog are not known yet."""
+
+
+def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: bytes) -> bool:
+    store = context.store
+    # The world size is part of the id, so a relaunch on other ranks can't complete an old attempt.
+    attempt = xxhash.xxh3_128_hexdigest(f"{job.world_size}:{save_id}".encode(errors="backslashreplace"))
+    folder = f"{manifest.folder(attempt)}parts/"
+    keys = [f"{folder}{rank:05}-of-{job.world_size:05}.json" for rank in range(job.world_size)]
+
+    def is_committed() -> bool:
+        return (current := manifest.committed(store)) is not None and current.id == attempt
+
+    if store.stat(keys[job.rank]) or is_committed():
+        raise CheckpointExistsError(
+            f"Rank {job.rank} has already saved to {store.uri} with save_id {save_id!r}. "
+            "Each attempt needs its own."
+        )
+    writer = NativeWriter(context, job)
+    try:
+        writer.write(attempt.encode())
+    except CheckpointError:
+        with suppress(CheckpointError):
+            writer.discard()
+        raise
+    objects = [
+        (record, [item.entry.path for item in items if item.entry.path]) for record, items in writer.written
+    ]
+    data = manifest.seal(_Part(summary, objects))
+    store.put(keys[job.rank], [data], size=len(data), exclusive=True)
+
+    # Of the ranks that finish at about the same time, at least the last sees all. Several may.
+    if not {info.key for info in store.list(folder)}.issuperset(keys):
+        return is_committed()
+    try:
+        parts = context.workers.run([partial(manifest.unseal, store, key, _Part) for key in keys])
+    except ObjectNotFoundError:
+        return is_committed()
+    writer.publish(_join(attempt, parts))
+    try:
+        store.delete(keys)
+        writer.tidy()
+    except CheckpointError as error:
+        logger.warning("%s is saved, but what it replaces could not all be removed: %s", store.uri, error)
+    return True
+
+
+def _join(attempt: str, parts: list[_Part]) -> Manifest:
+    catalog = join_parts([part.summary for part in parts])
+    positions = {entry.path: position for position, entry in enumerate(catalog.entries)}
+    objects = []
+    for part in parts:
+        for record, paths in part.objects:
+            held = [positions[root_in(positions, path) or path] for path in paths] or [0]
+            objects.append(replace(record, first=min(held), last=max(held)))
+    return Manifest(attempt, time.time(), catalog, objects)
