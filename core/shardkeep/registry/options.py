@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from shardkeep.backend.plugin import Option, parse_count, parse_flag, parse_size, parse_text
-from shardkeep.errors import CheckpointError
+from shardkeep.errors import CheckpointError, nearest
 from shardkeep.planner.dtypes import FLOATS
 
 MIN_BUDGET = 16 << 20
@@ -63,8 +62,7 @@ CORE_OPTIONS = (
 def suggest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, and all of them."""
     known = sorted(set(known))
-    nearest = get_close_matches(str(name), known, n=1)
-    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Known: {', '.join(known)}."
+    return f"{nearest(name, known)}Known: {', '.join(known)}."
 
 
 def resolve_options(given: Mapping[str, Any] | None, declared: Iterable[Option]) -> dict[str, Any]:

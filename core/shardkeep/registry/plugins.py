@@ -72,6 +72,9 @@ class Registry:
             (backend for _, backend in self._of(FormatBackend)), key=lambda b: (-b.priority, b.name)
         )
 
+    def provided(self, kind: type[B]) -> list[B]:
+        return [backend for _, backend in self._of(kind)]
+
     def _of(self, kind: type[B]) -> list[tuple[str, B]]:
         return [
             (name, b) for name, backends in self._backends.items() for b in backends if isinstance(b, kind)

@@ -1,0 +1,141 @@
+"""The public functions. Each imports what it needs when it is called, so `import shardkeep` is quick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+    from torch.distributed import ProcessGroup
+
+    from shardkeep.registry.uri import UriLike
+    from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport
+
+
+def save(
+    uri: UriLike,
+    state: Mapping[Any, Any] | nn.Module,
+    *,
+    group: ProcessGroup | None = None,
+    overwrite: bool = False,
+    collective: bool = True,
+    timeout: float = 600,
+    options: Mapping[str, Any] | None = None,
+) -> SaveReport:
+    """Save `state` at `uri`, atomically and durably. Every rank of `group` calls this.
+
+    `state` is one module, or a dict of modules, optimizers, tensors, Python values and other objects
+    with `state_dict`. It is not changed. With `collective=False` no rank waits for another, and the
+    checkpoint appears when the last has finished. `timeout` is seconds without progress.
+
+    Raises `CheckpointExistsError` unless `overwrite` is set, `BackendError` when the storage fails,
+    `CoordinationError` when ranks are missing or disagree, and `CheckpointError` for state that can't
+    be saved. An error on one rank is raised on all, and leaves an earlier checkpoint as it was.
+    """
+    from shardkeep.operations.save import save
+
+    return save(
+        uri, state, group=group, overwrite=overwrite, collective=collective, timeout=timeout, options=options
+    )
+
+
+def load(
+    uri: UriLike,
+    state: Mapping[Any, Any] | nn.Module,
+    *,
+    group: ProcessGroup | None = None,
+    collective: bool = True,
+    reader: int | None = None,
+    rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+    allow_missing: Iterable[str] = (),
+    allow_unexpected: Iterable[str] = (),
+    timeout: float = 600,
+    options: Mapping[str, Any] | None = None,
+) -> LoadReport:
+    """Load the checkpoint at `uri` into `state`, in place and in any sharding. Every rank calls this.
+
+    With `reader`, only that rank of the group touches the storage, and only its URI counts. `rename`
+    maps the checkpoint's keys to the state's. `allow_missing` and `allow_unexpected` are globs of keys.
+
+    Raises `CheckpointNotFoundError`, or `StateMismatchError` listing all that does not fit, before
+    anything is changed. After a `CorruptCheckpointError`, `BackendError` or `CoordinationError` during
+    the reads the state is undefined, and the message says so.
+    """
+    from shardkeep.operations.load import load
+
+    return load(
+        uri,
+        state,
+        group=group,
+        collective=collective,
+        reader=reader,
+        rename=rename,
+        allow_missing=allow_missing,
+        allow_unexpected=allow_unexpected,
+        timeout=timeout,
+        options=options,
+    )
+
+
+def read(
+    uri: UriLike, keys: str | Iterable[str] | None = None, *, options: Mapping[str, Any] | None = None
+) -> dict[Any, Any]:
+    """The saved state, nested as it was saved, with whole CPU tensors. Local: no model and no group.
+
+    `keys` are globs that pick what to read; one that matches nothing raises `StateMismatchError`.
+    Per-rank state comes as a dict from rank to value.
+    """
+    from shardkeep.operations.read import read
+
+    return read(uri, keys, options)
+
+
+def inspect(uri: UriLike, *, options: Mapping[str, Any] | None = None) -> CheckpointInfo:
+    """The keys, shapes and dtypes of a checkpoint, from its index alone. Local."""
+    from shardkeep.operations.inspect import inspect
+
+    return inspect(uri, options)
+
+
+def verify(uri: UriLike, *, options: Mapping[str, Any] | None = None) -> None:
+    """Read and check the whole checkpoint. Local. Raises `CorruptCheckpointError`, naming all damage."""
+    from shardkeep.operations.verify import verify
+
+    verify(uri, options)
+
+
+def convert(
+    src: UriLike,
+    dst: UriLike,
+    *,
+    keys: str | Iterable[str] | None = None,
+    subtree: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    overwrite: bool = False,
+    group: ProcessGroup | None = None,
+    timeout: float = 600,
+    src_options: Mapping[str, Any] | None = None,
+    dst_options: Mapping[str, Any] | None = None,
+) -> SaveReport:
+    """Copy a checkpoint to another format or store, within the memory budget.
+
+    `keys` are globs of the source's keys. `subtree` keeps what is below one key, and drops that prefix.
+    `dtype` converts floating-point tensors. Local, unless `group` is given: then its ranks all call this,
+    and share the work. Raises as `load` does for the source, and as `save` does for the destination.
+    """
+    from shardkeep.operations.convert import convert
+
+    return convert(
+        src,
+        dst,
+        keys=keys,
+        subtree=subtree,
+        dtype=dtype,
+        overwrite=overwrite,
+        group=group,
+        timeout=timeout,
+        src_options=src_options,
+        dst_options=dst_options,
+    )

@@ -1,0 +1,159 @@
+"""Converting a checkpoint to another format or store, a slab at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from shardkeep.backend.format import OwnState, Reader, WriteItem
+from shardkeep.backend.layer import Handler, Peers
+from shardkeep.coordinator.group import alone, coordinator_of
+from shardkeep.engine.items import tensor_item, value_item
+from shardkeep.engine.job import Job
+from shardkeep.engine.reading import Loader
+from shardkeep.errors import CheckpointError
+from shardkeep.operations.save import require_storable, write
+from shardkeep.operations.site import Site
+from shardkeep.planner import ranks
+from shardkeep.planner.balance import balance
+from shardkeep.planner.boxes import Box, whole
+from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.keys import dotted
+from shardkeep.planner.layouts import replicated
+from shardkeep.planner.merge import root_in
+from shardkeep.planner.selection import Selection, select
+from shardkeep.registry.target import resolve
+from shardkeep.registry.uri import UriLike
+from shardkeep.reports import SaveReport, Stopwatch
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def convert(
+    src: UriLike,
+    dst: UriLike,
+    *,
+    keys: str | Iterable[str] | None,
+    subtree: str | None,
+    dtype: object,
+    overwrite: bool,
+    group: ProcessGroup | None,
+    timeout: float,
+    src_options: Mapping[str, Any] | None,
+    dst_options: Mapping[str, Any] | None,
+) -> SaveReport:
+    clock = Stopwatch()
+    coordinator = alone() if group is None else coordinator_of(group)
+    if dtype is not None:
+        src_options = {**(src_options or {}), "dtype": dtype}
+    with (
+        coordinator.begin("convert", timeout) as operation,
+        Site(resolve(src, src_options), operation) as source,
+        Site(resolve(dst, dst_options, writing=True), operation) as site,
+    ):
+        operation.action = f"convert {source.label} to {site.label}"
+        if source.store.uri == site.store.uri and not source.target.layer and not site.target.layer:
+            raise CheckpointError(
+                f"Cannot convert {source.store.uri} onto itself. Choose another destination."
+            )
+        operation.barrier()
+        source.layer.before_read()
+        reader = source.open(together=True)
+        entries = select(reader.catalog, keys, source.store.uri)
+        to = source.options["dtype"] or site.options["dtype"]
+        selection = Selection(reader.catalog, entries, subtree, to, source.store.uri)
+        # Every rank can read everything, so each counts as holding a copy.
+        catalog = balance(_spread(selection.catalog, coordinator.size))
+        format = site.format()
+        require_storable(site, format, catalog)
+        origin = _Origin(
+            Loader(source.store, source.workers, verify=source.options["verify"]), reader, selection
+        )
+        items = origin.items(catalog, coordinator.rank)
+        own = origin.own(catalog, coordinator.rank, coordinator.size)
+        slab = min(site.workers.slab, source.workers.slab) // 2
+        job = Job(coordinator.rank, coordinator.size, catalog, items, own, overwrite, origin, slab)
+        job.attachments = operation.watch(reader.attachments)
+        clock.lap("plan")
+        write(operation, site, format, job, clock)
+    return SaveReport(
+        uri=site.store.uri,
+        format=site.format_name,
+        bytes=site.meter.bytes_written,
+        seconds=clock.seconds(),
+        cast=tuple(dotted(e.path) for e in catalog.entries if e.dtype != selection.sources[e.path].dtype),
+    )
+
+
+def _spread(catalog: Catalog, size: int) -> Catalog:
+    entries = [replace(entry, layout=0, replica=0, parts=1) for entry in catalog.entries]
+    return replace(catalog, entries=entries, layouts=[replicated(((0, size),))])
+
+
+class _Origin:
+    """The `Source` of a conversion: an open checkpoint."""
+
+    handler: Handler | None = None
+
+    def __init__(self, loader: Loader, reader: Reader, selection: Selection) -> None:
+        self._loader = loader
+        self._reader = reader
+        self._selection = selection
+
+    def fetch(self, peers: Peers | None, wanted: Sequence[tuple[Entry, Box]]) -> list[Tensor]:
+        sources = self._selection.sources
+        return self._loader.read_boxes(self._reader, [(sources[e.path], box, e.dtype) for e, box in wanted])
+
+    def fetch_value(self, peers: Peers | None, entry: Entry) -> bytes:
+        return self._loader.read_values(self._reader, [self._selection.sources[entry.path]])[0]
+
+    def items(self, catalog: Catalog, rank: int) -> list[WriteItem]:
+        mine = [
+            (index, entry, [box for box, writer, _ in catalog.pieces_held(entry, rank) if writer == rank])
+            for index, entry in enumerate(catalog.entries)
+            if entry.kind != "own" and entry.alias is None
+        ]
+        return self._items(self._reader, self._selection, [found for found in mine if found[2]])
+
+    def own(self, catalog: Catalog, rank: int, size: int) -> list[OwnState]:
+        """The per-rank state of the saved ranks that fall to this one."""
+        indexes = {entry.path: i for i, entry in enumerate(catalog.entries) if entry.kind == "own"}
+        roots = {self._selection.sources[path].path: index for path, index in indexes.items()}
+        owners = {r for i in indexes.values() for r in ranks.unpack(catalog.holders(catalog.entries[i]))}
+        states = []
+        for owner in sorted(owner for owner in owners if owner % size == rank):
+            reader = self._reader.own(owner)
+            entries = [entry for entry in reader.catalog.entries if root_in(roots, entry.path)]
+            selection = self._selection.like(reader.catalog, entries)
+            found = []
+            for entry, source in zip(selection.catalog.entries, entries, strict=True):
+                if entry.alias is None:
+                    stored = selection.sources[entry.path]
+                    # A rank may have saved only its shard of a tensor.
+                    chunks = reader.locate([(stored, whole(entry.shape))])[0] if entry.nbytes else ()
+                    found.append(
+                        (roots[root_in(roots, source.path) or ()], entry, [chunk.box for chunk in chunks])
+                    )
+            states.append(OwnState(owner, selection.catalog, self._items(reader, selection, found)))
+        return states
+
+    def _items(
+        self, reader: Reader, selection: Selection, found: list[tuple[int, Entry, list[Box]]]
+    ) -> list[WriteItem]:
+        sources = [selection.sources[entry.path] for _, entry, _ in found]
+        values = iter(
+            self._loader.read_values(reader, [source for source in sources if source.kind == "value"])
+        )
+        items = []
+        for (index, entry, boxes), source in zip(found, sources, strict=True):
+            if entry.kind == "value":
+                items.append(value_item(entry, next(values), index))
+            else:
+                read = partial(self._loader.read_box, reader, source, dtype=entry.dtype)
+                items += [tensor_item(entry, box, read, index) for box in boxes]
+        return items

@@ -1,0 +1,43 @@
+"""Looking at a checkpoint from one process, with no state and without torch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from shardkeep.backend.format import Reader
+from shardkeep.coordinator.group import alone
+from shardkeep.operations.site import Site
+from shardkeep.registry.target import resolve
+from shardkeep.registry.uri import UriLike
+from shardkeep.reports import CheckpointInfo, TensorInfo
+
+LOCAL_TIMEOUT = 600
+
+
+@contextmanager
+def opened(verb: str, uri: UriLike, options: Mapping[str, Any] | None) -> Iterator[tuple[Site, Reader]]:
+    """A checkpoint, opened by this process alone."""
+    with alone().begin(verb, LOCAL_TIMEOUT) as operation, Site(resolve(uri, options), operation) as site:
+        operation.action = f"{verb} {site.label}"
+        site.layer.before_read()
+        yield site, site.open()
+
+
+def inspect(uri: UriLike, options: Mapping[str, Any] | None) -> CheckpointInfo:
+    with opened("inspect", uri, options) as (site, reader):
+        catalog = reader.catalog
+        entries = dict(zip(catalog.keys(), catalog.entries, strict=True))
+        return CheckpointInfo(
+            uri=site.store.uri,
+            format=site.format_name,
+            world_size=catalog.world_size,
+            tensors={
+                key: TensorInfo(entry.shape, entry.dtype) for key, entry in entries.items() if entry.dtype
+            },
+            values=tuple(key for key, entry in entries.items() if entry.kind == "value"),
+            per_rank=tuple(key for key, entry in entries.items() if entry.kind == "own"),
+            bytes=sum(
+                entry.nbytes for entry in catalog.entries if entry.kind == "tensor" and entry.alias is None
+            ),
+            details=reader.details(),
+        )

@@ -1,0 +1,247 @@
+"""A load: open the checkpoint, match it to the state, read in place, then hand the state back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import torch
+
+from shardkeep.backend.format import Reader
+from shardkeep.coordinator.failure import public_kind
+from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.exchange import Exchange
+from shardkeep.engine.memory import synchronize
+from shardkeep.engine.reading import Loader
+from shardkeep.engine.relay import NoStore, RelayedReader, relay_handler
+from shardkeep.engine.workers import Pool
+from shardkeep.errors import CheckpointError
+from shardkeep.operations.matching import Matching
+from shardkeep.operations.site import Site
+from shardkeep.planner.catalog import ALONE, Catalog, Entry
+from shardkeep.planner.keys import dotted, matcher
+from shardkeep.planner.layouts import Layout
+from shardkeep.registry.options import CORE_OPTIONS, resolve_options
+from shardkeep.registry.target import resolve
+from shardkeep.registry.uri import UriLike
+from shardkeep.reports import LoadReport, Stopwatch
+from shardkeep.state.binding import Binding, Want
+from shardkeep.state.optimizer_binding import bind_optimizer
+from shardkeep.state.renaming import Rename, Renamer
+from shardkeep.state.saved import Saved
+from shardkeep.state.shards import Sharder
+from shardkeep.state.survey import Survey
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_RELAY_THREADS = 2
+
+
+@dataclass
+class _Opened:
+    """An open checkpoint. `site` is None on a rank that reads through another."""
+
+    uri: str
+    format: str
+    reader: Reader
+    loader: Loader
+    workers: Pool
+    options: Mapping[str, Any]
+    site: Site | None
+
+
+def load(
+    uri: UriLike,
+    state: object,
+    *,
+    group: ProcessGroup | None,
+    collective: bool,
+    reader: int | None,
+    rename: Rename | None,
+    allow_missing: Iterable[str],
+    allow_unexpected: Iterable[str],
+    timeout: float,
+    options: Mapping[str, Any] | None,
+) -> LoadReport:
+    clock = Stopwatch()
+    coordinator = coordinator_of(group)
+    with ExitStack() as stack:
+        changing = stack.enter_context(_undefined_on_error())
+        operation = stack.enter_context(coordinator.begin("load", timeout, collective=collective))
+        _check_reader(reader, coordinator, collective)
+        survey = Survey(state)
+        if reader is None or operation.size == 1:
+            opened = _open(stack, operation, uri, options, survey)
+        else:
+            opened = _open_through(reader, stack, operation, uri, options, survey)
+        clock.lap("open")
+
+        may_miss = matcher(allow_missing)
+        renamer = Renamer(rename, [path for path, _ in survey.optimizers])
+        saved = Saved(
+            opened.reader,
+            opened.loader,
+            renamer,
+            coordinator.rank,
+            coordinator.size,
+            allow_pickle=opened.options["allow_pickle"],
+        )
+        matching = Matching(survey, saved, opened.uri, may_miss, matcher(allow_unexpected))
+        saved.settle_own(matching.asks_for, survey.markers, opened.options["on_resize"])
+        saved.read_values(
+            [
+                leaf
+                for path, leaf in saved.leaves.items()
+                if leaf.entry.kind == "value" and matching.asks_for(path)
+            ]
+        )
+        binding = Binding(
+            saved, Sharder(coordinator.group_ranks, "load into"), partial(bind_optimizer, survey, may_miss)
+        )
+        binding.bind_root(survey.root)
+        outcome = matching.judge(operation, binding, opened.loader, opened.workers)
+        exchange = _plan_reads(operation, coordinator, opened, binding.wants)
+        clock.lap("plan")
+
+        changing.append(True)
+        tensors = [shard.tensor for want in binding.wants for shard in want.local.shards]
+        synchronize(tensors)
+        exchange.run()
+        synchronize(tensors)
+        # Reads bypass autograd, which must still notice that these tensors have changed.
+        torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
+        if opened.site and opened.site.target.layer and reader is None:
+            operation.barrier()
+            opened.site.layer.after_read()
+        clock.lap("read")
+
+        steps = binding.steps()
+        steps.popleft()()
+        operation.barrier(steps)
+        clock.lap("apply")
+    return LoadReport(
+        uri=opened.uri,
+        format=opened.format,
+        bytes=opened.site.meter.bytes_read if opened.site else 0,
+        seconds=clock.seconds(),
+        missing=tuple(map(dotted, (*binding.missing, *binding.defaulted))),
+        unexpected=outcome.unexpected,
+        skipped=outcome.skipped,
+        cast=tuple(map(dotted, binding.cast)),
+        tied=tuple(map(dotted, binding.tied)),
+    )
+
+
+@contextmanager
+def _undefined_on_error() -> Iterator[list[bool]]:
+    """Once the caller has added to the list, an error says that the state has been touched."""
+    changing: list[bool] = []
+    try:
+        yield changing
+    except CheckpointError as error:
+        if not changing:
+            raise
+        note = "The state was partly overwritten and is now undefined: load a checkpoint before using it."
+        raise public_kind(error)(f"{error}\n{note}").with_traceback(error.__traceback__) from error.__cause__
+
+
+def _check_reader(reader: object, coordinator: Coordinator, collective: bool) -> None:
+    if reader is None:
+        return
+    if isinstance(reader, bool) or not isinstance(reader, int) or not 0 <= reader < coordinator.size:
+        raise CheckpointError(
+            f"reader must be a rank within the group, 0 to {coordinator.size - 1}, not {reader!r}."
+        )
+    if not collective and coordinator.size > 1:
+        raise CheckpointError("reader sends the state to the other ranks, which collective=False forbids.")
+
+
+def _open(
+    stack: ExitStack, operation: Operation, uri: UriLike, options: Mapping[str, Any] | None, survey: Survey
+) -> _Opened:
+    site = stack.enter_context(Site(resolve(uri, options), operation))
+    operation.action = f"load {site.label}"
+    if survey.steps or site.target.layer or operation.size > 1:
+        operation.barrier(survey.steps)
+    site.layer.before_read()
+    return _opened(site, site.open(together=True))
+
+
+def _opened(site: Site, reader: Reader) -> _Opened:
+    loader = Loader(site.store, site.workers, verify=site.options["verify"])
+    return _Opened(site.store.uri, site.format_name, reader, loader, site.workers, site.options, site)
+
+
+def _open_through(
+    source: int,
+    stack: ExitStack,
+    operation: Operation,
+    uri: UriLike,
+    options: Mapping[str, Any] | None,
+    survey: Survey,
+) -> _Opened:
+    """Only `source` resolves the URI. It answers the others until the load is over."""
+    operation.action = f"load through rank {source}"
+    operation.barrier(survey.steps)
+    everyone = range(operation.size)
+    if operation.rank == source:
+        target = resolve(uri, options)
+        if target.layer:
+            raise CheckpointError(
+                f"The {target.layer.name} layer reads on every rank, so it cannot be used with reader."
+            )
+        site = stack.enter_context(Site(target, operation))
+        opened = _opened(site, site.open())
+        facts = (opened.uri.encode(errors="backslashreplace").decode(), opened.format, site.workers.slab)
+        operation.agree(msgspec.msgpack.encode(facts), lambda messages: messages[source])
+        stack.enter_context(
+            operation.serve(everyone, relay_handler(opened.reader, opened.loader, site.workers))
+        )
+        return opened
+    # The backends are the source's business, and so are their options.
+    core = {option.name for option in CORE_OPTIONS}
+    resolved = resolve_options({name: value for name, value in (options or {}).items() if name in core}, ())
+    name, format, slab = msgspec.msgpack.decode(operation.agree(b"", lambda messages: messages[source]))
+    workers = Pool(operation, resolved, _RELAY_THREADS)
+    workers.slab = min(workers.slab, slab)
+    peers = stack.enter_context(operation.serve(everyone, lambda rank, request: b""))
+    loader = Loader(NoStore(name), workers, verify=False)
+    return _Opened(name, format, RelayedReader(peers, source, workers), loader, workers, resolved, None)
+
+
+def _plan_reads(
+    operation: Operation, coordinator: Coordinator, opened: _Opened, wants: list[Want]
+) -> Exchange:
+    """Collective: find the ranks that want the same boxes. Who reads is planned just as who writes is."""
+    shareable: dict[Any, Want] = {}
+    plan = None
+    if operation.size > 1:
+        if opened.options["exchange"]:
+            shareable = {want.leaf.path: want for want in wants if not want.leaf.inner}
+        layouts: dict[Layout, int] = {}
+        entries = [
+            Entry(
+                path,
+                local.dtype,
+                local.shape,
+                layout=layouts.setdefault(local.layout, len(layouts) + 1) if local.layout else 0,
+            )
+            for path, local in ((path, want.local) for path, want in shareable.items())
+        ]
+        plan = coordinator.plan(operation, lambda: Catalog(entries, layouts=[ALONE, *layouts]), "load")
+    exchange = Exchange(operation, opened.workers, opened.loader, plan)
+    for want in wants:
+        leaf = want.leaf
+        exchange.add(
+            leaf.reader,
+            leaf.entry,
+            want.local.shards,
+            leaf.path if shareable.get(leaf.path) is want else None,
+        )
+    return exchange

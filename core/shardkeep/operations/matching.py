@@ -1,0 +1,171 @@
+"""Judging, over the whole group, whether a checkpoint fits the state."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from shardkeep.backend.format import Workers
+from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.memory import host_bytes
+from shardkeep.engine.reading import Loader
+from shardkeep.errors import StateMismatchError, bullets
+from shardkeep.planner.boxes import Box
+from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.planner.keys import Part, Path, dotted
+from shardkeep.planner.ranks import describe
+from shardkeep.state.binding import Binding, Want
+from shardkeep.state.optimizers import GROUPS, STATE
+from shardkeep.state.saved import Saved
+from shardkeep.state.survey import Branch, Survey
+
+# What a rank says of each saved entry. The group's verdict is the highest.
+_SKIPPED, _UNEXPECTED, _ALLOWED, _USED = range(4)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    unexpected: tuple[str, ...]
+    skipped: tuple[str, ...]
+
+
+class Matching:
+    def __init__(
+        self,
+        survey: Survey,
+        saved: Saved,
+        uri: str,
+        may_miss: Callable[[str], bool],
+        may_be_extra: Callable[[str], bool],
+    ) -> None:
+        self._saved = saved
+        self._uri = uri
+        self._may_miss = may_miss
+        self._may_be_extra = may_be_extra
+        self._optimizers = [path for path, _ in survey.optimizers]
+        root = survey.root
+        self._tops = set(map(str, root.children)) if isinstance(root, Branch) else None
+
+    def asks_for(self, path: Path) -> bool:
+        """Whether a saved path lies under a top-level key of the state. A bare module asks for all."""
+        if self._tops is None or str(path[0]) in self._tops:
+            return True
+        words = dotted(path).split(".")
+        return any(".".join(words[:count]) in self._tops for count in range(1, len(words) + 1))
+
+    def judge(self, operation: Operation, binding: Binding, loader: Loader, workers: Workers) -> Outcome:
+        """Collective: raises `StateMismatchError` on every rank if the state of any does not fit."""
+        problems = [
+            f"missing from the checkpoint: {dotted(p)}"
+            for p in binding.missing
+            if not self._may_miss(dotted(p))
+        ]
+        problems += binding.problems
+        problems += [_conflict(*pair) for pair in binding.twins if _differ(*pair, loader, workers)]
+        statuses, inner = self._statuses()
+        problems += [
+            f"unexpected in the checkpoint: {dotted(p)}" for p, status in inner if status == _UNEXPECTED
+        ]
+        message = msgspec.msgpack.encode((list(dict.fromkeys(problems)), zlib.compress(statuses, 1)))
+        verdict = zlib.decompress(operation.agree(message, self._decide))
+        paths = self._saved.paths
+        allowed = [paths[i] for i in _where(verdict, _ALLOWED)] + [
+            p for p, status in inner if status == _ALLOWED
+        ]
+        skipped = dict.fromkeys(str(paths[index][0]) for index in _where(verdict, _SKIPPED))
+        return Outcome(tuple(map(dotted, allowed)), tuple(skipped))
+
+    def _statuses(self) -> tuple[bytearray, list[tuple[Path, int]]]:
+        """The status of each entry of the catalog, and of the unused leaves that only this rank knows of."""
+        saved = self._saved
+        statuses = bytearray(len(saved.paths))
+        inner = []
+        for index in saved.opened:
+            statuses[index] = _USED
+        for path, leaf in saved.leaves.items():
+            if not leaf.inner and leaf.used:
+                statuses[leaf.index] = _USED
+            elif not leaf.used and leaf.inner:
+                inner.append(path)
+        unused = _where(statuses, _SKIPPED)
+        dropped = [
+            path for path in (*(saved.paths[i] for i in unused), *inner) if self._may_be_extra(dotted(path))
+        ]
+        names = {name for path in dropped for name in (path[-1], dotted(path))}
+
+        def status(path: Path) -> int:
+            if not self.asks_for(path):
+                return _SKIPPED
+            return (
+                _ALLOWED if self._may_be_extra(dotted(path)) or self._belongs_to(names, path) else _UNEXPECTED
+            )
+
+        for index in unused:
+            entry = saved.catalog.entries[index]
+            optional = entry.alias is not None and saved.reader.tied(entry.path)
+            statuses[index] = _USED if optional else status(saved.paths[index])
+        return statuses, [(path, status(path)) for path in inner]
+
+    def _belongs_to(self, parameters: set[Part], path: Path) -> bool:
+        """Whether this is optimizer state of a parameter that may be left out."""
+        return any(
+            path[: len(root)] == root
+            and len(path) > len(root) + 1
+            and path[len(root)] in (STATE, GROUPS)
+            and path[len(root) + 1] in parameters
+            for root in self._optimizers
+        )
+
+    def _decide(self, messages: list[bytes]) -> bytes:
+        senders: dict[bytes, list[int]] = {}
+        for rank, message in enumerate(messages):
+            senders.setdefault(message, []).append(rank)
+        verdict = np.zeros(len(self._saved.paths), np.uint8)
+        reporters: dict[str, list[int]] = {}
+        for message, ranks in senders.items():
+            problems, statuses = msgspec.msgpack.decode(message)
+            np.maximum(verdict, np.frombuffer(zlib.decompress(statuses), np.uint8), out=verdict)
+            for problem in problems:
+                reporters.setdefault(problem, []).extend(ranks)
+        lines = [
+            p if len(ranks) == len(messages) else f"{p} ({describe(ranks)})" for p, ranks in reporters.items()
+        ]
+        paths = self._saved.paths
+        lines += [
+            f"unexpected in the checkpoint: {dotted(paths[i])}"
+            for i in _where(verdict.tobytes(), _UNEXPECTED)
+        ]
+        if lines:
+            raise StateMismatchError(
+                f"The checkpoint at {self._uri} does not fit the state, which has not been changed. For keys "
+                f"that differ on purpose, pass rename, allow_missing or allow_unexpected.{bullets(lines)}"
+            )
+        return zlib.compress(verdict.tobytes(), 1)
+
+
+def _where(statuses: bytes | bytearray, status: int) -> list[int]:
+    found: list[int] = np.flatnonzero(np.frombuffer(statuses, np.uint8) == status).tolist()
+    return found
+
+
+def _conflict(first: Want, second: Want) -> str:
+    both = f"{dotted(first.path)} and {dotted(second.path)}"
+    return f"{both} are tied in the state, but were saved with different values"
+
+
+def _differ(first: Want, second: Want, loader: Loader, workers: Workers) -> bool:
+    dtype = first.local.dtype
+
+    def differs(box: Box) -> bool:
+        one, other = (
+            host_bytes(loader.read_box(w.leaf.reader, w.leaf.entry, box, dtype)) for w in (first, second)
+        )
+        return not np.array_equal(one, other)
+
+    slabs = [
+        slab for shard in first.local.shards for slab in shard.box.slabs(workers.slab // 4 // ITEMSIZE[dtype])
+    ]
+    return any(workers.run([partial(differs, slab) for slab in slabs]))

@@ -1,0 +1,210 @@
+"""A save: capture the state, agree on a plan, write, commit."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from shardkeep.backend.format import Format, Writer
+from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.fingerprint import fingerprint
+from shardkeep.engine.gathering import Gatherer
+from shardkeep.engine.items import items_of, items_of_part
+from shardkeep.engine.job import Job
+from shardkeep.engine.memory import synchronize
+from shardkeep.errors import CheckpointError, bullets
+from shardkeep.operations.site import Site
+from shardkeep.planner import parts
+from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.keys import Path, dotted
+from shardkeep.registry.target import resolve
+from shardkeep.registry.uri import UriLike
+from shardkeep.reports import SaveReport, Stopwatch
+from shardkeep.state.capture import Capture
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+logger = logging.getLogger("shardkeep")
+
+
+def save(
+    uri: UriLike,
+    state: object,
+    *,
+    group: ProcessGroup | None,
+    overwrite: bool,
+    collective: bool,
+    timeout: float,
+    options: Mapping[str, Any] | None,
+) -> SaveReport:
+    clock = Stopwatch()
+    coordinator = coordinator_of(group)
+    alone = not collective and coordinator.size > 1
+    # Counted before anything can fail, so that the ranks' next saves still belong together.
+    attempt = coordinator.next_part() if alone else 0
+    with (
+        coordinator.begin("save", timeout, collective=collective) as operation,
+        Site(resolve(uri, options, writing=True), operation) as site,
+    ):
+        operation.action = f"save {site.label}"
+        format = site.format()
+        capture = capture_for(site, format, coordinator, state)
+        committed = True
+        if alone:
+            save_id = site.options["save_id"] or f"{coordinator.board.launch()}-{attempt}"
+            job, summary = plan_part(site, format, coordinator, capture, overwrite)
+            job.attachments = format.describe(state)
+            clock.lap("plan")
+            committed = write_part(operation, site, format, job, save_id, summary)
+            clock.lap("write")
+        else:
+            job = plan(operation, site, format, coordinator, capture, overwrite)
+            job.attachments = format.describe(state)
+            clock.lap("plan")
+            write(operation, site, format, job, clock)
+    return SaveReport(
+        uri=site.store.uri,
+        format=site.format_name,
+        bytes=site.meter.bytes_written,
+        seconds=clock.seconds(),
+        cast=tuple(map(dotted, capture.cast)),
+        committed=committed,
+    )
+
+
+def capture_for(site: Site, format: Format, coordinator: Coordinator, state: object) -> Capture:
+    return Capture(
+        state,
+        coordinator.group_ranks,
+        allow_pickle=site.options["allow_pickle"],
+        dtype=site.options["dtype"],
+        per_rank=format.per_rank or coordinator.size > 1,
+    )
+
+
+def plan(
+    operation: Operation,
+    site: Site,
+    format: Format,
+    coordinator: Coordinator,
+    capture: Capture,
+    overwrite: bool,
+) -> Job:
+    """Collective: agree on who writes what. Nothing is asked of the store."""
+    prints = _fingerprints(site, capture)
+    catalog = coordinator.plan(operation, lambda: capture.catalog, "save", prints, capture.steps)
+    require_storable(site, format, catalog)
+    items, own = items_of(capture, catalog, coordinator.rank)
+    _wait_for_devices(capture)
+    source = Gatherer(catalog, capture.leaves, coordinator.rank, site.workers.slab)
+    return Job(coordinator.rank, coordinator.size, catalog, items, own, overwrite, source, site.workers.slab)
+
+
+def require_storable(site: Site, format: Format, catalog: Catalog) -> None:
+    if not format.per_rank and (own := [dotted(e.path) for e in catalog.entries if e.kind == "own"]):
+        raise CheckpointError(
+            f"The {site.format_name} format has no place for state that differs between ranks. "
+            f"Leave these out, or use the native format:{bullets(own)}"
+        )
+
+
+def write(operation: Operation, site: Site, format: Format, job: Job, clock: Stopwatch) -> None:
+    """Collective: write the job's items and commit. After a failure, what this rank wrote is removed."""
+    writer = format.writer(job)
+
+    def prepare() -> bytes:
+        site.require_room(job.overwrite)
+        return writer.prepare()
+
+    def publish(receipts: list[bytes]) -> None:
+        try:
+            writer.commit(receipts)
+        except Exception:
+            if not writer.might_be_committed:
+                operation.unseal()
+            raise
+
+    def commit(receipts: list[bytes]) -> bytes:
+        operation.seal()
+        operation.watch(lambda: publish(receipts))
+        _tidy(site, writer)
+        return b""
+
+    if site.target.layer:
+        operation.barrier()
+    site.layer.before_write()
+    ticket = operation.agree(b"", lambda _: operation.watch(prepare))
+    try:
+        with ExitStack() as stack:
+            if format.gathers and job.source.handler and operation.size > 1:
+                job.peers = stack.enter_context(operation.serve(range(operation.size), job.source.handler))
+            receipt = operation.watch(lambda: writer.write(ticket))
+        site.layer.before_commit()
+        clock.lap("write")
+        operation.agree(receipt, commit)
+        site.layer.after_commit()
+        clock.lap("commit")
+    except BaseException as error:
+        operation.fail(error)
+        if operation.abandon():
+            _discard(site, writer)
+        raise
+
+
+def plan_part(
+    site: Site, format: Format, coordinator: Coordinator, capture: Capture, overwrite: bool
+) -> tuple[Job, bytes]:
+    """This rank's part of a save with `collective=False`, and the summary that joins it to the others."""
+    if type(format).write_part is Format.write_part or site.target.layer:
+        raise CheckpointError(
+            f"{site.label} needs collectives. Leave collective=False out, or use the native format."
+        )
+    while capture.steps:
+        capture.steps.popleft()()
+    catalog = parts.plan_alone(capture.catalog)
+    summary = parts.summarize(catalog, coordinator.size, _fingerprints(site, capture))
+    items, own = items_of_part(capture, catalog, coordinator.rank)
+    _wait_for_devices(capture)
+    source = Gatherer(catalog, capture.leaves, coordinator.rank, site.workers.slab)
+    return Job(
+        coordinator.rank, coordinator.size, catalog, items, own, overwrite, source, site.workers.slab
+    ), summary
+
+
+def write_part(
+    operation: Operation, site: Site, format: Format, job: Job, save_id: str, summary: bytes
+) -> bool:
+    """Returns whether this part completed the checkpoint."""
+    operation.watch(lambda: site.require_room(job.overwrite))
+    return operation.watch(lambda: format.write_part(job, save_id, summary))
+
+
+def _fingerprints(site: Site, capture: Capture) -> Callable[[Entry], bytes] | None:
+    by_path: Callable[[Path], bytes] = cache(lambda path: fingerprint(capture.leaves[path].data))
+    return (lambda entry: by_path(entry.path)) if site.options["compare_copies"] else None
+
+
+def _wait_for_devices(capture: Capture) -> None:
+    remote = (leaf.data for leaf in capture.leaves.values() if leaf.entry.device != "cpu")
+    synchronize(shard.tensor for data in remote if not isinstance(data, bytes) for shard in data)
+
+
+def _tidy(site: Site, writer: Writer) -> None:
+    try:
+        site.workers.clean_up(writer.tidy)
+    except CheckpointError as error:
+        logger.warning(
+            "%s is saved, but what it replaces could not all be removed: %s", site.store.uri, error
+        )
+
+
+def _discard(site: Site, writer: Writer) -> None:
+    try:
+        site.workers.clean_up(writer.discard)
+    except CheckpointError as error:
+        logger.warning("Objects of the failed save to %s could not be removed: %s", site.store.uri, error)

@@ -1,0 +1,126 @@
+"""A URI opened for one operation: its store, layer, threads and format."""
+
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from shardkeep.backend.format import Format, FormatContext, Reader
+from shardkeep.backend.layer import Layer, LayerContext
+from shardkeep.backend.plugin import FormatBackend
+from shardkeep.backend.store import ObjectInfo
+from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.replay import ReplayStore
+from shardkeep.engine.workers import MeteredStore, Pool
+from shardkeep.errors import CheckpointExistsError, CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.registry.plugins import registry
+from shardkeep.registry.target import Target
+
+
+class Site:
+    def __init__(self, target: Target, operation: Operation) -> None:
+        self.target = target
+        self.operation = operation
+        bare = target.open_store(operation.timeout, lambda: self.workers.tick())
+        self.workers: Pool = Pool(operation, target.options, bare.concurrency)
+        self.meter = MeteredStore(bare, self.workers.tick)
+        context = LayerContext(self.meter, target.options, self.workers, operation)
+        self.layer = target.layer.factory(context) if target.layer else Layer(context)
+        self.store = ReplayStore(self.layer if target.layer else self.meter)
+        self._reader: Reader | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is not None:
+            # Before the layer lets go of its peers, so that they learn why.
+            self.operation.fail(error)
+        if self._reader:
+            self._reader.close()
+        self.store.close()
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.target.options
+
+    @property
+    def format_name(self) -> str:
+        return self.target.format.name if self.target.format else ""
+
+    @property
+    def label(self) -> str:
+        """The URI as far as ranks must agree on it. Under a layer each may have a location of its own."""
+        format, layer = self.target.format, self.target.layer
+        names = [
+            backend.name for backend in (None if format and format.default else format, layer) if backend
+        ]
+        return "+".join([*names, self.store.uri if self.store.shared else f"{self.target.scheme}://"])
+
+    def format(self) -> Format:
+        assert self.target.format is not None
+        return self.target.format.factory(
+            FormatContext(self.store, self.options, self.workers, registry().provided)
+        )
+
+    def detect(self) -> FormatBackend | None:
+        """The format of what is there, if anything is."""
+        return self._detect(self._listing())
+
+    def require_room(self, overwrite: bool) -> None:
+        """Refuse to save over a checkpoint unasked, or behind one that loads would go on finding."""
+        found, ours = self.detect(), self.target.format
+        assert ours is not None
+        if found and not overwrite:
+            raise CheckpointExistsError(
+                f"{self.store.uri} already holds a {found.name} checkpoint. "
+                "Choose another URI, or pass overwrite=True."
+            )
+        if found and found.name != ours.name and found.priority >= ours.priority:
+            raise CheckpointExistsError(
+                f"{self.store.uri} holds a {found.name} checkpoint, which the {ours.name} format "
+                "cannot replace. Choose another URI, or remove that checkpoint first."
+            )
+
+    def open(self, *, together: bool = False) -> Reader:
+        """Open the checkpoint. With `together` this is collective, and only rank 0 asks the store."""
+        if not together or self.operation.size == 1:
+            return self.operation.watch(self._open)
+
+        def record(_: list[bytes]) -> bytes:
+            self.store.start()
+            self.operation.watch(self._open)
+            return self.store.stop()
+
+        recorded = self.operation.agree(b"", record)
+        if self._reader is None:
+            self.store.start(recorded)
+            self.operation.watch(self._open)
+            self.store.stop()
+        assert self._reader is not None
+        return self._reader
+
+    def _listing(self) -> dict[str, ObjectInfo]:
+        listing = {info.key: info for info in self.store.list(recursive=False)}
+        return listing or ({"": single} if (single := self.store.stat("")) else {})
+
+    def _detect(self, listing: Mapping[str, ObjectInfo]) -> FormatBackend | None:
+        return next((b for b in registry().formats() if listing and b.detect(self.store, listing)), None)
+
+    def _open(self) -> Reader:
+        if self.target.format is None:
+            listing = self._listing()
+            found = self._detect(listing)
+            if found is None:
+                names = ", ".join(list(listing)[:5]) + (", ..." if len(listing) > 5 else "")
+                there = "It is a file of no known format." if "" in listing else f"It holds only {names}."
+                raise CheckpointNotFoundError(
+                    f"There is no committed checkpoint at {self.store.uri}. "
+                    f"{there if listing else 'Nothing is there.'} Check the URI, and that the save finished."
+                )
+            self.target = self.target.with_format(found)
+        self._reader = self.format().open()
+        if flaw := self._reader.catalog.flaw():
+            raise CorruptCheckpointError(f"The index of {self.store.uri} has {flaw}.")
+        return self._reader

@@ -1,0 +1,95 @@
+"""Reading every byte of a checkpoint, to name all that is damaged."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from shardkeep.backend.format import Chunk, RawChunk, Reader
+from shardkeep.engine.reading import Loader
+from shardkeep.errors import CorruptCheckpointError, bullets
+from shardkeep.operations.inspect import opened
+from shardkeep.operations.site import Site
+from shardkeep.planner import ranks
+from shardkeep.planner.boxes import whole
+from shardkeep.planner.catalog import Entry
+from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.planner.keys import dotted
+from shardkeep.registry.uri import UriLike
+
+T = TypeVar("T")
+
+
+def verify(uri: UriLike, options: Mapping[str, Any] | None) -> None:
+    with opened("verify", uri, options) as (site, reader):
+        damage = site.operation.watch(_Inspection(site, reader).run)
+        if damage:
+            raise CorruptCheckpointError(f"The checkpoint at {site.store.uri} is damaged:{bullets(damage)}")
+
+
+class _Inspection:
+    def __init__(self, site: Site, reader: Reader) -> None:
+        self._workers = site.workers
+        self._loader = Loader(site.store, site.workers, verify=True)
+        self._reader = reader
+        self._damage: dict[str, str] = {}
+        """The first finding for each object or entry."""
+
+    def run(self) -> list[str]:
+        catalog = self._reader.catalog
+        self._damage = {finding: finding for finding in self._reader.check()}
+        self._scan(self._reader, complete=True)
+        owners = {
+            rank for e in catalog.entries if e.kind == "own" for rank in ranks.unpack(catalog.holders(e))
+        }
+        for rank in sorted(owners):
+            if own := self._trying(f"rank {rank}", partial(self._reader.own, rank)):
+                self._scan(own, complete=False)
+        return list(dict.fromkeys(self._damage.values()))
+
+    def _trying(self, subject: str, attempt: Callable[[], T]) -> T | None:
+        try:
+            return attempt()
+        except CorruptCheckpointError as error:
+            self._damage.setdefault(subject, str(error))
+            return None
+
+    def _scan(self, reader: Reader, *, complete: bool) -> None:
+        entries = [
+            e
+            for e in reader.catalog.entries
+            if e.kind == "value" or (e.kind == "tensor" and e.nbytes and not e.alias)
+        ]
+        raw: list[tuple[Entry, RawChunk]] = []
+        checks: list[tuple[str, Callable[[], object]]] = []
+        for entry, chunks in self._locate(reader, entries):
+            key = dotted(entry.path)
+            if entry.kind == "value":
+                entry = Entry(entry.path, "uint8")
+            elif complete and sum(chunk.box.numel for chunk in chunks) != whole(entry.shape).numel:
+                self._damage[key] = f"The stored pieces of {key} do not add up to its shape {entry.shape}."
+            for chunk in chunks:
+                if isinstance(chunk, RawChunk):
+                    raw.append((entry, chunk))
+                else:
+                    slabs = chunk.box.slabs(self._workers.slab // ITEMSIZE[entry.dtype])
+                    checks += [(key, partial(self._decode, reader, entry, slab)) for slab in slabs]
+        checks += self._loader.checks(raw)
+        self._workers.run([partial(self._trying, subject, check) for subject, check in checks])
+
+    def _decode(self, reader: Reader, entry: Entry, box: Any) -> None:
+        self._loader.read_box(reader, entry, box, entry.dtype)
+
+    def _locate(self, reader: Reader, entries: Sequence[Entry]) -> list[tuple[Entry, Sequence[Chunk]]]:
+        """The chunks of all the entries that can be found, by halving a batch that fails."""
+        tensors = [entry for entry in entries if entry.kind == "tensor"]
+        values = [entry for entry in entries if entry.kind == "value"]
+        try:
+            found = list(zip(tensors, reader.locate([(e, whole(e.shape)) for e in tensors]), strict=True))
+            stored = zip(values, reader.values(values) if values else (), strict=True)
+            return found + [(entry, [chunk]) for entry, chunk in stored if isinstance(chunk, RawChunk)]
+        except CorruptCheckpointError as error:
+            if len(entries) == 1:
+                self._damage.setdefault(str(error), str(error))
+                return []
+        half = len(entries) // 2
+        return self._locate(reader, entries[:half]) + self._locate(reader, entries[half:])

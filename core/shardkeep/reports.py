@@ -1,0 +1,86 @@
+"""What saves, loads and `inspect` return."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveReport:
+    """One rank's account of a save or a conversion."""
+
+    uri: str
+    format: str
+    bytes: int
+    """What this rank wrote to the store."""
+    seconds: Mapping[str, float]
+    """By phase, with their sum under "total"."""
+    cast: tuple[str, ...] = ()
+    """Keys that the `dtype` option converted."""
+    committed: bool = True
+    """False only with `collective=False`, on a rank that did not find all other parts there yet."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadReport:
+    """One rank's account of a load."""
+
+    uri: str
+    format: str
+    bytes: int
+    """What this rank read from the store."""
+    seconds: Mapping[str, float]
+    """By phase, with their sum under "total"."""
+    missing: tuple[str, ...] = ()
+    """Keys of this rank's state that were not saved, and keep their live value."""
+    unexpected: tuple[str, ...] = ()
+    """Saved keys that no rank's state has, and that `allow_unexpected` let pass."""
+    skipped: tuple[str, ...] = ()
+    """Saved top-level entries that no rank asked for."""
+    cast: tuple[str, ...] = ()
+    """Keys that were converted to the live tensor's dtype."""
+    tied: tuple[str, ...] = ()
+    """Keys that the checkpoint leaves out because they are tied, and that were filled from their twin."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: tuple[int, ...]
+    dtype: str
+    """Such as "bfloat16"."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointInfo:
+    """What a checkpoint holds."""
+
+    uri: str
+    format: str
+    world_size: int
+    tensors: Mapping[str, TensorInfo]
+    values: tuple[str, ...]
+    """Keys of Python values."""
+    per_rank: tuple[str, ...]
+    """Keys under which each rank saved its own."""
+    bytes: int
+    """The size of the tensors: tied ones once, and per-rank ones not at all."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """What else the format knows, such as the time of the save."""
+
+
+class Stopwatch:
+    """Seconds by phase, for a report."""
+
+    def __init__(self) -> None:
+        self._laps: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        """Count the time since the last lap towards `phase`."""
+        now = time.perf_counter()
+        self._laps[phase] = self._laps.get(phase, 0.0) + now - self._last
+        self._last = now
+
+    def seconds(self) -> dict[str, float]:
+        return self._laps | {"total": sum(self._laps.values())}
