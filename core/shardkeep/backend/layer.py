@@ -22,6 +22,27 @@ class Peers(Protocol):
         """
 
 
+class Channel(Protocol):
+    """Ordered messages between the two ends of one call, for one thread at each end."""
+
+    def send(self, data: Buffer) -> Callable[[], None]:
+        """Start sending. `data` must stay unchanged until the function that this returns has waited."""
+
+    def receive(self, into: memoryview) -> None:
+        """Wait for the next message, which has exactly this size, and receive it in place."""
+
+
+Answer = Callable[[int, bytes, Channel], None]
+"""Takes a call, in a thread of its own, given the caller and its request. An error fails the operation."""
+
+
+class Calls(Protocol):
+    """Calls to ranks that listen. Only ranks that call each other get connected."""
+
+    def call(self, rank: int, request: bytes) -> AbstractContextManager[Channel]:
+        """A channel to `rank`'s `Answer`. Thread-safe. An exception in the block fails the operation."""
+
+
 class Team(Protocol):
     """The ranks of one save or load. Every wait is bounded by the call's timeout."""
 
@@ -35,34 +56,47 @@ class Team(Protocol):
         """Collective over `ranks`: answer each other's requests until all have left the block."""
 
 
+class LayerWorkers(Workers, Protocol):
+    """The engine's threads. A hook blocks only inside these calls, where the timeout can see it."""
+
+    def clean_up(self, task: Callable[[], object]) -> None:
+        """Run a task whose failure is its own, even after the operation has failed. It must not use `run`."""
+
+
 @dataclass(frozen=True)
 class LayerContext:
     """What a layer's factory is given."""
 
     store: Store
     options: Mapping[str, Any]
-    workers: Workers
+    workers: LayerWorkers
     team: Team
 
 
 class Layer(StoreWrapper):
-    """A store with collective steps. Each is called on every rank, in the same order."""
+    """A store with collective steps. Each is called on every rank, in the same order.
+
+    Until the first step it shows this rank's location as it is. `close` follows the last, even a failed one.
+    """
 
     def __init__(self, context: LayerContext) -> None:
         super().__init__(context.store)
         self.context = context
 
-    def before_write(self) -> None:
+    def before_write(self, overwrite: bool = False) -> None:
         """Before a save looks at the store or writes to it."""
 
     def before_commit(self) -> None:
         """After this rank has written its objects. The save commits only if this returns everywhere."""
 
     def after_commit(self) -> None:
-        """After rank 0 has committed and tidied."""
+        """After rank 0 has committed and tidied. A layer that has held that commit back completes it here."""
 
-    def before_read(self) -> None:
-        """Before a load opens the checkpoint."""
+    def before_read(self, whole: bool = True) -> None:
+        """Before the checkpoint is opened. Without `whole`, a part of it may be all that is needed."""
 
     def after_read(self) -> None:
-        """After every rank has read what it needs."""
+        """After every rank of a load has read what it needs."""
+
+    def remove(self) -> None:
+        """Not collective: delete what the layer keeps at this rank's location, its commit first."""
