@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -44,9 +44,20 @@ class Link:
         )
 
     def send(self, rank: int, tag: int, data: Buffer) -> None:
-        if len(data):
+        self.start_send(rank, tag, data)()
+
+    def start_send(self, rank: int, tag: int, data: Buffer) -> Callable[[], None]:
+        """Returns a function that waits until `data` has left. Gloo drops a send that nobody waits for."""
+        if not len(data):
+            return lambda: None
+        with self._talking_to(rank):
+            work = self._group.send([bytes_as_tensor(data)], self._index[rank], tag)
+
+        def wait() -> None:
             with self._talking_to(rank):
-                self._group.send([bytes_as_tensor(data)], self._index[rank], tag).wait(_FOREVER)
+                work.wait(_FOREVER)
+
+        return wait
 
     def receive(self, rank: int, tag: int, into: memoryview) -> None:
         if into.nbytes:

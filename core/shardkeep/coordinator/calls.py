@@ -1,0 +1,208 @@
+"""Calls between any two ranks, for streams of bytes.
+
+A caller leaves a note on the board, and the two then build a link of their own. A rank so has
+connections and threads only for the ranks that it deals with, however large the group is.
+"""
+
+from __future__ import annotations
+
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from shardkeep.backend.layer import Answer, Calls, Channel
+from shardkeep.backend.store import Buffer
+from shardkeep.coordinator.board import Board
+from shardkeep.coordinator.link import Link
+from shardkeep.coordinator.operation import IoThread, Operation
+from shardkeep.errors import CoordinationError
+
+_OPENING = struct.Struct("<q248s")
+"""The length of a request and its first bytes, so that a short one takes a single message."""
+_HEAD = _OPENING.size - 8
+_HANG_UP = -1
+_LAST_WORDS = 1.0
+"""Seconds that threads get to return from gloo after a failure."""
+
+
+class _Line:
+    """Implements `Channel`. It is kept for the next call to the same rank."""
+
+    def __init__(self, link: Link, rank: int, tag: int, operation: Operation) -> None:
+        self._link = link
+        self._rank = rank
+        self._tag = tag
+        self._operation = operation
+        self._sending: set[Callable[[], None]] = set()
+
+    def send(self, data: Buffer) -> Callable[[], None]:
+        sent = self._link.start_send(self._rank, self._tag, data)
+        self._sending.add(sent)
+
+        def wait() -> None:
+            self._sending.discard(sent)
+            sent()
+            self._operation.tick()
+
+        return wait
+
+    def receive(self, into: memoryview) -> None:
+        self._link.receive(self._rank, self._tag, into)
+        self._operation.tick()
+
+    def open(self, request: bytes) -> None:
+        self.send(_OPENING.pack(len(request), request[:_HEAD]))()
+        self.send(request[_HEAD:])()
+
+    def hang_up(self) -> None:
+        self.send(_OPENING.pack(_HANG_UP, b""))()
+
+    def next_request(self) -> bytes | None:
+        """None once the caller has hung up."""
+        self.receive(opening := memoryview(bytearray(_OPENING.size)))
+        length, head = _OPENING.unpack(opening)
+        if length == _HANG_UP:
+            return None
+        self.receive(rest := memoryview(bytearray(max(length - _HEAD, 0))))
+        return bytes(head[:length] + rest)
+
+    def drain(self) -> None:
+        """Finish the sends that were begun: the other end may hold a buffer for them that others need."""
+        with suppress(CoordinationError):
+            while self._sending:
+                self._sending.pop()()
+
+
+class Switchboard:
+    """One rank's calls in one operation, both ways. Implements `Calls`.
+
+    `prefix` is where the notes go on the board, and `connect(caller, callee)` gives the link of two ranks.
+    Switchboards that are open at the same time share links, and have different `number`s.
+    """
+
+    def __init__(
+        self,
+        operation: Operation,
+        board: Board,
+        prefix: str,
+        number: int,
+        connect: Callable[[int, int], Link],
+        pauses: Callable[[], Iterator[None]],
+    ) -> None:
+        self._operation = operation
+        self._board = board
+        self._prefix = prefix
+        self._first_tag = (number % 1024) << 20
+        self._connect = connect
+        self._pauses = pauses
+        self._lock = threading.Lock()
+        self._links: set[Link] = set()
+        self._idle: dict[int, list[_Line]] = {}
+        self._threads: list[IoThread] = []
+        self._busy = 0
+        self._closing = False
+
+    @contextmanager
+    def listening(self, answer: Answer) -> Iterator[Calls]:
+        porter = IoThread(partial(self._guarded, partial(self._admit, answer)))
+        porter.start()
+        try:
+            yield self
+            self._operation.watch(partial(self._finish, porter))
+        except BaseException as error:
+            # First the reason, so that the ranks whose connection now breaks can report it.
+            self._operation.fail(error)
+            self._sever()
+            deadline = time.monotonic() + _LAST_WORDS
+            for thread in [porter, *self._threads]:
+                # A thread that returns from gloo while the interpreter exits would abort the process.
+                thread.join(max(deadline - time.monotonic(), 0))
+            raise
+
+    @contextmanager
+    def call(self, rank: int, request: bytes) -> Iterator[Channel]:
+        with self._lock:
+            self._busy += 1
+            idle = self._idle.setdefault(rank, [])
+            line = idle.pop() if idle else None
+        line = line or self._dial(rank)
+        try:
+            line.open(request)
+            yield line
+        except BaseException:
+            # The operation is left for the caller to fail: this error may only be the echo of another.
+            line.drain()
+            raise
+        with self._lock:
+            self._busy -= 1
+            idle.append(line)
+
+    def _dial(self, rank: int) -> _Line:
+        number = self._board.add(f"{self._prefix}/{rank}", 1)
+        self._board.put(f"{self._prefix}/{rank}/{number}", self._operation.rank.to_bytes(8))
+        return _Line(self._link(self._operation.rank, rank), rank, self._first_tag + number, self._operation)
+
+    def _link(self, caller: int, callee: int) -> Link:
+        link = self._connect(caller, callee)
+        with self._lock:
+            self._links.add(link)
+        # A failure while the link was being built has not severed it.
+        self._operation.tick()
+        return link
+
+    def _admit(self, answer: Answer) -> None:
+        """Start a thread for each note. A failure anywhere ends this, and with it every wait on a link."""
+        number = 1
+        while not self._closing:
+            key = f"{self._prefix}/{self._operation.rank}/{number}"
+            for _ in self._pauses():
+                self._operation.raise_if_failed()
+                if self._closing:
+                    return
+                if self._board.has(key):
+                    break
+            caller, tag = int.from_bytes(self._board.get([key])[0]), self._first_tag + number
+            self._board.delete([key])
+            thread = IoThread(partial(self._guarded, partial(self._attend, answer, caller, tag)))
+            thread.start()
+            self._threads.append(thread)
+            number += 1
+
+    def _attend(self, answer: Answer, caller: int, tag: int) -> None:
+        line = _Line(self._link(caller, self._operation.rank), caller, tag, self._operation)
+        while (request := line.next_request()) is not None:
+            answer(caller, request, line)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._operation.fail(error)
+            self._sever()
+
+    def _finish(self, porter: IoThread) -> None:
+        self._operation.raise_if_failed()
+        if self._busy:
+            raise CoordinationError(f"Could not {self._operation.action}: a transfer was broken off.")
+        for lines in self._idle.values():
+            for line in lines:
+                line.hang_up()
+        # The porter stays for the first pass, to notice a failure, and has listed every thread by the second.
+        for thread in self._threads:
+            thread.join()
+        self._closing = True
+        porter.join()
+        for thread in self._threads:
+            thread.join()
+        if self._threads:
+            self._board.delete([f"{self._prefix}/{self._operation.rank}"])
+        self._operation.tick()
+
+    def _sever(self) -> None:
+        with self._lock:
+            links, self._links = self._links, set()
+        for link in links:
+            link.sever()
