@@ -153,4 +153,6 @@ def main():
         for (size, budget), peaks in measure(1, memory).items():
             save, load = (peak / MIB for peak in peaks)
             verdict = "met" if max(save, load) < budget else "MISSED"
-            print(f"  {size // GIB} GiB, budget {budget:>3} MiB: save {save:4.0f} MiB, load {load:4.0f} MiB: {verdict}")
+            print(
+                f"  {size // GIB} GiB, budget {budget} MiB: save {save:.0f}, load {load:.0f} MiB: {verdict}"
+            )

@@ -26,7 +26,12 @@ def test_a_device_that_is_not_cuda(ranks, tmp_path):
         torch.manual_seed(0)
         weight, nudged = torch.randn(1024, 2050), torch.zeros(301, dtype=torch.uint8)
         nudged[-1] = rank
-        values = {"weight": weight, "strided": weight[:9, :7].t(), "nudged": nudged, "swapped": torch.arange(2).roll(rank)}
+        values = {
+            "weight": weight,
+            "strided": weight[:9, :7].t(),
+            "nudged": nudged,
+            "swapped": torch.arange(2).roll(rank),
+        }
         state = {name: on_device(value) for name, value in values.items()}
         parameter = torch.nn.Parameter(on_device(weight[0]), requires_grad=False)
         optimizer = torch.optim.SGD([parameter], momentum=0.9)

@@ -22,7 +22,12 @@ class DeviceTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, memory):
         tensor = torch.Tensor._make_wrapper_subclass(
-            cls, memory.shape, memory.stride(), memory.storage_offset(), dtype=memory.dtype, device=f"{NAME}:0"
+            cls,
+            memory.shape,
+            memory.stride(),
+            memory.storage_offset(),
+            dtype=memory.dtype,
+            device=f"{NAME}:0",
         )
         tensor.memory = memory
         return tensor

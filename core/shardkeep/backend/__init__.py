@@ -37,6 +37,7 @@ from shardkeep.backend.store import (
     StoreContext,
     StoreWrapper,
 )
+from shardkeep.backend.trees import build_tree, flatten_tree
 from shardkeep.errors import (
     BackendError,
     CheckpointError,
@@ -93,7 +94,9 @@ __all__ = [
     "Workers",
     "WriteItem",
     "Writer",
+    "build_tree",
     "dotted",
+    "flatten_tree",
     "hookimpl",
     "join_parts",
     "parse_count",

@@ -16,7 +16,7 @@ from shardkeep.planner.ranks import Runs
 MAX_WORLD_SIZE = 1 << 22
 
 Kind = Literal["tensor", "value", "own"]
-ContainerKind = Literal["list", "tuple", "deque", "ordered_dict"]
+ContainerKind = Literal["list", "tuple", "deque", "ordered_dict", "optimizer"]
 
 
 class Entry(Struct, frozen=True, gc=False, omit_defaults=True):

@@ -100,6 +100,7 @@ class Capture:
         elif isinstance(node, OptimizerNode):
             if id(node) not in self._forms:
                 self._take_form(name_parameters(self._survey, node), path)
+            self.containers.append(Container(path, "optimizer"))
             self._add(self._forms[id(node)], path)
         elif isinstance(node, OwnNode) and self._per_rank and not self._marked:
             self._entries.append(Entry(path, kind="own"))

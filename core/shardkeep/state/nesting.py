@@ -39,7 +39,7 @@ def _build(node: _Inner, path: Path, containers: Mapping[Path, Container]) -> An
         for part, child in node.items()
     }
     container = containers.get(path)
-    if container is None:
+    if container is None or container.kind == "optimizer":
         return children
     if container.kind == "ordered_dict":
         return OrderedDict(children)

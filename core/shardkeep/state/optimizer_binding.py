@@ -19,6 +19,7 @@ from shardkeep.state.optimizers import (
     SHARED_STATE,
     STATE,
     Parameter,
+    alike,
     hyperparameters,
     name_parameters,
 )
@@ -57,6 +58,7 @@ class _OptimizerBinding:
         self._states: dict[int, Any] = {}
         """By position in `_parameters`."""
         self._groups: dict[int, tuple[Parameter, dict[str, Any]]] = {}
+        self._tensors: dict[Path, Tensor] = {}
         self._extras: dict[Any, Any] = {}
         self._listed: list[dict[str, Any]] | None = None
         """The saved groups, when they are in torch's layout."""
@@ -161,7 +163,7 @@ class _OptimizerBinding:
             group = hyperparameters(self._group_of[name])
         else:
             at = (*self._root, GROUPS, name)
-            group = self._binding.whole(at, (*self._path, GROUPS, name), lambda _, entry: place(entry, None))
+            group = self._binding.whole(at, (*self._path, GROUPS, name), self._hyperparameter)
             if group is NOTHING:
                 return
         first, known = self._groups.setdefault(parameter.group, (parameter, group))
@@ -170,11 +172,17 @@ class _OptimizerBinding:
             self._binding.defaulted += [
                 (*self._path, GROUPS, parameter.group, field) for field in sorted(fields)
             ]
-        elif differing := [f for f in known.keys() | group.keys() if not _alike(known.get(f), group.get(f))]:
+        elif differing := [f for f in known.keys() | group.keys() if not alike(known.get(f), group.get(f))]:
             self._binding.problems.append(
                 f"{dotted(self._path)} has {first.name} and {parameter.name} in one group, but they were "
                 f"saved with different {', '.join(sorted(differing))}"
             )
+
+    def _hyperparameter(self, below: Path, entry: Entry) -> Tensor:
+        """One tensor for one saved entry, so that parameters which shared a tensor still do."""
+        if entry.path not in self._tensors:
+            self._tensors[entry.path] = place(entry, None)
+        return self._tensors[entry.path]
 
     def _bind_state(self, position: int, parameter: Parameter, name: Part) -> None:
         at = (*self._root, STATE, name)
@@ -279,12 +287,3 @@ def _differs_in_kind(loaded: Any, exact: Any) -> bool:
 def _beside(saved: Any, live: Any) -> Any:
     """A hyperparameter that is a tensor goes to the device of the one that it replaces."""
     return saved.to(live.device) if isinstance(saved, Tensor) and isinstance(live, Tensor) else saved
-
-
-def _alike(first: Any, second: Any) -> bool:
-    """Tensors are not filled yet, so they count as alike. They were one tensor if their group was one."""
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return isinstance(first, Tensor) and isinstance(second, Tensor)
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_alike, first, second))
-    return values.encode(first, (), allow_pickle=True) == values.encode(second, (), allow_pickle=True)

@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from shardkeep.errors import CheckpointError
 from shardkeep.planner.keys import Part, Path, dotted
-from shardkeep.state import fsdp1, torch_private
+from shardkeep.state import fsdp1, torch_private, values
 from shardkeep.state.modules import LiveModule
 from shardkeep.state.shards import memory_of
 from shardkeep.state.survey import Branch, Node, OptimizerNode, Survey, walk
@@ -82,6 +83,20 @@ def name_parameters(survey: Survey, node: OptimizerNode) -> NamedOptimizer:
 
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     return {field: value for field, value in group.items() if field not in MEMBERSHIP}
+
+
+def alike(first: Any, second: Any) -> bool:
+    """Whether two hyperparameters, or groups of them, are the same. A tensor is like only itself."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(alike(first[field], second[field]) for field in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(alike, first, second))
+    if first is second or isinstance(first, Tensor) or isinstance(second, Tensor):
+        return first is second
+    try:
+        return values.encode(first, (), allow_pickle=False) == values.encode(second, (), allow_pickle=False)
+    except CheckpointError:
+        return bool(first == second)
 
 
 def saved_form(survey: Survey, named: NamedOptimizer, path: Path) -> Branch:

@@ -51,9 +51,15 @@ def memory_of(tensor: Tensor) -> Hashable:
     if type(tensor) in _ORDINARY:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return id(tensor)
-        place = tensor.data_ptr() or (torch_private.storage_identity(tensor) if tensor.is_cpu else id(tensor))
+        place = (not tensor.is_meta and tensor.data_ptr()) or (
+            torch_private.storage_identity(tensor) if tensor.is_cpu or tensor.is_meta else id(tensor)
+        )
         simple = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-        view = None if simple else (tensor.device, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        view = (
+            None
+            if simple
+            else (tensor.device, tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        )
         return place, tensor.dtype, tensor.shape, view
     if torch_private.is_dtensor(tensor):
         distributed: Any = tensor

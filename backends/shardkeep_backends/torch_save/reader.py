@@ -1,0 +1,62 @@
+"""Reading a `torch.save` file."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+
+from shardkeep.backend import (
+    Box,
+    CheckpointError,
+    CheckpointNotFoundError,
+    Chunk,
+    Entry,
+    FormatContext,
+    RawChunk,
+    Reader,
+    flatten_tree,
+    whole,
+)
+from shardkeep_backends.torch_save.archive import chunk_of, load_archive
+from shardkeep_backends.torch_save.window import Window
+
+
+class TorchReader(Reader):
+    def __init__(self, context: FormatContext) -> None:
+        self._context = context
+        store = context.store
+        info = store.stat("")
+        if info is None:
+            raise CheckpointNotFoundError(f"There is no file at {store.uri}. The torch format is one file.")
+        self._size = info.size
+        tree = load_archive(context, "", 0, info.size, path=store.local_path(""))
+        if not isinstance(tree, Mapping):
+            raise CheckpointError(
+                f"{store.uri} holds a {type(tree).__name__}, where a dict of state is expected."
+            )
+        self.catalog, self._leaves = flatten_tree(tree, allow_pickle=context.options["allow_pickle"])
+
+    def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
+        return [[chunk_of(self._context, "", 0, self._leaves[e.path], whole(e.shape))] for e, _ in wanted]
+
+    def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
+        return [self._leaves[entry.path] for entry in entries]
+
+    def check(self) -> list[str]:
+        """The archive's CRCs, which `torch.load` never looks at."""
+        store = self._context.store
+        window = Window(store, "", 0, self._size)
+        if not zipfile.is_zipfile(window):
+            return []
+        damage = []
+        with zipfile.ZipFile(window) as archive:
+            # torch.save can be told to leave the CRCs at zero.
+            for member in (member for member in archive.infolist() if member.CRC):
+                try:
+                    with archive.open(member) as record:
+                        while record.read(self._context.workers.slab):
+                            pass
+                except (zipfile.BadZipFile, EOFError):
+                    damage.append(f"{store.uri} is damaged: its record {member.filename} fails its checksum.")
+        return damage
+
+    def close(self) -> None:
+        self._leaves = {}

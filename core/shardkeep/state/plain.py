@@ -1,0 +1,78 @@
+"""Trees of plain data, as `torch.save` files hold them. See `backend.trees`."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardkeep.engine.memory import DTYPE_NAMES
+from shardkeep.errors import CheckpointError
+from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.keys import Path, dotted
+from shardkeep.state import values
+from shardkeep.state.nesting import nest
+from shardkeep.state.optimizers import GROUPS, STATE, alike
+from shardkeep.state.shards import is_sharded, memory_of
+from shardkeep.state.survey import container_of, holds_live, is_container, items_of
+
+
+def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[Path, Any]]:
+    entries: list[Entry] = []
+    containers: list[Container] = []
+    leaves: dict[Path, Any] = {}
+    tied: dict[Hashable, Path] = {}
+
+    def add(node: Any, path: Path) -> None:
+        if isinstance(node, Tensor):
+            if is_sharded(node) or node.layout is not torch.strided or node.dtype not in DTYPE_NAMES:
+                raise CheckpointError(
+                    f"{dotted(path)} is a sharded, sparse or quantized tensor, which can't be read."
+                )
+            twin = tied.setdefault(memory_of(node), path) if node.numel() else path
+            entries.append(
+                Entry(path, DTYPE_NAMES[node.dtype], tuple(node.shape), alias=None if twin is path else twin)
+            )
+            leaves[path] = node
+        elif not path or (is_container(node) and holds_live(node)):
+            if path and (container := container_of(node, path)):
+                containers.append(container)
+            for part, child in items_of(node, path):
+                add(child, (*path, part))
+        else:
+            entries.append(Entry(path, kind="value"))
+            leaves[path] = values.encode(node, path, allow_pickle=allow_pickle)
+
+    add(tree, ())
+    return Catalog(entries, containers), leaves
+
+
+def build(catalog: Catalog, leaves: Mapping[Path, Any], allow_pickle: bool) -> dict[Any, Any]:
+    decoded = [
+        (
+            e.path,
+            values.decode(leaves[e.path], e.path, allow_pickle=allow_pickle)
+            if e.kind == "value"
+            else leaves[e.path],
+        )
+        for e in catalog.entries
+    ]
+    tree: dict[Any, Any] = nest(decoded, {container.path: container for container in catalog.containers})
+    for container in catalog.containers:
+        if container.kind == "optimizer":
+            node = tree
+            for part in container.path:
+                node = node[values.from_part(part)]
+            _to_torch_layout(node)
+    return tree
+
+
+def _to_torch_layout(optimizer: dict[Any, Any]) -> None:
+    """Neighbours with equal hyperparameters were one group, as far as anyone can tell."""
+    groups: list[tuple[dict[str, Any], list[Any]]] = []
+    for name, group in optimizer.get(GROUPS, {}).items():
+        if not groups or not alike(groups[-1][0], group):
+            groups.append((group, []))
+        groups[-1][1].append(name)
+    optimizer.setdefault(STATE, {})
+    optimizer[GROUPS] = [group | {"params": names} for group, names in groups]
