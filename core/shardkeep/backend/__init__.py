@@ -45,8 +45,9 @@ from shardkeep.errors import (
     CheckpointNotFoundError,
     CoordinationError,
     CorruptCheckpointError,
+    bullets,
 )
-from shardkeep.planner.boxes import Box, whole
+from shardkeep.planner.boxes import Box, any_overlap, whole
 from shardkeep.planner.catalog import Catalog, Container, Entry
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Path, dotted
@@ -95,6 +96,8 @@ __all__ = [
     "WriteItem",
     "Writer",
     "build_tree",
+    "any_overlap",
+    "bullets",
     "dotted",
     "flatten_tree",
     "hookimpl",

@@ -43,6 +43,8 @@ class FormatContext:
     workers: Workers
     extensions: Callable[[type[Any]], Sequence[Any]]
     """All that plugins have registered of one type, such as dequantizers."""
+    open_store: Callable[[str], Store]
+    """The store at another URI, such as one that an option names. The caller closes it."""
 
 
 class RawChunk(Struct, frozen=True, gc=False):
@@ -100,6 +102,9 @@ class Reader(ABC):
     def tied(self, path: Path) -> bool:
         """Whether a tensor absent from the catalog may be left to a twin that shares its memory."""
         return False
+
+    def confirm(self) -> None:  # noqa: B027
+        """After the last read: raise if the objects were replaced meanwhile, where no checksum would tell."""
 
     def attachments(self) -> Mapping[str, Any]:
         """What `Format.describe` would have taken from the live state, for a conversion's writer."""

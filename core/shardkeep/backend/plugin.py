@@ -35,6 +35,7 @@ class StoreBackend:
     options: Sequence[Option] = ()
     accepts: Callable[[str], bool] | None = None
     """Offered any scheme that no store names."""
+    read_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class FormatBackend:
     """Detection tries higher priorities first."""
     default: bool = False
     """Whether a save uses this format when its URI names none."""
+    family: str = ""
+    """Formats that name the same family lay out their objects alike, and can overwrite each other."""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,9 @@ class Loader:
         self._store = store
         self._workers = workers
         self._verify = verify
-        self._request = min(store.request_size, workers.slab)
+        # Only what goes through the scratch buffer takes memory, so a direct read may be larger.
+        self._request = store.request_size
+        self._scratch = min(store.request_size, workers.slab)
         self._spare: list[memoryview] = []
 
     def read(self, reader: Reader, fills: Sequence[Fill]) -> None:
@@ -145,15 +147,15 @@ class Loader:
                 return
         itemsize = ITEMSIZE[fill.entry.dtype]
         block = chunk.block if self._verify and chunk.checksums is not None else itemsize
-        step = max(self._request // block, 1) * block
+        step, window = (max(size // block, 1) * block for size in (self._request, self._scratch))
         total = chunk.box.numel * itemsize
         needed = [shared for fill in fills if (shared := chunk.box.intersect(fill.box))]
         if not needed:
             return
 
         def add_windows(low: int, high: int) -> None:
-            for start in range(low // block * block, high, step):
-                stop = min(start + step, high)
+            for start in range(low // block * block, high, window):
+                stop = min(start + window, high)
                 parts = chunk.box.run(max(start, low) // itemsize, stop // itemsize)
                 edges = [s.span(chunk.box) for part in parts for box in needed if (s := part.intersect(box))]
                 if edges:
@@ -183,15 +185,18 @@ class Loader:
     def _coalesce(self, spans: list[_Span]) -> list[list[_Span]]:
         spans.sort(key=attrgetter("key", "offset"))
         batches: list[list[_Span]] = []
-        key, start, end, max_gap = None, 0, 0, self._store.max_gap
+        key, start, end, scratch, max_gap = None, 0, 0, 0, self._store.max_gap
         for span in spans:
             near = span.key == key and 0 <= span.offset - end <= max_gap
+            indirect = span.size if span.into is None else 0
+            scratch += span.offset - end + indirect
             end = span.offset + span.size
-            if near and end - start <= self._request and len(batches[-1]) < _MAX_BUFFERS:
+            fits = end - start <= self._request and scratch <= self._scratch
+            if near and fits and len(batches[-1]) < _MAX_BUFFERS:
                 batches[-1].append(span)
             else:
                 batches.append([span])
-                key, start = span.key, span.offset
+                key, start, scratch = span.key, span.offset, indirect
         return batches
 
     def _read_batch(self, spans: list[_Span], scatter: bool = True) -> None:
@@ -229,10 +234,11 @@ class Loader:
 
     def _scratch_for(self, spans: list[_Span]) -> memoryview:
         size = spans[-1].offset + spans[-1].size - spans[0].offset + 2 * _ALIGN * len(spans)
+        size -= sum(span.size for span in spans if span.into is not None)
         with suppress(IndexError):
             if len(scratch := self._spare.pop()) >= size:
                 return scratch
-        return new_buffer(max(size, self._request + 2 * _ALIGN * _MAX_BUFFERS))
+        return new_buffer(max(size, self._scratch + 2 * _ALIGN * _MAX_BUFFERS))
 
     def _check(self, span: _Span, view: memoryview, checksums: Sequence[int]) -> None:
         block = span.chunk.block

@@ -7,6 +7,7 @@ from typing import Any
 from shardkeep.backend.format import Reader
 from shardkeep.coordinator.group import alone
 from shardkeep.operations.site import Site
+from shardkeep.planner.catalog import Entry
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import CheckpointInfo, TensorInfo
@@ -23,10 +24,16 @@ def opened(verb: str, uri: UriLike, options: Mapping[str, Any] | None) -> Iterat
         yield site, site.open()
 
 
+def is_implied(reader: Reader, entry: Entry) -> bool:
+    """Whether this is a tied name that the checkpoint does not itself hold, though a load can fill it."""
+    return entry.alias is not None and reader.tied(entry.path)
+
+
 def inspect(uri: UriLike, options: Mapping[str, Any] | None) -> CheckpointInfo:
     with opened("inspect", uri, options) as (site, reader):
         catalog = reader.catalog
-        entries = dict(zip(catalog.keys(), catalog.entries, strict=True))
+        keyed = zip(catalog.keys(), catalog.entries, strict=True)
+        entries = {key: entry for key, entry in keyed if not is_implied(reader, entry)}
         return CheckpointInfo(
             uri=site.store.uri,
             format=site.format_name,

@@ -113,6 +113,7 @@ def load(
         tensors = [shard.tensor for want in binding.wants for shard in want.local.shards]
         synchronize(tensors)
         exchange.run()
+        operation.watch(opened.reader.confirm)
         synchronize(tensors)
         # Reads bypass autograd, which must still notice that these tensors have changed.
         torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import StateMismatchError
-from shardkeep.operations.inspect import opened
+from shardkeep.operations.inspect import is_implied, opened
 from shardkeep.planner import ranks
 from shardkeep.planner.keys import Path, dotted, matcher
 from shardkeep.planner.selection import select
@@ -30,6 +30,7 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
         entries = select(
             catalog, None if keys is None else [p for p in patterns if p not in inside], site.store.uri
         )
+        entries = [e for e in entries if not is_implied(reader, e) or dotted(e.path) in patterns]
         found = dict(read_leaves(loader, reader, [e for e in entries if e.kind != "own"], **how))
         for entry in entries:
             if entry.kind == "own":
@@ -43,6 +44,7 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
             if not (matches := list(_within(path, value, pattern))):
                 raise StateMismatchError(f"No key of {site.store.uri} matches {pattern!r}.")
             leaves += matches if path not in found else []
+        site.operation.watch(reader.confirm)
         state: dict[Any, Any] = nest(leaves, {container.path: container for container in catalog.containers})
         return state
 

@@ -1,19 +1,20 @@
 """A URI opened for one operation: its store, layer, threads and format."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
 from shardkeep.backend.format import Format, FormatContext, Reader
 from shardkeep.backend.layer import Layer, LayerContext
 from shardkeep.backend.plugin import FormatBackend
-from shardkeep.backend.store import ObjectInfo
+from shardkeep.backend.store import ObjectInfo, Store
 from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.replay import ReplayStore
 from shardkeep.engine.workers import MeteredStore, Pool
 from shardkeep.errors import CheckpointExistsError, CheckpointNotFoundError, CorruptCheckpointError
 from shardkeep.registry.plugins import registry
-from shardkeep.registry.target import Target
+from shardkeep.registry.target import Target, resolve
 
 
 class Site:
@@ -61,7 +62,7 @@ class Site:
     def format(self) -> Format:
         assert self.target.format is not None
         return self.target.format.factory(
-            FormatContext(self.store, self.options, self.workers, registry().provided)
+            FormatContext(self.store, self.options, self.workers, registry().provided, self._open_store)
         )
 
     def detect(self) -> FormatBackend | None:
@@ -77,7 +78,11 @@ class Site:
                 f"{self.store.uri} already holds a {found.name} checkpoint. "
                 "Choose another URI, or pass overwrite=True."
             )
-        if found and found.name != ours.name and found.priority >= ours.priority:
+        if (
+            found
+            and (found.family or found.name) != (ours.family or ours.name)
+            and found.priority >= ours.priority
+        ):
             raise CheckpointExistsError(
                 f"{self.store.uri} holds a {found.name} checkpoint, which the {ours.name} format "
                 "cannot replace. Choose another URI, or remove that checkpoint first."
@@ -100,6 +105,12 @@ class Site:
             self.store.stop()
         assert self._reader is not None
         return self._reader
+
+    def _open_store(self, uri: str) -> Store:
+        target = resolve(uri, {"memory_budget": self.options["memory_budget"]})
+        if target.scheme == self.target.scheme:
+            target = replace(target, options=self.options)
+        return target.open_store(self.operation.timeout, self.workers.tick)
 
     def _listing(self) -> dict[str, ObjectInfo]:
         listing = {info.key: info for info in self.store.list(recursive=False)}

@@ -50,6 +50,8 @@ def resolve(uri: UriLike, options: Mapping[str, Any] | None, *, writing: bool = 
     parsed = parse(uri)
     scheme = parsed.scheme or _BARE_PATH_SCHEME
     store = registry().store(scheme)
+    if writing and store.read_only:
+        raise BackendError(f"The {scheme}:// store is read-only. Save to a folder or a bucket instead.")
     prefixes = [registry().prefix(name) for name in parsed.prefixes]
     formats = [backend for backend in prefixes if isinstance(backend, FormatBackend)]
     layers = [backend for backend in prefixes if isinstance(backend, LayerBackend)]

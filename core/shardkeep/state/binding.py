@@ -187,6 +187,8 @@ class Binding:
             return
         if entry.dtype != local.dtype:
             self.cast.append(path)
+        if leaf.path != entry.path and leaf.reader.tied(leaf.path):
+            self.tied.append(path)
         want = Want(path, leaf, local)
         first = want if local.memory is None else self._by_memory.setdefault(local.memory, want)
         if first is want:
