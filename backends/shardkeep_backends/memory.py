@@ -74,4 +74,4 @@ class MemoryStore(Store):
 
 @hookimpl
 def shardkeep_backends() -> list[Backend]:
-    return [StoreBackend(["memory"], MemoryStore)]
+    return [StoreBackend(["memory"], MemoryStore, in_process=True)]

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import xxhash
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from shardkeep.backend import (
     Catalog,
@@ -48,6 +48,7 @@ class Manifest(Struct, frozen=True):
     created: float
     catalog: Catalog
     objects: list[DataObject]
+    notes: dict[str, Any] = field(default_factory=dict)
 
     def keyed(self) -> Iterator[tuple[str, DataObject]]:
         counts: dict[int, int] = {}

@@ -73,7 +73,13 @@ class NativeReader(Reader):
     def details(self) -> Mapping[str, Any]:
         manifest = self._manifest
         stored = sum(record.size for record in manifest.objects)
-        return {"version": VERSION, "id": manifest.id, "created": manifest.created, "stored_bytes": stored}
+        return {
+            "version": VERSION,
+            "id": manifest.id,
+            "created": manifest.created,
+            "stored_bytes": stored,
+            "notes": manifest.notes,
+        }
 
     def one_each(self, asks: Sequence[tuple[Entry, int]]) -> list[RawChunk | bytes]:
         """The chunk of each value, given the rank that wrote it."""

@@ -30,7 +30,7 @@ OURS = re.compile(
     + r"(\d{5,}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|(parts/)?\.\d[\w.-]*\.tmp)"
 )
 """All that a save can leave in its folder, the temporary files of a killed one included."""
-_HALF_WRITTEN_MANIFEST = re.compile(rf"\.{re.escape(manifest.KEY)}\.\w+\.tmp")
+HALF_WRITTEN_MANIFEST = re.compile(rf"\.{re.escape(manifest.KEY)}\.\w+\.tmp")
 
 _decode_receipt = msgspec.msgpack.Decoder(list[DataObject]).decode
 
@@ -74,7 +74,7 @@ class NativeWriter(Writer):
 
     def commit(self, receipts: Sequence[bytes]) -> None:
         objects = [record for receipt in receipts for record in _decode_receipt(receipt)]
-        self.publish(Manifest(self._id, time.time(), self._job.catalog, objects))
+        self.publish(Manifest(self._id, time.time(), self._job.catalog, objects, dict(self._job.notes)))
 
     def publish(self, new: Manifest) -> None:
         if self._store.shared and self._job.world_size > 1:
@@ -99,7 +99,7 @@ class NativeWriter(Writer):
         store.delete(self._replaced)
         cutoff = time.time() - self._context.options["stale_after"]
         for top in list(store.list(recursive=False)):
-            if _HALF_WRITTEN_MANIFEST.fullmatch(top.key) and top.modified < cutoff:
+            if HALF_WRITTEN_MANIFEST.fullmatch(top.key) and top.modified < cutoff:
                 store.delete([top.key])
             elif manifest.FOLDER.fullmatch(top.key) and top.key != manifest.folder(self._id):
                 found = [info for info in store.list(top.key) if OURS.fullmatch(info.key)]

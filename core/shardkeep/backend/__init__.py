@@ -1,10 +1,12 @@
 """Everything that a plugin may import. Importing this does not import torch."""
 
+from shardkeep.backend.dequantizer import DequantizerBackend, DequantizerContext, QuantizedWeight, StoredPart
 from shardkeep.backend.format import (
     Chunk,
     DecodedChunk,
     Format,
     FormatContext,
+    Holdings,
     OwnState,
     RawChunk,
     Reader,
@@ -13,7 +15,7 @@ from shardkeep.backend.format import (
     WriteItem,
     Writer,
 )
-from shardkeep.backend.layer import Layer, LayerContext, Peers, Team
+from shardkeep.backend.layer import Calls, Channel, Layer, LayerContext, Peers, Team
 from shardkeep.backend.plugin import (
     Backend,
     FormatBackend,
@@ -46,8 +48,9 @@ from shardkeep.errors import (
     CoordinationError,
     CorruptCheckpointError,
     bullets,
+    nearest,
 )
-from shardkeep.planner.boxes import Box, any_overlap, whole
+from shardkeep.planner.boxes import Box, Shape, any_overlap, whole
 from shardkeep.planner.catalog import Catalog, Container, Entry
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Path, dotted
@@ -60,7 +63,9 @@ __all__ = [
     "BackendError",
     "Box",
     "Buffer",
+    "Calls",
     "Catalog",
+    "Channel",
     "CheckpointError",
     "CheckpointExistsError",
     "CheckpointNotFoundError",
@@ -69,10 +74,13 @@ __all__ = [
     "CoordinationError",
     "CorruptCheckpointError",
     "DecodedChunk",
+    "DequantizerBackend",
+    "DequantizerContext",
     "Entry",
     "Format",
     "FormatBackend",
     "FormatContext",
+    "Holdings",
     "Layer",
     "LayerBackend",
     "LayerContext",
@@ -84,24 +92,28 @@ __all__ = [
     "OwnState",
     "Path",
     "Peers",
+    "QuantizedWeight",
     "RawChunk",
     "Reader",
     "SaveJob",
+    "Shape",
     "Store",
     "StoreBackend",
     "StoreContext",
     "StoreWrapper",
+    "StoredPart",
     "Team",
     "Workers",
     "WriteItem",
     "Writer",
-    "build_tree",
     "any_overlap",
+    "build_tree",
     "bullets",
     "dotted",
     "flatten_tree",
     "hookimpl",
     "join_parts",
+    "nearest",
     "parse_count",
     "parse_flag",
     "parse_seconds",

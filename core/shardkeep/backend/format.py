@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from msgspec import Struct
 
-from shardkeep.backend.store import Buffer, Store
+from shardkeep.backend.store import Buffer, ObjectInfo, Store
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog, Entry
 from shardkeep.planner.keys import Path
@@ -154,6 +154,9 @@ class SaveJob(Protocol):
     overwrite: bool
     attachments: Mapping[str, Any]
     """What the format's `describe` took from the live state."""
+    notes: Mapping[str, Any]
+    """JSON values from the `Checkpointer`. A format with `holdings` commits them with the checkpoint,
+    and returns them as "notes" in `Reader.details`."""
 
     def stream(
         self, items: Sequence[WriteItem], checksums: list[int] | None = None, block: int = 0
@@ -182,6 +185,13 @@ class Writer(ABC):
     might_be_committed: bool = True
     """Read when `commit` has raised. Only if it is False do the ranks `discard` what they wrote."""
 
+    def propose(self) -> bytes:
+        """On every rank, first: a small note of what only this rank knows. No I/O happens here."""
+        return b""
+
+    def consider(self, proposals: Sequence[bytes]) -> None:  # noqa: B027
+        """On rank 0, before `prepare`: every rank's proposal."""
+
     @abstractmethod
     def prepare(self) -> bytes:
         """On rank 0, before anything is written. Every rank's `write` gets the result."""
@@ -199,6 +209,18 @@ class Writer(ABC):
 
     def discard(self) -> None:  # noqa: B027
         """On every rank, once it is certain that nothing will commit: remove what `write` stored."""
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """The objects at a location that a format's saves wrote. Anything else there is foreign."""
+
+    markers: Sequence[str]
+    """What commits the checkpoint. These are deleted first."""
+    data: Sequence[str]
+    """The committed checkpoint's other objects."""
+    leftovers: Sequence[Sequence[ObjectInfo]]
+    """The objects of each save that is not the committed one: it is abandoned, or still in progress."""
 
 
 class Format(ABC):
@@ -223,6 +245,10 @@ class Format(ABC):
     def describe(self, state: object) -> Mapping[str, Any]:
         """Plain data that a writer needs from the live state, such as a model's configuration."""
         return {}
+
+    def holdings(self) -> Holdings:
+        """What may be deleted here, even if it is damaged. A `Checkpointer` needs this of its format."""
+        raise NotImplementedError
 
     def write_part(self, job: SaveJob, save_id: str, summary: bytes) -> bool:
         """Save one rank's part with no collective, and return whether that completed the checkpoint.

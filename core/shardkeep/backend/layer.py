@@ -55,6 +55,9 @@ class Team(Protocol):
     def serve(self, ranks: Iterable[int], handler: Handler) -> AbstractContextManager[Peers]:
         """Collective over `ranks`: answer each other's requests until all have left the block."""
 
+    def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
+        """Collective: take calls and make them. An `agree` must come between the last call and the end."""
+
 
 class LayerWorkers(Workers, Protocol):
     """The engine's threads. A hook blocks only inside these calls, where the timeout can see it."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import pluggy
 
+from shardkeep.backend.dequantizer import DequantizerBackend
 from shardkeep.backend.format import Format, FormatContext
 from shardkeep.backend.layer import Layer, LayerContext
 from shardkeep.backend.store import ObjectInfo, Store, StoreContext
@@ -36,6 +37,8 @@ class StoreBackend:
     accepts: Callable[[str], bool] | None = None
     """Offered any scheme that no store names."""
     read_only: bool = False
+    in_process: bool = False
+    """Whether the objects live in this process's memory, where no other process can see them."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class LayerBackend:
     options: Sequence[Option] = ()
 
 
-Backend = StoreBackend | FormatBackend | LayerBackend
+Backend = StoreBackend | FormatBackend | LayerBackend | DequantizerBackend
 
 
 def parse_flag(value: Any) -> bool:

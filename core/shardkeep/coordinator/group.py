@@ -41,7 +41,7 @@ class Coordinator:
         self._numbers = itertools.count()
         self._parts = itertools.count()
         self._plans = PlanCache()
-        self._links: dict[tuple[int, tuple[int, ...]], Link] = {}
+        self._links: dict[tuple[int, str], tuple[threading.Lock, list[Link]]] = {}
         self._lock = threading.Lock()
 
     def begin(self, action: str, timeout: float, *, collective: bool = True) -> Operation:
@@ -85,18 +85,19 @@ class Coordinator:
     def failed(self, number: int) -> None:
         self.epoch = max(self.epoch, number + 1)
 
-    def link(self, ranks: tuple[int, ...], epoch: int, timeout: float) -> Link:
+    def link(self, ranks: tuple[int, ...], epoch: int, timeout: float, purpose: str = "") -> Link:
         """The link among `ranks`, made on first use and again after a failure. Collective over them."""
         from shardkeep.coordinator.link import Link
 
+        name = purpose + xxhash.xxh3_64_hexdigest(repr(ranks).encode())
         with self._lock:
-            self._links = {key: link for key, link in self._links.items() if key[0] >= epoch}
-            link = self._links.get((epoch, ranks))
-        if link is None:
-            name = xxhash.xxh3_64_hexdigest(repr(ranks).encode())
-            prefix = f"shardkeep/{self.board.launch()}/link/{epoch}/{name}"
-            link = self._links[epoch, ranks] = Link(self.board.store, prefix, ranks, self.rank, timeout)
-        return link
+            self._links = {key: slot for key, slot in self._links.items() if key[0] >= epoch}
+            building, built = self._links.setdefault((epoch, name), (threading.Lock(), []))
+        with building:
+            if not built:
+                prefix = f"shardkeep/{self.board.launch()}/link/{epoch}/{name}"
+                built.append(Link(self.board.store, prefix, ranks, self.rank, timeout))
+        return built[0]
 
 
 _coordinators: weakref.WeakKeyDictionary[Any, Coordinator] = weakref.WeakKeyDictionary()

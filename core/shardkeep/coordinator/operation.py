@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from types import TracebackType
 from typing import Self, TypeVar
 
-from shardkeep.backend.layer import Handler, Peers
+from shardkeep.backend.layer import Answer, Calls, Handler, Peers
 from shardkeep.coordinator.failure import explain, public_kind
 from shardkeep.errors import BackendError, CheckpointError
 
@@ -89,6 +89,9 @@ class Operation:
 
     def serve(self, ranks: Iterable[int], handler: Handler) -> AbstractContextManager[Peers]:
         raise CheckpointError(f"Cannot {self.action}: this needs collectives among several ranks.")
+
+    def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
+        raise CheckpointError(f"Cannot {self.action}: there is no other rank to call.")
 
     def tick(self) -> None:
         """Note progress. Raises once the operation has failed, which is how I/O threads stop."""

@@ -9,12 +9,13 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from shardkeep.backend.layer import Handler, Peers
+from shardkeep.backend.layer import Answer, Calls, Handler, Peers
+from shardkeep.coordinator.calls import Switchboard
 from shardkeep.coordinator.failure import Failure, failure_of
 from shardkeep.coordinator.link import Service
 from shardkeep.coordinator.operation import POLL, Operation
@@ -40,6 +41,7 @@ class GroupOperation(Operation):
         self._round = 0
         self._epoch = 0
         self._services: dict[tuple[int, ...], int] = {}
+        self._switchboards = 0
         self._lock = threading.RLock()
         self._ticked = False
         self._beats = 0
@@ -78,6 +80,18 @@ class GroupOperation(Operation):
             self.fail(error)
             service.abort()
             raise
+
+    def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
+        assert self._round, "the first round tells every rank which links are still good"
+        self._switchboards += 1
+        return Switchboard(
+            self,
+            self._board,
+            self._key(f"calls{self._switchboards}"),
+            self.number * 4 + self._switchboards,
+            lambda *pair: self._coordinator.link(pair, self._epoch, self.timeout, "calls"),
+            self._pauses,
+        ).listening(answer)
 
     def tick(self) -> None:
         self._ticked = True

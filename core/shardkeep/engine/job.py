@@ -38,6 +38,7 @@ class Job:
     source: Source
     slab: int
     attachments: Mapping[str, Any] = field(default_factory=dict)
+    notes: Mapping[str, Any] = field(default_factory=dict)
     peers: Peers | None = None
 
     def stream(

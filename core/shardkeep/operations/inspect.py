@@ -20,7 +20,7 @@ def opened(verb: str, uri: UriLike, options: Mapping[str, Any] | None) -> Iterat
     """A checkpoint, opened by this process alone."""
     with alone().begin(verb, LOCAL_TIMEOUT) as operation, Site(resolve(uri, options), operation) as site:
         operation.action = f"{verb} {site.label}"
-        site.layer.before_read()
+        site.layer.before_read(whole=False)
         yield site, site.open()
 
 

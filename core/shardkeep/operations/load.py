@@ -117,8 +117,9 @@ def load(
         synchronize(tensors)
         # Reads bypass autograd, which must still notice that these tensors have changed.
         torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
-        if opened.site and opened.site.target.layer and reader is None:
-            operation.barrier()
+        # No rank hands values to its objects until every rank has read without an error.
+        operation.barrier()
+        if opened.site:
             opened.site.layer.after_read()
         clock.lap("read")
 

@@ -22,6 +22,7 @@ class Registry:
         self.manager = pluggy.PluginManager(GROUP)
         self.manager.add_hookspecs(hooks)
         self._backends: dict[str, list[Backend]] = {}
+        self._installed: set[str] = set()
         self._failures: list[str] = []
 
     def load_entry_points(self) -> None:
@@ -29,6 +30,7 @@ class Registry:
             name = f"{point.dist.name if point.dist else '?'}:{point.name}"
             try:
                 self.register(point.load(), name)
+                self._installed.add(name)
             except Exception as error:
                 self._failures.append(f"The plugin {name} failed to load ({type(error).__name__}: {error}).")
 
@@ -71,6 +73,10 @@ class Registry:
         return sorted(
             (backend for _, backend in self._of(FormatBackend)), key=lambda b: (-b.priority, b.name)
         )
+
+    def is_installed(self, backend: Backend) -> bool:
+        """Whether an entry point provides this backend, so that another process would find it too."""
+        return any(backend is b for name in self._installed for b in self._backends.get(name, ()))
 
     def provided(self, kind: type[B]) -> list[B]:
         return [backend for _, backend in self._of(kind)]
