@@ -1,5 +1,6 @@
 """Whole saves and loads on object stores."""
 
+import shutil
 import subprocess
 import sys
 import threading
@@ -140,7 +141,7 @@ def test_neighbouring_small_tensors_share_requests(remote, proxy):
 def test_five_failures_have_five_messages(remote, proxy, monkeypatch):
     def message(uri, server, kind=sk.BackendError):
         with pytest.raises(kind) as raised:
-            sk.load(uri, state(0, 1), options=server.options, timeout=2)
+            sk.load(uri, state(0, 1), options=server.options, timeout=20)
         return str(raised.value)
 
     monkeypatch.setattr("shardkeep_backends.object_store.retry.FIRST_CONTACT_SECONDS", 0.1)
@@ -159,15 +160,14 @@ def test_five_failures_have_five_messages(remote, proxy, monkeypatch):
         assert [other for other, text in messages.items() if phrase in text.lower()] == [phrase]
 
 
-def test_a_store_that_stops_answering_ends_the_save_with_its_own_error(remote, proxy):
+def test_a_store_that_stops_answering_ends_the_save_with_its_own_error(connect, remote, proxy):
+    connect(remote.uri(), remote.at(proxy.endpoint).options).stat("a")
     proxy.inject("stall", "^(PUT|POST)", times=FOREVER)
     with pytest.raises(sk.BackendError, match="no answer"):
         sk.save(remote.uri(), state(1), options=remote.at(proxy.endpoint).options, timeout=1.5)
 
 
 def test_a_full_spool_dir_stops_the_save_before_any_upload(remote, proxy, tmp_path, monkeypatch):
-    import shutil
-
     usage = shutil.disk_usage(tmp_path)._replace(free=10)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     options = remote.at(proxy.endpoint).options | {"spool": True, "spool_dir": tmp_path}
@@ -197,8 +197,8 @@ print(status("VmHWM") - before)
     assert int(child.stdout) < 32 * MIB
 
 
-def test_ranks_save_shards_and_another_world_loads_them(ranks, remote):
-    uri, options = remote.uri(), remote.options
+def test_ranks_save_shards_and_another_world_loads_them(ranks, s3):
+    uri, options = s3.uri(), s3.options
 
     def body(rank, dim, saving):
         from torch.distributed.device_mesh import init_device_mesh

@@ -119,7 +119,7 @@ def test_a_slow_transfer_outlasts_the_timeout_and_reports_progress(through, dire
     direct.put("a", [DATA[:MIB]])
     beats = []
     store = through(timeout=1.2, progress=lambda: beats.append(time.monotonic()))
-    store.stat("a")
+    through().stat("a")
     proxy.inject("drip", DOWNLOAD)
     assert store.read_range("a", 0, MIB) == DATA[:MIB]
     assert len(beats) > 4
@@ -127,8 +127,8 @@ def test_a_slow_transfer_outlasts_the_timeout_and_reports_progress(through, dire
 
 @pytest.mark.parametrize("kind", [503, "stall"])
 def test_retries_end_at_the_timeout(through, proxy, kind):
+    through().stat("a")
     store = through(timeout=1)
-    store.stat("a")
     proxy.inject(kind, times=FOREVER)
     started = time.monotonic()
     with pytest.raises(BackendError, match=r"Cannot write .*/a: the store failed in \d+ attempts"):
