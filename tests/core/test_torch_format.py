@@ -47,6 +47,8 @@ def test_torch_reads_what_we_write(tmp_path, mmap):
 @pytest.mark.parametrize("zipped", [True, False])
 def test_we_read_what_torch_writes(tmp_path, s3, zipped):
     state, uri = sample(), s3.uri("x.pt")
+    if not zipped:
+        del state["small"]  # torch's old format can't hold float8
     torch.save(state, tmp_path / "x.pt", _use_new_zipfile_serialization=zipped)
     s3.filesystem().put(str(tmp_path / "x.pt"), uri)
     assert_same(sk.read(tmp_path / "x.pt"), state)

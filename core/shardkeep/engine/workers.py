@@ -127,6 +127,8 @@ class MeteredStore(StoreWrapper):
                 with self._lock:
                     self.bytes_written += len(buffer)
                 yield buffer
+            # If the save has failed meanwhile, its memory may have changed under the last buffer.
+            self.tick()
 
         self.inner.put(key, metered(), size=size, exclusive=exclusive)
 
@@ -154,6 +156,7 @@ class MeteredStore(StoreWrapper):
                 write(offset, buffer)
 
             yield metered
+            self.tick()
         with self._lock:
             self.bytes_written += size
 
