@@ -1,0 +1,60 @@
+"""What an export writes beside the weights, and where each of those files comes from."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from shardkeep.backend import CheckpointError, CorruptCheckpointError, FormatContext
+from shardkeep_backends.hf import names
+from shardkeep_backends.hf.discovery import Listing
+from shardkeep_backends.hf.documents import read_document, write_document
+from shardkeep_backends.hf.side_files import SideFile, open_sources
+
+_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
+
+Config = dict[str, Any] | None
+
+
+class Companions:
+    def __init__(
+        self, context: FormatContext, attachments: Mapping[str, Any], listing: Listing, stack: ExitStack
+    ) -> None:
+        self._context = context
+        # A folder's files describe the whole model, and not the part of it that a subtree takes.
+        self._given = {} if attachments.get("subtree") else attachments
+        sources = context.options["side_files"]
+        self._files: dict[str, SideFile] = (
+            dict(self._given.get("side_files", {}))
+            if sources is None
+            else open_sources(context, sources, stack)
+        )
+        self._present: Config = None
+        self.config: Config = self._given.get("config")
+        """The model's or the source's, or else that of the side files, or else the one that is there."""
+        file = self._files.pop(names.CONFIG, None)
+        if file and not self.config:
+            self.config = read_document(file.store, file.key)
+        if names.CONFIG in listing and not self.config:
+            try:
+                self.config = self._present = read_document(context.store, names.CONFIG)
+            except CorruptCheckpointError as error:
+                raise CheckpointError(f"The export would not load, so nothing was written. {error}") from None
+
+    def documents(self, config: Config) -> dict[str, Any]:
+        """The JSON files that are made rather than copied."""
+        generation = None if names.GENERATION_CONFIG in self._files else self._given.get("generation_config")
+        made = {names.CONFIG: config, names.GENERATION_CONFIG: generation}
+        return {name: document for name, document in made.items() if document}
+
+    def tasks(self, config: Config) -> list[Callable[[], None]]:
+        """The writes. Each file to copy is first seen to be readable."""
+        store = self._context.store
+        quantized = config and "quantization_config" in config
+        files = {k: file for k, file in self._files.items() if quantized or k not in _QUANTIZATION_FILES}
+        self._context.workers.run([file.require_content for file in files.values()])
+        made = [pair for pair in self.documents(config).items() if pair != (names.CONFIG, self._present)]
+        return [
+            *(partial(write_document, store, name, document) for name, document in made),
+            *(partial(file.copy_to, store, key) for key, file in files.items()),
+        ]

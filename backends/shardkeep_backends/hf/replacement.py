@@ -1,0 +1,157 @@
+"""Replacing a folder's weights, whose names are fixed, so that no reader ever finds old and new together.
+
+The marker goes in first and comes out last, and our reader refuses a folder that has it. Other readers
+know no marker, so the files that they start from are removed first, and written last.
+"""
+
+import os
+import re
+import secrets
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from shardkeep.backend import (
+    BackendError,
+    CheckpointError,
+    CheckpointExistsError,
+    CorruptCheckpointError,
+    ObjectExistsError,
+    ObjectNotFoundError,
+    Store,
+)
+from shardkeep_backends.hf import names
+from shardkeep_backends.hf.discovery import Listing, find_weights, list_folder, look_up, read_index
+from shardkeep_backends.hf.documents import read_document, write_document
+
+_STARTING_POINTS = ("pytorch_model.bin", "pytorch_model.bin.index.json", names.INDEX, names.WEIGHTS)
+"""What transformers looks for, from its last choice to its first: removing one must not uncover another."""
+_STANDARD = re.compile(
+    rf"model-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin|{names.RANK_SHARD.pattern}"
+    rf"|{re.escape(names.SHARD_LIST)}"
+)
+_HALF_WRITTEN = re.compile(r"\..*\.(safetensors|json)\.[0-9a-f]{16}\.tmp")
+
+
+def identity(store: Store, key: str) -> str:
+    """A name for a file that is the same by whichever URI its folder is reached."""
+    if (path := store.local_path(key)) is None:
+        return store.where(key)
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+class Replacement:
+    """Rank 0's part in one export."""
+
+    def __init__(self, store: Store, listing: Listing, overwrite: bool, sources: Collection[str]) -> None:
+        self._store = store
+        self._listing = listing
+        self._overwrite = overwrite
+        self._sources = sources
+        self._marker: dict[str, object] = {}
+        self._replaced = False
+
+    def begin(self, planned: Collection[str]) -> None:
+        """Mark the folder and remove its weights. `planned` are the whole files to come, if any are.
+
+        Per-rank shards may be what whole files are made from, so then they stay until `remove_shards`.
+        """
+        store = self._store
+        old = self._old_weights() if self._overwrite else []
+        shards = self._old_shards() if self._overwrite else []
+        self._replaced = bool(old or shards) or names.MARKER in self._listing
+        for key in [*old, *(planned or shards)] if self._sources else ():
+            if identity(store, key) in self._sources:
+                raise CheckpointError(
+                    f"The export would remove {store.where(key)}, which it is converted from. "
+                    "Choose another destination."
+                )
+        self._marker = {
+            "about": "An export to this folder is running, or has failed. Its weights are not complete.",
+            "id": secrets.token_hex(16),
+            # The next export removes these, which it could not otherwise tell from the user's own files.
+            "files": sorted({*old, *planned}),
+        }
+        try:
+            write_document(store, names.MARKER, self._marker, exclusive=not self._overwrite)
+        except ObjectExistsError:
+            raise CheckpointExistsError(
+                f"Another job is exporting to {store.uri}. Choose another URI."
+            ) from None
+        if not self._overwrite and list_folder(store).keys() & {names.INDEX, names.WEIGHTS}:
+            store.delete([names.MARKER])
+            raise CheckpointExistsError(f"Another job has just exported to {store.uri}. Choose another URI.")
+        for key in _STARTING_POINTS:
+            if key in old:
+                store.delete([key])
+        store.delete([key for key in old if key not in _STARTING_POINTS])
+        if shards and not planned:
+            self.remove_shards()
+
+    def require_written(self, sizes: Mapping[str, int]) -> None:
+        """Before the commit: that the files are there, and that no other export has begun meanwhile."""
+        store = self._store
+        if self._current_marker().get("id") != self._marker["id"]:
+            # Files of the two exports may have replaced each other, so neither may stand.
+            write_document(store, names.MARKER, self._marker)
+            self._replaced = True
+            raise CheckpointExistsError(
+                f"Another job exported to {store.uri} at the same time. The folder is marked as incomplete: "
+                "export again, with overwrite=True."
+            )
+        found = look_up(store, sizes)
+        for key, size in sizes.items() if store.shared else ():
+            if key not in found or found[key].size != size:
+                raise BackendError(
+                    f"Another rank wrote {store.where(key)}, but the rank that commits cannot see it. "
+                    "Every rank must reach the same storage at this URI. Nothing was committed."
+                )
+
+    def finish(self) -> None:
+        self._store.delete([names.MARKER])
+
+    def withdraw(self) -> None:
+        """After a failure. Where weights were removed, the marker stays to say what became of them."""
+        if not self._replaced and self._current_marker().get("id") == self._marker["id"]:
+            self.finish()
+
+    def remove_shards(self) -> None:
+        keys = self._old_shards()
+        # The list goes first, since the shards are not read without it.
+        self._store.delete([key for key in keys if key.endswith(names.SHARD_LIST)])
+        self._store.delete(keys)
+
+    def _old_shards(self) -> list[str]:
+        listed = list_folder(self._store, names.SHARDED) if names.SHARDED in self._listing else {}
+        found = [key.removeprefix(names.SHARDED) for key in listed]
+        ours = [name for name in found if _STANDARD.fullmatch(name) or _HALF_WRITTEN.fullmatch(name)]
+        ours += [names.CONFIG, names.GENERATION_CONFIG] if names.SHARD_LIST in found else []
+        return [names.SHARDED + name for name in ours]
+
+    def _current_marker(self) -> dict[str, object]:
+        with suppress(ObjectNotFoundError, CorruptCheckpointError):
+            return read_document(self._store, names.MARKER)
+        return {}
+
+    def _old_weights(self) -> list[str]:
+        """Weights with standard names, and those that a load would read. Other files are the user's."""
+        store, listing = self._store, self._listing
+        old = {key for key in listing if key in _STARTING_POINTS or _STANDARD.fullmatch(key)}
+        named: list[object] = []
+        if names.INDEX in listing:
+            with suppress(CorruptCheckpointError):
+                named += read_index(store, "", names.INDEX).files
+        if names.MARKER in listing:
+            old |= set(filter(_HALF_WRITTEN.fullmatch, listing))
+            named += files if isinstance(files := self._current_marker().get("files"), list) else []
+        elif any(names.is_safetensors(key) for key in listing):
+            with suppress(CorruptCheckpointError):
+                weights = find_weights(store, listing)
+                named += [*weights.files, weights.index]
+        # An index is somebody's text, and must not be able to have any other file removed.
+        suffixes = (names.SUFFIX, f"{names.SUFFIX}.index.json")
+        old |= {
+            key
+            for key in named
+            if isinstance(key, str) and key.endswith(suffixes) and names.stays_inside(key)
+        }
+        return sorted(old)
