@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -49,24 +50,26 @@ def convert(
 ) -> SaveReport:
     clock = Stopwatch()
     coordinator = alone() if group is None else coordinator_of(group)
-    if dtype is not None:
-        src_options = {**(src_options or {}), "dtype": dtype}
     with (
         coordinator.begin("convert", timeout) as operation,
-        Site(resolve(src, src_options), operation) as source,
-        Site(resolve(dst, dst_options, writing=True), operation) as site,
+        Site(resolve(src, _with(src_options, dst_options, dtype)), operation) as source,
+        Site(resolve(dst, _with(dst_options, src_options, dtype), writing=True), operation) as site,
     ):
         operation.action = f"convert {source.label} to {site.label}"
-        if source.store.uri == site.store.uri and not source.target.layer and not site.target.layer:
+        if _place(source) == _place(site) and not source.target.layer and not site.target.layer:
             raise CheckpointError(
                 f"Cannot convert {source.store.uri} onto itself. Choose another destination."
             )
+        # The destination's threads do the reading too, so the buffers for both come out of their share.
+        slab = source.workers.slab = min(site.workers.slab, source.workers.slab) // 2
+        source.workers.threads = min(source.workers.threads, site.workers.threads)
         operation.barrier()
         source.layer.before_read()
         reader = source.open(together=True)
         entries = select(reader.catalog, keys, source.store.uri)
-        to = source.options["dtype"] or site.options["dtype"]
-        selection = Selection(reader.catalog, entries, subtree, to, source.store.uri)
+        if keys is not None and not entries:
+            raise CheckpointError("keys is empty, so there is nothing to convert. Pass None for everything.")
+        selection = Selection(reader.catalog, entries, subtree, site.options["dtype"], source.store.uri)
         # Every rank can read everything, so each counts as holding a copy.
         catalog = balance(_spread(selection.catalog, coordinator.size))
         format = site.format()
@@ -76,11 +79,11 @@ def convert(
         )
         items = origin.items(catalog, coordinator.rank)
         own = origin.own(catalog, coordinator.rank, coordinator.size)
-        slab = min(site.workers.slab, source.workers.slab) // 2
         job = Job(coordinator.rank, coordinator.size, catalog, items, own, overwrite, origin, slab)
-        job.attachments = operation.watch(reader.attachments)
+        job.attachments = {**operation.watch(reader.attachments), "source": source.store, "subtree": subtree}
         clock.lap("plan")
         write(operation, site, format, job, clock)
+        source.layer.after_read()
     return SaveReport(
         uri=site.store.uri,
         format=site.format_name,
@@ -88,6 +91,19 @@ def convert(
         seconds=clock.seconds(),
         cast=tuple(dotted(e.path) for e in catalog.entries if e.dtype != selection.sources[e.path].dtype),
     )
+
+
+def _with(own: Mapping[str, Any] | None, other: Mapping[str, Any] | None, dtype: object) -> Any:
+    """One side's options. There is one budget and one dtype, whichever side names them."""
+    if not all(isinstance(options, Mapping | None) for options in (own, other)):
+        return own
+    shared = {name: (other or {}).get(name) for name in ("memory_budget", "dtype")}
+    return {**shared, **(own or {}), **({} if dtype is None else {"dtype": dtype})}
+
+
+def _place(site: Site) -> str:
+    path = site.store.local_path("")
+    return site.store.uri if path is None else os.path.realpath(path)
 
 
 def _spread(catalog: Catalog, size: int) -> Catalog:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from shardkeep.errors import StateMismatchError, nearest
+from shardkeep.errors import CheckpointError, StateMismatchError, nearest
 from shardkeep.planner.catalog import Catalog, Entry
 from shardkeep.planner.dtypes import FLOATS
 from shardkeep.planner.keys import Path, dotted, matcher
@@ -31,6 +31,8 @@ class Selection:
     def __init__(
         self, catalog: Catalog, entries: Sequence[Entry], subtree: str | None, dtype: str | None, uri: str
     ) -> None:
+        if not isinstance(subtree, str | None):
+            raise CheckpointError(f'subtree must be one key, such as "model", not {subtree!r}.')
         self._arguments = (subtree, dtype, uri)
         by_path = {entry.path: entry for entry in catalog.entries}
         self.sources: dict[Path, Entry] = {}
