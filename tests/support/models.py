@@ -126,7 +126,10 @@ def assert_same(actual, expected, where="state"):
 
 
 def _bits(tensor):
-    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.element_size() < 4:
+        tensor = tensor.view([torch.uint8, torch.int16][tensor.element_size() - 1])
+    flat = tensor.reshape(-1)
     return (
         flat.view(torch.uint8)
         if flat.stride() == (1,)

@@ -1,0 +1,160 @@
+"""State that differs between ranks, marked or not."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+import shardkeep as sk
+from support.models import assert_same
+
+
+class Holder:
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def differing(rank):
+    last_byte = torch.zeros(1 << 20, dtype=torch.uint8)
+    last_byte[-1] = rank == 2
+    return {
+        "same": torch.arange(5),
+        "last_byte": last_byte,
+        "tied": last_byte,
+        "position": rank,
+        "shape": torch.ones(rank + 1),
+        "form": [torch.ones(1)] * rank,
+        "buffer": Holder(
+            {"items": [torch.full((1,), n) for n in range(rank + 1)], f"key{rank}": torch.ones(1)}
+        ),
+    }
+
+
+@pytest.mark.parametrize("collective", [True, False])
+def test_copies_that_differ_return_to_their_rank(ranks, tmp_path, collective):
+    def body(rank):
+        saved = differing(rank)
+        sk.save(tmp_path, saved, collective=collective)
+        torch.distributed.barrier()
+        state = {key: torch.full_like(v, 7) if torch.is_tensor(v) else None for key, v in saved.items()}
+        sk.load(tmp_path, state | {"buffer": (holder := Holder())}, collective=collective)
+        assert_same(holder.state, saved.pop("buffer").state)
+        del state["buffer"]
+        sk.load(tmp_path, state, collective=collective)
+        assert_same(state, saved)
+
+    ranks.run(3, body)
+    assert set(sk.inspect(tmp_path).per_rank) == {
+        "last_byte",
+        "tied",
+        "position",
+        "shape",
+        "form",
+        "buffer.items",
+    }
+    assert sk.read(tmp_path, "position") == {"position": {0: 0, 1: 1, 2: 2}}
+    sk.verify(tmp_path)
+
+
+def test_copies_are_judged_anew_at_each_save(ranks, tmp_path):
+    def body(rank):
+        for step, (a, b) in enumerate([(0, 0), (rank, 0), (0, rank), (rank, rank), (0, 0)]):
+            sk.save(tmp_path / str(step), {"a": a, "b": torch.tensor(b), "c": 1})
+        sk.save(tmp_path / "5", {"a": rank}, options={"compare_copies": False})
+
+    ranks.run(2, body)
+    assert [sk.inspect(tmp_path / str(step)).per_rank for step in range(6)] == [
+        (),
+        ("a",),
+        ("b",),
+        ("a", "b"),
+        (),
+        (),
+    ]
+
+
+def test_buffers_take_the_lowest_ranks(ranks, tmp_path):
+    def body(rank):
+        norm = nn.BatchNorm1d(1 << 12)
+        norm.running_mean.fill_(rank + 1)
+        sk.save(tmp_path, norm)
+
+    ranks.run(2, body)
+    assert sk.read(tmp_path)["running_mean"].unique().tolist() == [1]
+
+
+def test_different_tensors_on_equal_meshes_are_not_taken_for_replicas(ranks, tmp_path):
+    def body(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("experts", "tp"))["tp"]
+
+        def expert(value):
+            return DTensor.from_local(torch.full((2,), value), mesh, [Shard(0)])
+
+        sk.save(
+            tmp_path,
+            {"expert": expert(rank), "shared": expert(rank % 2), "marked": sk.PerRank(expert(-rank))},
+        )
+        state = {"expert": expert(9), "marked": sk.PerRank(expert(9))}
+        sk.load(tmp_path, state)
+        assert (state["expert"].to_local()[0], state["marked"].value.to_local()[0]) == (rank, -rank)
+
+    ranks.run(4, body)
+    assert sk.read(tmp_path, "shared")["shared"].tolist() == [0, 0, 1, 1]
+    with pytest.raises(sk.CheckpointError, match="holds 2 elements of expert where 4 are needed"):
+        sk.read(tmp_path, "expert")
+
+
+@pytest.fixture(scope="module")
+def saved_on_three(ranks, tmp_path_factory):
+    uri = tmp_path_factory.mktemp("three")
+
+    def body(rank):
+        loader = Holder({"seen": torch.full((2,), rank + 1)})
+        sk.save(
+            uri,
+            {"data": sk.PerRank(loader), "n": sk.PerRank(rank + 1), "implicit": rank + 1, "rng": sk.RNG()},
+        )
+        state = {"n": sk.PerRank(None)}
+        sk.load(uri, state)
+        assert state["n"].value == rank + 1
+
+    ranks.run(3, body)
+    return uri
+
+
+def test_another_world_size_is_an_error_until_told_what_to_do(saved_on_three):
+    with pytest.raises(
+        sk.StateMismatchError, match=r"(?s)n is each rank's own, saved on 3.*implicit is.*on_resize"
+    ):
+        sk.load(saved_on_three, {"n": sk.PerRank(0), "implicit": 0})
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"), [("keep", 0), ("first", 1), (lambda saved, rank, size: sum(saved) + size, 7)]
+)
+def test_on_resize(saved_on_three, policy, expected):
+    state = {"n": sk.PerRank(0, on_resize=policy), "implicit": 0}
+    sk.load(saved_on_three, state, options={"on_resize": policy})
+    assert (state["n"].value, state["implicit"]) == (expected, expected)
+
+
+def test_on_resize_can_merge_an_objects_states(saved_on_three):
+    def merge(saved, rank, size):
+        return {"seen": torch.cat([state["seen"] for state in saved])}
+
+    sk.load(saved_on_three, {"data": sk.PerRank(loader := Holder(), on_resize=merge)})
+    assert loader.state["seen"].tolist() == [1, 1, 2, 2, 3, 3]
+
+
+def test_generators_keep_their_state_on_a_resize_and_say_so(saved_on_three):
+    before = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="keep their live state"):
+        sk.load(saved_on_three, {"rng": sk.RNG()})
+    assert torch.equal(torch.get_rng_state(), before)
