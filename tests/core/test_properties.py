@@ -18,9 +18,9 @@ from xxhash import xxh3_64_intdigest
 
 import shardkeep as sk
 from shardkeep.backend import RawChunk
+from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.reading import Fill, Loader
 from shardkeep.operations.site import Site
-from shardkeep.coordinator.operation import Operation
 from shardkeep.planner.boxes import Box, any_overlap, whole
 from shardkeep.planner.catalog import Catalog, Entry
 from shardkeep.planner.keys import unique_keys

@@ -84,6 +84,15 @@ def run(uri, optimizer_name, scheduler_name, *, resume):
     return model.state_dict(), optimizer.state_dict()
 
 
+@pytest.fixture
+def one_thread():
+    """As in the pool's ranks: the number of threads changes the order of torch's sums."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def test_the_list_has_every_scheduler_in_torch():
     assert set(schedulers.__all__) - {"LRScheduler"} <= SCHEDULERS.keys()
 
@@ -92,7 +101,7 @@ def test_the_list_has_every_scheduler_in_torch():
     ("optimizer", "scheduler"),
     [*((o, s) for o in ("AdamW", "SGD") for s in SCHEDULERS), *((o, "StepLR") for o in list(OPTIMIZERS)[2:])],
 )
-def test_another_process_goes_on_bit_for_bit(ranks, tmp_path, optimizer, scheduler):
+def test_another_process_goes_on_bit_for_bit(one_thread, ranks, tmp_path, optimizer, scheduler):
     unbroken = run(tmp_path, optimizer, scheduler, resume=False)
     assert_same(ranks.run(1, lambda rank: run(tmp_path, optimizer, scheduler, resume=True))[0], unbroken)
 
@@ -156,7 +165,7 @@ def test_saving_before_the_first_step_changes_nothing(ranks, tmp_path, layout):
         state = {"model": model, "optim": optimizer}
         sk.save(tmp_path / "fresh", state)
         model(torch.ones(2, 7)).sum().backward()
-        gradients = [copy.deepcopy(p.grad) for p in model.parameters()]
+        gradients = [None if p.grad is None else p.grad.clone() for p in model.parameters()]
         sk.save(tmp_path / "gradients", state)
         assert not optimizer.state
         assert_same([p.grad for p in model.parameters()], gradients)

@@ -339,5 +339,6 @@ def test_bad_arguments_name_their_cause(tmp_path, call, message):
 
 def test_inspect_needs_no_torch(tmp_path):
     sk.save(tmp_path, {"w": torch.ones(2, 3, dtype=torch.bfloat16)})
-    program = "import sys, shardkeep as sk; print(sk.inspect(sys.argv[1]).tensors['w'].dtype, 'torch' in sys.modules)"
+    program = "import sys, shardkeep as sk\n"
+    program += "print(sk.inspect(sys.argv[1]).tensors['w'].dtype, 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "bfloat16 False\n"

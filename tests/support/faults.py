@@ -24,7 +24,7 @@ def plugin(*backends):
 
 
 def faulty(hook):
-    """`hook(operation, key)` runs before each put, buffer ("write"), read and delete, and after a put ("done")."""
+    """`hook(operation, key)` runs before each put, write, read and delete, and after a put ("done")."""
 
     class Faulty(StoreWrapper):
         def put(self, key, data, *, size=None, exclusive=False):

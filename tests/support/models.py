@@ -103,7 +103,7 @@ def gathered(model, optimizer):
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
     weights, state = get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True))
-    return copy.deepcopy({"model": dict(weights), "state": state["state"]})
+    return copy.deepcopy({"model": dict(weights), "state": state.get("state")})
 
 
 def assert_same(actual, expected, where="state"):

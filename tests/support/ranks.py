@@ -42,6 +42,7 @@ def _serve(connection):
     warnings.filterwarnings("ignore", module="torch")
     warnings.simplefilter("ignore", FutureWarning)
     logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
+    client = None
     while True:
         try:
             rank, size, port, prefix, environment, payload = connection.recv()
@@ -50,7 +51,8 @@ def _serve(connection):
         try:
             os.environ.clear()
             os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
-            store = dist.PrefixStore(prefix, dist.TCPStore("127.0.0.1", port, is_master=False))
+            client = client or dist.TCPStore("127.0.0.1", port, is_master=False)
+            store = dist.PrefixStore(prefix, client)
             dist.init_process_group(
                 "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=90)
             )

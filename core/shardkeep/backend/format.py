@@ -153,7 +153,8 @@ class SaveJob(Protocol):
     own: Sequence[OwnState]
     overwrite: bool
     attachments: Mapping[str, Any]
-    """What the format's `describe` took from the live state."""
+    """What the format's `describe` took from the live state. A conversion adds `source`, its store, and
+    `subtree`."""
     notes: Mapping[str, Any]
     """JSON values from the `Checkpointer`. A format with `holdings` commits them with the checkpoint,
     and returns them as "notes" in `Reader.details`."""

@@ -1,6 +1,6 @@
 """One rank's share of a save, as formats see it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -40,6 +40,8 @@ class Job:
     attachments: Mapping[str, Any] = field(default_factory=dict)
     notes: Mapping[str, Any] = field(default_factory=dict)
     peers: Peers | None = None
+    confirm: Callable[[], None] | None = None
+    """Called between the writes and the commit, which it stops by raising."""
 
     def stream(
         self, items: Sequence[WriteItem], checksums: list[int] | None = None, block: int = 0

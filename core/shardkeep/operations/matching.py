@@ -65,7 +65,7 @@ class Matching:
         ]
         problems += binding.problems
         problems += [_conflict(*pair) for pair in binding.twins if _differ(*pair, loader, workers)]
-        statuses, inner = self._statuses()
+        statuses, inner = self._statuses(alone=operation.size == 1)
         problems += [
             f"unexpected in the checkpoint: {dotted(p)}" for p, status in inner if status == _UNEXPECTED
         ]
@@ -78,7 +78,7 @@ class Matching:
         skipped = dict.fromkeys(str(paths[index][0]) for index in _where(verdict, _SKIPPED))
         return Outcome(tuple(map(dotted, allowed)), tuple(skipped))
 
-    def _statuses(self) -> tuple[bytearray, list[tuple[Path, int]]]:
+    def _statuses(self, *, alone: bool) -> tuple[bytearray, list[tuple[Path, int]]]:
         """The status of each entry of the catalog, and of the unused leaves that only this rank knows of."""
         saved = self._saved
         statuses = bytearray(len(saved.paths))
@@ -106,7 +106,9 @@ class Matching:
         for index in unused:
             entry = saved.catalog.entries[index]
             optional = entry.alias is not None and saved.reader.tied(entry.path)
-            statuses[index] = _USED if optional else status(saved.paths[index])
+            # A rank that loads alone can't ask whether another uses an entry, but it knows who saved it.
+            elsewhere = alone and not saved.resized and not saved.catalog.holds(entry, saved.rank)
+            statuses[index] = _USED if optional or elsewhere else status(saved.paths[index])
         return statuses, [(path, status(path)) for path in inner]
 
     def _belongs_to(self, parameters: set[Part], path: Path) -> bool:

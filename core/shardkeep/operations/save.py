@@ -144,6 +144,8 @@ def write(operation: Operation, site: Site, format: Format, job: Job, clock: Sto
             if format.gathers and job.source.handler and operation.size > 1:
                 job.peers = stack.enter_context(operation.serve(range(operation.size), job.source.handler))
             receipt = operation.watch(lambda: writer.write(ticket))
+        if job.confirm:
+            operation.watch(job.confirm)
         site.layer.before_commit()
         clock.lap("write")
         operation.agree(receipt, commit)
