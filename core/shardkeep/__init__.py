@@ -1,6 +1,6 @@
 """Save and load distributed PyTorch training state."""
 
-from shardkeep.api import convert, inspect, load, read, save, verify
+from shardkeep.api import convert, inspect, load, read, recover, save, verify
 from shardkeep.errors import (
     BackendError,
     CheckpointError,
@@ -31,6 +31,7 @@ __all__ = [
     "inspect",
     "load",
     "read",
+    "recover",
     "save",
     "verify",
 ]

@@ -79,6 +79,41 @@ def load(
     )
 
 
+def recover(
+    state: Mapping[Any, Any] | nn.Module,
+    *,
+    source: int,
+    target: int,
+    group: ProcessGroup | None = None,
+    rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+    allow_missing: Iterable[str] = (),
+    allow_unexpected: Iterable[str] = (),
+    timeout: float = 600,
+    options: Mapping[str, Any] | None = None,
+) -> LoadReport:
+    """Send the `state` of rank `source` straight into that of rank `target`. Only these two call this.
+
+    The target is filled in place, as by `load`, and keeps its own `PerRank` and `RNG` state. The source is
+    not changed, and must hold every shard that the target holds, as a data-parallel replica does.
+
+    Raises `StateMismatchError` before anything is changed, and `CoordinationError` when the other rank is
+    missing. An error is raised on both ranks, and says so if it leaves the target's state undefined.
+    """
+    from shardkeep.operations.recover import recover
+
+    return recover(
+        state,
+        source=source,
+        target=target,
+        group=group,
+        rename=rename,
+        allow_missing=allow_missing,
+        allow_unexpected=allow_unexpected,
+        timeout=timeout,
+        options=options,
+    )
+
+
 def read(
     uri: UriLike, keys: str | Iterable[str] | None = None, *, options: Mapping[str, Any] | None = None
 ) -> dict[Any, Any]:

@@ -85,7 +85,7 @@ class Coordinator:
     def failed(self, number: int) -> None:
         self.epoch = max(self.epoch, number + 1)
 
-    def link(self, ranks: tuple[int, ...], epoch: int, timeout: float, purpose: str = "") -> Link:
+    def link(self, ranks: tuple[int, ...], epoch: int, operation: Operation, purpose: str = "") -> Link:
         """The link among `ranks`, made on first use and again after a failure. Collective over them."""
         from shardkeep.coordinator.link import Link
 
@@ -96,7 +96,7 @@ class Coordinator:
         with building:
             if not built:
                 prefix = f"shardkeep/{self.board.launch()}/link/{epoch}/{name}"
-                built.append(Link(self.board.store, prefix, ranks, self.rank, timeout))
+                built.append(Link(self.board.store, prefix, ranks, self.rank, operation))
         return built[0]
 
 

@@ -19,6 +19,7 @@ from shardkeep.coordinator.failure import Failure, failure_of
 from shardkeep.coordinator.operation import IoThread, Operation
 from shardkeep.engine.memory import bytes_as_tensor, new_buffer
 from shardkeep.errors import CheckpointError, CoordinationError
+from shardkeep.planner.ranks import describe
 
 # Gloo's own timeout is never used: it counts a healthy long wait too. The operation watches for stalls.
 _FOREVER = timedelta(days=365)
@@ -32,16 +33,30 @@ HANDLERS_AT_ONCE = 2
 class Link:
     """A gloo group among `ranks`, built without the help of any other rank."""
 
-    def __init__(self, store: Any, prefix: str, ranks: tuple[int, ...], rank: int, timeout: float) -> None:
+    def __init__(
+        self, store: Any, prefix: str, ranks: tuple[int, ...], rank: int, operation: Operation
+    ) -> None:
         import torch.distributed as dist
+
+        from shardkeep.coordinator.rendezvous import Rendezvous
 
         self.ranks = ranks
         self._index = {member: index for index, member in enumerate(ranks)}
-        # Connecting blocks a store's client, and the board has to stay free to report failures.
-        own_store = dist.PrefixStore(prefix, store.clone())
-        self._group: Any = dist.ProcessGroupGloo(
-            own_store, self._index[rank], len(ranks), timedelta(seconds=2 * timeout + 5)
-        )
+        self._rendezvous = Rendezvous(store, prefix, operation.raise_if_failed)
+        patience = timedelta(seconds=2 * operation.timeout + 5)
+        try:
+            self._group: Any = dist.ProcessGroupGloo(
+                self._rendezvous, self._index[rank], len(ranks), patience
+            )
+        except RuntimeError as error:
+            operation.raise_if_failed()
+            reason = str(error).partition("\n")[0]
+            raise CoordinationError(
+                f"Rank {rank} could not connect to {describe(set(ranks) - {rank})} ({reason}). If the host "
+                "name does not lead to the network between the nodes, set GLOO_SOCKET_IFNAME."
+            ) from error
+        # The link outlives this operation, and should not keep it alive.
+        self._rendezvous.check_operation = lambda: None
 
     def send(self, rank: int, tag: int, data: Buffer) -> None:
         self.start_send(rank, tag, data)()

@@ -70,7 +70,7 @@ class GroupOperation(Operation):
         members = tuple(sorted(ranks))
         assert self._round, "the first round tells every rank which links are still good"
         sequence = self._services[members] = self._services.get(members, -1) + 1
-        link = self.watch(lambda: self._coordinator.link(members, self._epoch, self.timeout))
+        link = self.watch(lambda: self._coordinator.link(members, self._epoch, self))
         service = Service(link, self, self.number * 16 + sequence, handler)
         try:
             yield service
@@ -89,7 +89,7 @@ class GroupOperation(Operation):
             self._board,
             self._key(f"calls{self._switchboards}"),
             self.number * 4 + self._switchboards,
-            lambda *pair: self._coordinator.link(pair, self._epoch, self.timeout, "calls"),
+            lambda *pair: self._coordinator.link(pair, self._epoch, self, "calls"),
             self._pauses,
         ).listening(answer)
 

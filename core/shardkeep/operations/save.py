@@ -137,7 +137,7 @@ def write(operation: Operation, site: Site, format: Format, job: Job, clock: Sto
 
     if site.target.layer:
         operation.barrier()
-    site.layer.before_write()
+    site.layer.before_write(job.overwrite)
     ticket = operation.agree(b"", lambda _: operation.watch(prepare))
     try:
         with ExitStack() as stack:
