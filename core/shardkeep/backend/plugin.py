@@ -7,10 +7,17 @@ from typing import Any
 
 import pluggy
 
+from shardkeep.backend.configuration import Alias, Defaults
 from shardkeep.backend.dequantizer import DequantizerBackend
 from shardkeep.backend.format import Format, FormatContext
 from shardkeep.backend.layer import Layer, LayerContext
 from shardkeep.backend.store import ObjectInfo, Store, StoreContext
+
+API_VERSION = 1
+"""The version of `shardkeep.backend`. It changes only when plugins for the one before would break.
+
+A plugin names the version that it was written for in `SHARDKEEP_API_VERSION`. Without that it asks for 1.
+"""
 
 hookimpl = pluggy.HookimplMarker("shardkeep")
 """Marks a plugin's hook functions."""
@@ -67,7 +74,8 @@ class LayerBackend:
     options: Sequence[Option] = ()
 
 
-Backend = StoreBackend | FormatBackend | LayerBackend | DequantizerBackend
+Backend = StoreBackend | FormatBackend | LayerBackend | DequantizerBackend | Alias | Defaults
+"""Anything that the hook `shardkeep_backends` may return."""
 
 
 def parse_flag(value: Any) -> bool:

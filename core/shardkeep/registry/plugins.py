@@ -1,18 +1,53 @@
 """Finding plugins, and looking their backends up by name."""
 
+import itertools
+import logging
+import os
+import re
 import threading
-from importlib.metadata import entry_points
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, TypeVar
 
 import pluggy
 
-from shardkeep.backend.plugin import Backend, FormatBackend, LayerBackend, StoreBackend
+from shardkeep.backend.configuration import Alias
+from shardkeep.backend.plugin import Backend, FormatBackend, LayerBackend, StoreBackend, hookimpl
 from shardkeep.errors import BackendError
 from shardkeep.registry import hooks
 from shardkeep.registry.options import suggest
+from shardkeep.registry.vetting import Unfit, vet_declarations, vet_plugin
 
 GROUP = "shardkeep"
+DISABLE = "SHARDKEEP_DISABLE_PLUGINS"
 B = TypeVar("B", bound=Backend)
+
+logger = logging.getLogger("shardkeep")
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    """`distribution:entry point`, or the name that it was registered under."""
+    distribution: str | None = None
+    """None for a plugin that was registered in this process."""
+    version: str = ""
+    declarations: Sequence[Backend] = ()
+    failure: str | None = None
+    disabled: bool = False
+
+    @property
+    def entry_point(self) -> str:
+        return self.name.partition(":")[2]
+
+    @property
+    def absence(self) -> str | None:
+        """Why it is not in use, or None when it is."""
+        if self.disabled:
+            return f"The plugin {self.name} is disabled by {DISABLE}."
+        version = f" (version {self.version})" if self.version else ""
+        return self.failure and f"The plugin {self.name}{version} failed to load. {self.failure}"
 
 
 class Registry:
@@ -21,80 +56,188 @@ class Registry:
     def __init__(self) -> None:
         self.manager = pluggy.PluginManager(GROUP)
         self.manager.add_hookspecs(hooks)
-        self._backends: dict[str, list[Backend]] = {}
-        self._installed: set[str] = set()
-        self._failures: list[str] = []
+        # Replaced and never changed, so that other threads can go through it without a lock.
+        self.plugins: Sequence[Plugin] = ()
+        named = (item.partition(":") for item in os.environ.get(DISABLE, "").replace(",", " ").split())
+        self._disabled = {(_canonical(distribution), name) for distribution, _, name in named}
 
     def load_entry_points(self) -> None:
-        for point in entry_points(group=GROUP):
-            name = f"{point.dist.name if point.dist else '?'}:{point.name}"
-            try:
-                self.register(point.load(), name)
-                self._installed.add(name)
-            except Exception as error:
-                self._failures.append(f"The plugin {name} failed to load ({type(error).__name__}: {error}).")
+        # Sorted, so that every rank has the same order whatever its file system's is.
+        points = sorted(entry_points(group=GROUP), key=lambda p: (p.dist.name if p.dist else "", p.name))
+        for point in points:
+            self._load(point)
 
-    def register(self, plugin: object, name: str) -> None:
-        others = self.manager.get_plugins()
-        try:
-            self.manager.register(plugin, name)
-            self.manager.check_pending()
-            provided = self.manager.subset_hook_caller("shardkeep_backends", others)()
-            self._backends[name] = [backend for backends in provided for backend in backends]
-        except Exception:
-            if plugin not in others and self.manager.is_registered(plugin):
-                self.manager.unregister(plugin)
-            raise
+    def register(self, plugin: object, name: str | None = None) -> str:
+        """Add a plugin that is not installed, and return its name."""
+        if isinstance(plugin, list | tuple | Backend):
+            plugin = _Declared([plugin] if isinstance(plugin, Backend) else plugin)
+        with _lock:
+            taken = {known.name for known in self.plugins}
+            if name is None:
+                name = base = getattr(plugin, "__name__", None) or type(plugin).__name__
+                numbers = itertools.count(2)
+                while name in taken:
+                    name = f"{base}-{next(numbers)}"
+            if name in taken or self.manager.is_registered(plugin):
+                raise BackendError(f"The plugin {self.manager.get_name(plugin) or name} is already there.")
+            try:
+                self._add(Plugin(name), plugin)
+            except Exception as error:
+                raise BackendError(Plugin(name, failure=_explained(error)).absence) from error
+        return name
 
     def unregister(self, name: str) -> None:
-        self.manager.unregister(name=name)
-        del self._backends[name]
+        with _lock:
+            self.manager.unregister(name=name)
+            self.plugins = [plugin for plugin in self.plugins if plugin.name != name]
+
+    def scheme(self, scheme: str) -> StoreBackend | Alias:
+        """The store or alias of this name: they share a namespace."""
+        stores = self.declared(StoreBackend)
+        claims: list[tuple[Plugin, str, StoreBackend | Alias]]
+        claims = [(plugin, name, store) for plugin, store in stores for name in store.schemes]
+        claims += [(plugin, alias.scheme, alias) for plugin, alias in self.declared(Alias)]
+        claimed = any(name == scheme and self.may_claim(plugin, name) for plugin, name, _ in claims)
+        # A broken plugin's scheme must not pass to a catch-all, which would put the bytes elsewhere.
+        if not claimed and not any(p.failure and p.entry_point == scheme for p in self.plugins):
+            claims += [(plugin, scheme, s) for plugin, s in stores if s.accepts and s.accepts(scheme)]
+        return self._only(claims, "store", scheme)
 
     def store(self, scheme: str) -> StoreBackend:
-        stores = self._of(StoreBackend)
-        found = [(name, store) for name, store in stores if scheme in store.schemes]
-        found = found or [(name, store) for name, store in stores if store.accepts and store.accepts(scheme)]
-        return self._only(found, f"store {scheme!r}", scheme, [s for _, b in stores for s in b.schemes])
+        if isinstance(found := self.scheme(scheme), Alias):
+            raise BackendError(f"{scheme}:// is an alias, and not a store.")
+        return found
 
     def prefix(self, prefix: str) -> FormatBackend | LayerBackend:
         """The format or layer of this name: they share a namespace."""
-        named: list[tuple[str, FormatBackend | LayerBackend]]
-        named = [*self._of(FormatBackend), *self._of(LayerBackend)]
-        found = [(name, backend) for name, backend in named if backend.name == prefix]
-        return self._only(found, f"format or layer {prefix!r}", prefix, [b.name for _, b in named])
+        named: list[tuple[Plugin, FormatBackend | LayerBackend]]
+        named = [*self.declared(FormatBackend), *self.declared(LayerBackend)]
+        return self._only([(plugin, b.name, b) for plugin, b in named], "format or layer", prefix)
 
     def default_format(self) -> FormatBackend:
-        formats = self._of(FormatBackend)
-        found = [(name, backend) for name, backend in formats if backend.default]
-        return self._only(found, "default format", "", [backend.name for _, backend in formats])
+        defaults = [
+            (p, b) for p, b in self.declared(FormatBackend) if self.may_claim(p, b.name) and b.default
+        ]
+        if len(defaults) == 1:
+            return defaults[0][1]
+        if defaults:
+            raise _contested("the default format", [(plugin, backend.name) for plugin, backend in defaults])
+        raise BackendError(" ".join(["No plugin provides the default format.", *self._absences()]))
 
     def formats(self) -> list[FormatBackend]:
         """All formats, in the order that detection tries them."""
-        return sorted(
-            (backend for _, backend in self._of(FormatBackend)), key=lambda b: (-b.priority, b.name)
-        )
+        return sorted(self.provided(FormatBackend), key=lambda b: (-b.priority, b.name))
 
     def is_installed(self, backend: Backend) -> bool:
         """Whether an entry point provides this backend, so that another process would find it too."""
-        return any(backend is b for name in self._installed for b in self._backends.get(name, ()))
+        return any(backend is b for p in self.plugins if p.distribution for b in p.declarations)
 
     def provided(self, kind: type[B]) -> list[B]:
-        return [backend for _, backend in self._of(kind)]
+        return [b for plugin, b in self.declared(kind) if self.may_claim(plugin, getattr(b, "name", ""))]
 
-    def _of(self, kind: type[B]) -> list[tuple[str, B]]:
-        return [
-            (name, b) for name, backends in self._backends.items() for b in backends if isinstance(b, kind)
-        ]
+    def declared(self, kind: type[B]) -> list[tuple[Plugin, B]]:
+        return [(plugin, b) for plugin in self.plugins for b in plugin.declarations if isinstance(b, kind)]
 
-    def _only(self, found: list[tuple[str, B]], what: str, name: str, known: list[str]) -> B:
-        if not found:
-            raise BackendError(
-                " ".join([f"No plugin provides the {what}.", suggest(name, known), *self._failures])
-            )
-        if len(found) > 1:
-            owners = " and ".join(owner for owner, _ in found)
-            raise BackendError(f"The plugins {owners} each provide the {what}. Uninstall all but one.")
-        return found[0][1]
+    def may_claim(self, plugin: Plugin, name: str) -> bool:
+        """False where the environment disables this one name of the plugin's distribution."""
+        return (_canonical(plugin.distribution or ""), name) not in self._disabled
+
+    def _load(self, point: EntryPoint) -> None:
+        distribution, version = (point.dist.name, point.dist.version) if point.dist else ("unknown", "")
+        record = Plugin(f"{distribution}:{point.name}", distribution, version)
+        if not (self.may_claim(record, "") and self.may_claim(record, point.name)):
+            self.plugins = [*self.plugins, replace(record, disabled=True)]
+            return
+        try:
+            plugin = point.load()
+            # A module may have an entry point for each of its schemes.
+            if not self.manager.is_registered(plugin):
+                self._add(record, plugin)
+        except (Exception, SystemExit) as error:
+            record = replace(record, failure=_explained(error))
+            self.plugins = [*self.plugins, record]
+            logger.debug("%s", record.absence, exc_info=True)
+
+    def _add(self, record: Plugin, plugin: object) -> None:
+        vet_plugin(plugin, self.manager)
+        others = self.manager.get_plugins()
+        try:
+            self.manager.register(plugin, record.name)
+            declarations = vet_declarations(self.manager.subset_hook_caller("shardkeep_backends", others)())
+        except BaseException:
+            if self.manager.is_registered(plugin):
+                self.manager.unregister(plugin)
+            raise
+        guarded = [_guarded(record, declaration) for declaration in declarations]
+        self.plugins = [*self.plugins, replace(record, declarations=guarded)]
+
+    def _only(self, claims: Sequence[tuple[Plugin, str, B]], kind: str, name: str) -> B:
+        standing = [claim for claim in claims if self.may_claim(claim[0], claim[1])]
+        found = [(plugin, backend) for plugin, claimed, backend in standing if claimed == name]
+        if len(found) == 1:
+            return found[0][1]
+        if found:
+            raise _contested(f"the {kind} {name!r}", [(plugin, name) for plugin, _ in found])
+        own = [plugin.absence for plugin in self.plugins if plugin.absence and plugin.entry_point == name]
+        own += [f"{DISABLE} takes it from {plugin.name}." for plugin, claimed, _ in claims if claimed == name]
+        if own:
+            raise BackendError(" ".join([f"The {kind} {name!r} cannot be used.", *own]))
+        known = suggest(name, [claimed for _, claimed, _ in standing])
+        raise BackendError(" ".join([f"No plugin provides the {kind} {name!r}.", known, *self._absences()]))
+
+    def _absences(self) -> list[str]:
+        return [plugin.absence for plugin in self.plugins if plugin.absence]
+
+
+class _Declared:
+    __name__ = "in-process"
+
+    def __init__(self, declarations: Iterable[Backend]) -> None:
+        self._declarations = list(declarations)
+
+    @hookimpl
+    def shardkeep_backends(self) -> list[Backend]:
+        return self._declarations
+
+
+def _canonical(distribution: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
+def _explained(error: BaseException) -> str:
+    return str(error) if isinstance(error, Unfit) else f"{type(error).__name__}: {str(error).rstrip('.')}."
+
+
+def _contested(what: str, claims: Sequence[tuple[Plugin, str]]) -> BackendError:
+    owners = " and ".join(plugin.name for plugin, _ in claims)
+    ways = [f"{DISABLE}={plugin.distribution}:{name}" for plugin, name in claims if plugin.distribution]
+    advice = f", or disable it with {' or '.join(dict.fromkeys(ways))}" if ways else ""
+    return BackendError(f"The plugins {owners} each provide {what}. Remove one{advice}.")
+
+
+def _guarded(plugin: Plugin, declaration: Backend) -> Backend:
+    """Plugins put off their heavy imports. One that fails later is still that plugin's failure alone."""
+
+    def late(function: Callable[..., Any], *, asking: bool = False) -> Any:
+        def call(*arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except ImportError as error:
+                message = replace(plugin, failure=_explained(error)).absence
+                if not asking:
+                    raise BackendError(message) from error
+                logger.warning("%s", message)
+                return False
+
+        return call
+
+    if isinstance(declaration, StoreBackend) and declaration.accepts:
+        declaration = replace(declaration, accepts=late(declaration.accepts, asking=True))
+    if isinstance(declaration, FormatBackend):
+        declaration = replace(declaration, detect=late(declaration.detect, asking=True))
+    if isinstance(declaration, StoreBackend | FormatBackend | LayerBackend):
+        return replace(declaration, factory=late(declaration.factory))
+    return declaration
 
 
 _lock = threading.RLock()
@@ -106,6 +249,11 @@ def registry() -> Registry:
     global _registry
     with _lock:
         if _registry is None:
+            # Set first, since a plugin may ask for it while it is imported.
             _registry = Registry()
-            _registry.load_entry_points()
+            try:
+                _registry.load_entry_points()
+            except BaseException:
+                _registry = None
+                raise
         return _registry

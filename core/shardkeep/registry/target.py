@@ -1,18 +1,19 @@
 """A URI with its options, resolved to backends."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from shardkeep.backend.configuration import Alias
 from shardkeep.backend.plugin import FormatBackend, LayerBackend, Option, StoreBackend
 from shardkeep.backend.store import Store, StoreContext
-from shardkeep.errors import BackendError
-from shardkeep.registry.options import resolve_options
+from shardkeep.errors import BackendError, CheckpointError
+from shardkeep.registry.configuration import Place, Settings, settle
+from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.spooling import SpoolingStore
-from shardkeep.registry.uri import UriLike, parse
+from shardkeep.registry.uri import BARE_PATH_SCHEME, Uri, UriLike, parse
 
-_BARE_PATH_SCHEME = "file"
 # A store gives up a little before the watchdog would, so the error that surfaces is the store's own.
 _STORE_SHARE_OF_TIMEOUT = 0.8
 
@@ -20,20 +21,43 @@ _STORE_SHARE_OF_TIMEOUT = 0.8
 @dataclass(frozen=True)
 class Target:
     scheme: str
+    """The store's, with any alias expanded. So is `location`."""
     location: str
     store: StoreBackend
     layer: LayerBackend | None
     format: FormatBackend | None
     """None until it is detected."""
-    given: Mapping[str, Any] | None
-    options: Mapping[str, Any]
+    given: Mapping[str, Any] | None = field(repr=False)
+    options: Mapping[str, Any] = field(repr=False)
+    places: Sequence[Place] = ()
+
+    @property
+    def alias(self) -> Alias | None:
+        """The alias that the URI was written with. Only that spelling has the alias's options."""
+        return self.places[-1].alias
+
+    def settings(self, format: FormatBackend | None) -> Settings:
+        """The options with `format`, or with every format when it is None."""
+        formats = [format] if format else registry().formats()
+        declared: list[Option] = [option for backend in formats for option in backend.options]
+        declared += [*self.store.options, *(self.layer.options if self.layer else ())]
+        prefixes = [backend.name for backend in (format, self.layer) if backend]
+        return settle(self.given, declared, self.places, prefixes)
 
     def with_format(self, format: FormatBackend | None) -> "Target":
         """This target with its options checked for `format`, or for every format when it is None."""
-        formats = [format] if format else registry().formats()
-        declared: list[Option] = [*self.store.options, *(self.layer.options if self.layer else ())]
-        declared += [option for backend in formats for option in backend.options]
-        return replace(self, format=format, options=resolve_options(self.given, declared))
+        if format:
+            # Two plugins that claim the name of a detected format are as much an error as of a named one.
+            registry().prefix(format.name)
+        return replace(self, format=format, options=self.settings(format).values)
+
+    def beside(self, uri: UriLike) -> "Target":
+        """Another URI of the same call. With the same scheme, it has the call's options for the store."""
+        other = resolve(uri, {"memory_budget": self.options["memory_budget"]})
+        if (other.scheme, other.alias) != (self.scheme, self.alias):
+            return other
+        names = {option.name for option in (*CORE_OPTIONS, *self.store.options)}
+        return resolve(uri, {name: value for name, value in (self.given or {}).items() if name in names})
 
     def open_store(self, timeout: float, progress: Callable[[], None] = lambda: None) -> Store:
         """The bare store. It gets half of the memory budget, and the engine the other half."""
@@ -47,18 +71,41 @@ class Target:
 
 def resolve(uri: UriLike, options: Mapping[str, Any] | None, *, writing: bool = False) -> Target:
     """Choose the backends. For `writing`, a URI that names no format gets the default one."""
-    parsed = parse(uri)
-    scheme = parsed.scheme or _BARE_PATH_SCHEME
-    store = registry().store(scheme)
-    if writing and store.read_only:
-        raise BackendError(f"The {scheme}:// store is read-only. Save to a folder or a bucket instead.")
-    prefixes = [registry().prefix(name) for name in parsed.prefixes]
-    formats = [backend for backend in prefixes if isinstance(backend, FormatBackend)]
-    layers = [backend for backend in prefixes if isinstance(backend, LayerBackend)]
-    if prefixes != [*formats[:1], *layers[:1]]:
+    target = _expanded(parse(uri), options, ())
+    if writing and target.store.read_only:
         raise BackendError(
-            f"{'+'.join(parsed.prefixes)}+{scheme}:// is not of the form [format+][layer+]store://."
+            f"The {target.scheme}:// store is read-only. Save to a folder or a bucket instead."
         )
-    format = formats[0] if formats else registry().default_format() if writing else None
-    target = Target(scheme, parsed.location, store, layers[0] if layers else None, None, options, {})
-    return target.with_format(format)
+    return target.with_format(target.format or (registry().default_format() if writing else None))
+
+
+def _expanded(uri: Uri, options: Mapping[str, Any] | None, aliases: tuple[str, ...]) -> Target:
+    scheme = uri.scheme or BARE_PATH_SCHEME
+    if scheme in aliases:
+        raise BackendError(f"The aliases go round in a circle: {' -> '.join([*aliases, scheme])}.")
+    found = registry().scheme(scheme)
+    format, layer = _prefixes(uri, scheme)
+    if isinstance(found, StoreBackend):
+        if not uri.location:
+            raise CheckpointError(f"The {scheme}:// URI has no location after the ://.")
+        place = Place({scheme, *found.schemes}, uri.location)
+        return Target(scheme, uri.location, found, layer, format, options, {}, [place])
+    base = parse(found.target)
+    if base.location and uri.location:
+        location = f"{base.location.removesuffix('/')}/{uri.location.lstrip('/')}"
+    else:
+        location = base.location or uri.location
+    target = _expanded(replace(base, location=location), options, (*aliases, scheme))
+    places = [*target.places, Place([scheme], uri.location, found)]
+    return replace(target, format=format or target.format, layer=layer or target.layer, places=places)
+
+
+def _prefixes(uri: Uri, scheme: str) -> tuple[FormatBackend | None, LayerBackend | None]:
+    prefixes = [registry().prefix(name) for name in uri.prefixes]
+    format = next((backend for backend in prefixes if isinstance(backend, FormatBackend)), None)
+    layer = next((backend for backend in prefixes if isinstance(backend, LayerBackend)), None)
+    if prefixes != [backend for backend in (format, layer) if backend]:
+        raise BackendError(
+            f"{'+'.join(uri.prefixes)}+{scheme}:// is not of the form [format+][layer+]store://."
+        )
+    return format, layer

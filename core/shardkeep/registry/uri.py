@@ -8,9 +8,10 @@ from shardkeep.errors import CheckpointError
 
 UriLike = str | os.PathLike[str]
 
-_NAME = r"[A-Za-z][A-Za-z0-9_.-]*"
-_SCHEMES = re.compile(rf"((?:{_NAME}\+)*{_NAME})://(.*)", re.DOTALL)
-_COLLAPSED = re.compile(rf"(?:{_NAME}\+)*[A-Za-z][A-Za-z0-9_.-]+:/(?!/)")
+BARE_PATH_SCHEME = "file"
+NAME = r"[A-Za-z][A-Za-z0-9_.-]*"
+_SCHEMES = re.compile(rf"((?:{NAME}\+)*{NAME})://(.*)", re.DOTALL)
+_COLLAPSED = re.compile(rf"(?:{NAME}\+)*[A-Za-z][A-Za-z0-9_.-]+:/(?!/)")
 _PASSWORD = re.compile(r"[^/@:]*:[^/@]*@")
 
 
@@ -21,6 +22,7 @@ class Uri:
     scheme: str | None
     """None for a bare path."""
     location: str
+    """Empty only where the URI ends in `://`, as an alias's may."""
 
 
 def parse(uri: UriLike) -> Uri:
@@ -43,8 +45,6 @@ def parse(uri: UriLike) -> Uri:
             )
         return Uri((), None, text)
     *prefixes, scheme = found[1].lower().split("+")
-    if not found[2]:
-        raise CheckpointError(f"The URI {text!r} has no location after the ://.")
     if _PASSWORD.match(found[2]):
         raise CheckpointError(
             f"The {scheme}:// URI holds a password, which would end up in logs. "

@@ -1,0 +1,35 @@
+"""Plugins that are not installed: in a script, a notebook or a test."""
+
+from collections.abc import Callable
+from typing import Self
+
+
+class Registration:
+    """A plugin that was registered in this process. As a context manager, it is removed on exit."""
+
+    def __init__(self, remove: Callable[[], None]) -> None:
+        self._remove = remove
+
+    def remove(self) -> None:
+        """Take the plugin away again. Operations that have begun keep their backends."""
+        self._remove()
+        self._remove = lambda: None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def register_plugin(plugin: object, name: str | None = None) -> Registration:
+    """Add a plugin to this process: a module or object with hooks, or a list of declarations.
+
+    `name` stands for it in messages. It gets the checks of an installed plugin, and raises
+    `BackendError` if it fails one.
+    """
+    from shardkeep.registry.plugins import registry
+
+    plugins = registry()
+    registered = plugins.register(plugin, name)
+    return Registration(lambda: plugins.unregister(registered))

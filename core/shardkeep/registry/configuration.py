@@ -1,0 +1,131 @@
+"""Where each option's value comes from: the call, then the environment, then plugins, then its default."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from shardkeep.backend.configuration import Alias, Defaults
+from shardkeep.backend.plugin import FormatBackend, LayerBackend, Option, StoreBackend
+from shardkeep.errors import BackendError, CheckpointError
+from shardkeep.registry.options import CORE_OPTIONS, resolve_options, suggest
+from shardkeep.registry.plugins import registry
+from shardkeep.registry.scopes import Scope
+from shardkeep.registry.text import Text, from_environment, variable_of, warn_of_misspelt_variables
+
+_MERGED = "storage_options"
+"""Merged key by key, so that a call can add its credentials to a site's endpoint."""
+_CALL = "the call"
+
+Rank = tuple[int, int]
+_EVERYWHERE, _PREFIXED, _FIRST_PLACE = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Place:
+    """One spelling of a location. An alias is a second one."""
+
+    schemes: Collection[str]
+    location: str
+    alias: Alias | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    values: Mapping[str, Any] = field(repr=False)
+    sources: Mapping[str, Sequence[str]]
+    """What each value came from, the strongest first. Empty for an option's own default."""
+
+
+@dataclass(frozen=True)
+class _Offer:
+    source: str
+    value: Any = field(repr=False)
+    rank: Rank | None = None
+    """How specific a plugin's default is."""
+
+
+def settle(
+    given: Mapping[str, Any] | None,
+    declared: Iterable[Option] = (),
+    places: Sequence[Place] = (),
+    prefixes: Collection[str] = (),
+) -> Settings:
+    """The values of core's options and of `declared`. `places` go from the store's to the one written."""
+    declared = list(declared)
+    if not isinstance(given, Mapping | None):
+        raise CheckpointError(f"options must be a mapping, not {type(given).__name__}.")
+    given = given or {}
+    names = every_option()
+    warn_of_misspelt_variables(names)
+    defaults = sorted(_defaults(places, prefixes), key=lambda found: found[0], reverse=True)
+    for _, source, options in defaults:
+        if unknown := [name for name in options if name not in names]:
+            raise BackendError(f"Unknown option {unknown[0]!r} in {source}. {suggest(unknown[0], names)}")
+    chosen, sources = dict(given), {}
+    for name, option in {option.name: option for option in (*declared, *CORE_OPTIONS)}.items():
+        offers = [_Offer(_CALL, given.get(name)), _Offer(variable_of(name), from_environment(name))]
+        offers += [_Offer(source, options.get(name), rank) for rank, source, options in defaults]
+        offers = [offer for offer in offers if offer.value is not None]
+        if name != _MERGED:
+            offers = [o for o in offers if o is offers[0] or (o.rank and o.rank == offers[0].rank)]
+        _require_agreement(name, offers)
+        for number, offer in enumerate(offers):
+            value = _checked(option, offer)
+            chosen[name] = _merged(chosen[name], value) if number else value
+        sources[name] = [offer.source for offer in offers]
+    return Settings(resolve_options(chosen, declared), sources)
+
+
+def every_option() -> set[str]:
+    """The names that core or any backend declares."""
+    plugins = registry()
+    backends: list[StoreBackend | FormatBackend | LayerBackend]
+    backends = [*plugins.provided(StoreBackend), *plugins.formats(), *plugins.provided(LayerBackend)]
+    return {option.name for options in (CORE_OPTIONS, *(b.options for b in backends)) for option in options}
+
+
+def _defaults(
+    places: Sequence[Place], prefixes: Collection[str]
+) -> Iterator[tuple[Rank, str, Mapping[str, Any]]]:
+    for plugin, defaults in registry().declared(Defaults):
+        scope, source = Scope.of(defaults.match), f"the defaults of {plugin.name} for {defaults.match}"
+        if scope.kind == "all":
+            yield (_EVERYWHERE, 0), source, defaults.options
+        elif scope.kind == "prefix" and scope.name in prefixes:
+            yield (_PREFIXED, 0), source, defaults.options
+        for level, place in enumerate(places, _FIRST_PLACE):
+            if scope.holds(place.schemes, place.location):
+                yield (level, len(scope.parts)), source, defaults.options
+    for plugin, alias in registry().declared(Alias):
+        for level, place in enumerate(places, _FIRST_PLACE):
+            if place.alias is alias:
+                yield (level, -1), f"the alias {alias.scheme}:// of {plugin.name}", alias.options
+
+
+def _require_agreement(name: str, offers: Sequence[_Offer]) -> None:
+    """Between equally specific defaults, the order of installation must not decide."""
+    for one, other in pairwise(offers):
+        tied = one.rank and one.rank == other.rank
+        if tied and _merged(one.value, other.value) != _merged(other.value, one.value):
+            raise BackendError(
+                f"Option {name!r} has one value in {one.source}, and another in {other.source}. "
+                "Change one of them, or disable its plugin."
+            )
+
+
+def _checked(option: Option, offer: _Offer) -> Any:
+    value = offer.value.value_for(option) if isinstance(offer.value, Text) else offer.value
+    try:
+        option.parse(value)
+    except (ValueError, TypeError) as expected:
+        # The value is left out: it may hold a secret.
+        where = "" if offer.source == _CALL else f", which comes from {offer.source},"
+        raise CheckpointError(f"Option {option.name!r}{where} must be {expected}.") from None
+    return value
+
+
+def _merged(stronger: Any, weaker: Any) -> Any:
+    if not (isinstance(stronger, Mapping) and isinstance(weaker, Mapping)):
+        return stronger
+    return {**weaker, **{key: _merged(value, weaker.get(key)) for key, value in stronger.items()}}

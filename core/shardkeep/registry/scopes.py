@@ -1,0 +1,47 @@
+"""The URIs that a plugin's `Defaults` are for."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from shardkeep.errors import CheckpointError
+from shardkeep.registry.uri import BARE_PATH_SCHEME, NAME, parse
+
+
+@dataclass(frozen=True)
+class Scope:
+    kind: Literal["all", "prefix", "place"]
+    name: str = ""
+    """A format's or layer's name, or a place's scheme."""
+    parts: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, match: str) -> "Scope":
+        if match == "*":
+            return cls("all")
+        if isinstance(match, str) and (found := re.fullmatch(rf"({NAME})(\+|://)?", match)):
+            return cls("prefix" if found[2] == "+" else "place", found[1].lower())
+        uri = parse(match)
+        if uri.prefixes or (uri.scheme is None and not uri.location.startswith(("/", "~"))):
+            raise CheckpointError(
+                f'{match!r} is none of "*", a format or layer ("hf+"), a scheme ("s3"), a URI with no '
+                'format or layer ("s3://bucket/team"), or an absolute path.'
+            )
+        scheme = uri.scheme or BARE_PATH_SCHEME
+        return cls("place", scheme, _parts(scheme, uri.location))
+
+    def holds(self, schemes: Collection[str], location: str) -> bool:
+        """Whether a location is at or below this place. `run-1` is not above `run-10`."""
+        return (
+            self.kind == "place"
+            and self.name in schemes
+            and (not self.parts or _parts(self.name, location)[: len(self.parts)] == self.parts)
+        )
+
+
+def _parts(scheme: str, location: str) -> tuple[str, ...]:
+    if scheme == BARE_PATH_SCHEME:
+        location = os.path.abspath(os.path.expanduser(location))
+    return tuple(part for part in location.split("/") if part)
