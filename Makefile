@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: test lint demo bench
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/.base
+	$(BIN)/python docs/examples/demo.py
+
+bench: $(VENV)/.dev
+	cd tests && $(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/.base: pyproject.toml requirements-torch.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -r requirements-torch.txt -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base $(wildcard requirements-*.txt)
+	$(BIN)/pip install -r requirements-dev.txt -e '.[s3,gcs,hf]'
+	touch $@
