@@ -1,6 +1,7 @@
 """Everything that a plugin may import. Importing this does not import torch."""
 
 from shardkeep.backend.dequantizer import DequantizerBackend, DequantizerContext, QuantizedWeight, StoredPart
+from shardkeep.backend.events import Event
 from shardkeep.backend.format import (
     Chunk,
     DecodedChunk,
@@ -77,6 +78,7 @@ __all__ = [
     "DequantizerBackend",
     "DequantizerContext",
     "Entry",
+    "Event",
     "Format",
     "FormatBackend",
     "FormatContext",
