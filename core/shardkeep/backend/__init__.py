@@ -1,7 +1,6 @@
 """Everything that a plugin may import. Importing this does not import torch."""
 
 from shardkeep.backend.dequantizer import DequantizerBackend, DequantizerContext, QuantizedWeight, StoredPart
-from shardkeep.backend.events import Event
 from shardkeep.backend.format import (
     Chunk,
     DecodedChunk,
@@ -78,7 +77,6 @@ __all__ = [
     "DequantizerBackend",
     "DequantizerContext",
     "Entry",
-    "Event",
     "Format",
     "FormatBackend",
     "FormatContext",
