@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     import torch
     from torch import nn
     from torch.distributed import ProcessGroup
@@ -34,11 +36,38 @@ def save(
     `CoordinationError` when ranks are missing or disagree, and `CheckpointError` for state that can't
     be saved. An error on one rank is raised on all, and leaves an earlier checkpoint as it was.
     """
+    from shardkeep.background.saver import default_saver
     from shardkeep.operations.save import save
 
+    # An earlier background save must not commit after this one, and so replace it.
+    default_saver().drain()
     return save(
         uri, state, group=group, overwrite=overwrite, collective=collective, timeout=timeout, options=options
     )
+
+
+def async_save(
+    uri: UriLike,
+    state: Mapping[Any, Any] | nn.Module,
+    *,
+    group: ProcessGroup | None = None,
+    overwrite: bool = False,
+    collective: bool = True,
+    timeout: float = 600,
+    options: Mapping[str, Any] | None = None,
+) -> Future[SaveReport]:
+    """`save` in the background. It returns once it has a snapshot, and the state is then free to change.
+
+    Saves commit in the order of the calls, and a normal exit waits for them. While `max_in_flight` saves
+    (an option, 1 by default) are unfinished, this waits for one of them. The future cannot be cancelled.
+
+    Bad arguments and state that can't be saved raise here. The future raises the rest of what `save`
+    would. If nobody asks the future, the next call raises that error instead of saving, on every rank.
+    """
+    from shardkeep.background.saver import Destination, default_saver
+
+    destination = Destination(uri, options, overwrite)
+    return default_saver().submit(state, [destination], group, timeout, collective=collective)[0]
 
 
 def load(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger("shardkeep")
 
 
+@dataclass(frozen=True)
+class Planned:
+    """A save whose plan is agreed. All that is left is to write `job`."""
+
+    job: Job
+    cast: tuple[str, ...]
+    part: tuple[str, bytes] | None = None
+    """With `collective=False`: the id of the save, and this rank's summary."""
+
+
 def save(
     uri: UriLike,
     state: object,
@@ -44,35 +55,56 @@ def save(
 ) -> SaveReport:
     clock = Stopwatch()
     coordinator = coordinator_of(group)
-    alone = not collective and coordinator.size > 1
-    # Counted before anything can fail, so that the ranks' next saves still belong together.
-    attempt = coordinator.next_part() if alone else 0
+    attempt = count_attempt(coordinator, collective)
     with (
         coordinator.begin("save", timeout, collective=collective) as operation,
         Site(resolve(uri, options, writing=True), operation) as site,
     ):
         operation.action = f"save {site.label}"
         format = site.format()
-        capture = capture_for(site, format, coordinator, state)
-        committed = True
-        if alone:
-            save_id = site.options["save_id"] or f"{coordinator.board.launch()}-{attempt}"
-            job, summary = plan_part(site, format, coordinator, capture, overwrite)
-            job.attachments = format.describe(state)
-            clock.lap("plan")
-            committed = write_part(operation, site, format, job, save_id, summary)
-            clock.lap("write")
-        else:
-            job = plan(operation, site, format, coordinator, capture, overwrite)
-            job.attachments = format.describe(state)
-            clock.lap("plan")
-            write(operation, site, format, job, clock)
+        planned = prepare(site, format, coordinator, state, overwrite, attempt)
+        clock.lap("plan")
+        return finish(site, format, planned, clock)
+
+
+def count_attempt(coordinator: Coordinator, collective: bool) -> int | None:
+    """The number of a save in which each rank works alone. None for any other.
+
+    It is counted before anything can fail, so that the ranks' next saves still belong together.
+    """
+    return coordinator.next_part() if not collective and coordinator.size > 1 else None
+
+
+def prepare(
+    site: Site, format: Format, coordinator: Coordinator, state: object, overwrite: bool, attempt: int | None
+) -> Planned:
+    """All of a save that looks at the state's objects. Nothing is asked of the store."""
+    capture = capture_for(site, format, coordinator, state)
+    part = None
+    if attempt is None:
+        job = plan(site.operation, site, format, coordinator, capture, overwrite)
+    else:
+        save_id = site.options["save_id"] or f"{coordinator.board.launch()}-{attempt}"
+        job, summary = plan_part(site, format, coordinator, capture, overwrite)
+        part = save_id, summary
+    job.attachments = format.describe(state)
+    return Planned(job, tuple(map(dotted, capture.cast)), part)
+
+
+def finish(site: Site, format: Format, planned: Planned, clock: Stopwatch) -> SaveReport:
+    """The rest of a save, from any thread."""
+    committed = True
+    if planned.part is None:
+        write(site.operation, site, format, planned.job, clock)
+    else:
+        committed = write_part(site.operation, site, format, planned.job, *planned.part)
+        clock.lap("write")
     return SaveReport(
         uri=site.store.uri,
         format=site.format_name,
         bytes=site.meter.bytes_written,
         seconds=clock.seconds(),
-        cast=tuple(map(dotted, capture.cast)),
+        cast=planned.cast,
         committed=committed,
     )
 
@@ -117,8 +149,9 @@ def write(operation: Operation, site: Site, format: Format, job: Job, clock: Sto
     """Collective: write the job's items and commit. After a failure, what this rank wrote is removed."""
     writer = format.writer(job)
 
-    def prepare() -> bytes:
+    def issue_ticket(proposals: list[bytes]) -> bytes:
         site.require_room(job.overwrite)
+        writer.consider(proposals)
         return writer.prepare()
 
     def publish(receipts: list[bytes]) -> None:
@@ -138,7 +171,7 @@ def write(operation: Operation, site: Site, format: Format, job: Job, clock: Sto
     if site.target.layer:
         operation.barrier()
     site.layer.before_write(job.overwrite)
-    ticket = operation.agree(b"", lambda _: operation.watch(prepare))
+    ticket = operation.agree(writer.propose(), lambda notes: operation.watch(lambda: issue_ticket(notes)))
     try:
         with ExitStack() as stack:
             if format.gathers and job.source.handler and operation.size > 1:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shardkeep.backend.plugin import Option, parse_count, parse_flag, parse_size, parse_text
+from shardkeep.backend.plugin import Option, parse_count, parse_flag, parse_seconds, parse_size, parse_text
 from shardkeep.errors import CheckpointError, nearest
 from shardkeep.planner.dtypes import FLOATS
 
@@ -41,6 +41,12 @@ def _parse_mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _parse_executor(value: Any) -> str:
+    if value not in ("thread", "process"):
+        raise ValueError('"thread" or "process"')
+    return str(value)
+
+
 CORE_OPTIONS = (
     Option("memory_budget", _parse_budget, 256 << 20, "Extra memory that a rank may use for I/O."),
     Option("threads", parse_count, None, "I/O threads of a rank. By default the store chooses."),
@@ -56,6 +62,9 @@ CORE_OPTIONS = (
         "spool", parse_flag, False, "Build every object in spool_dir first, for remotes that cannot stream."
     ),
     Option("storage_options", _parse_mapping, None, "Passed to the store's fsspec file system."),
+    Option("executor", _parse_executor, "thread", 'What writes a background save: "thread" or "process".'),
+    Option("max_in_flight", parse_count, 1, "Unfinished background saves, each with a snapshot's memory."),
+    Option("start_timeout", parse_seconds, 600.0, "Seconds for the background processes to start."),
 )
 
 

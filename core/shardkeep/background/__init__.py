@@ -1,0 +1,1 @@
+"""Saves that go on behind training: their order, their snapshots, and what writes them."""

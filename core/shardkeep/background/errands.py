@@ -1,0 +1,140 @@
+"""Saves as a background process carries them out."""
+
+import gc
+import logging
+import os
+import pickle
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+
+import torch
+
+from shardkeep.background.wire import BEAT, READY, Channel, Invitation, Logged, Order, Whereabouts
+from shardkeep.coordinator.deputy import Deputy, Seat, connect
+from shardkeep.coordinator.failure import explain, public_kind
+from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.staging import form_of, lay_out, map_shared, tensors_of, with_tensors
+from shardkeep.errors import BackendError, CheckpointError
+from shardkeep.operations.save import finish
+from shardkeep.operations.site import Site
+from shardkeep.registry.target import resolve
+from shardkeep.reports import SaveReport
+
+_LONGEST_SILENCE = 1.0
+
+
+class Errands(logging.Handler):
+    """Serves each save on its socket, and passes this process's log to the trainer's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._deputies: dict[Seat, Deputy] = {}
+        self._channels: list[Channel] = []
+        self._opening = threading.Lock()
+        # The cores are the trainer's.
+        torch.set_num_threads(1)
+        logger = logging.getLogger("shardkeep")
+        logger.addHandler(self)
+        logger.setLevel(logging.DEBUG)
+        logger.propagate = False
+        # What is imported stays for good, and need not be looked at by the collection after each save.
+        gc.freeze()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for channel in self._channels[-1:]:
+            with suppress(OSError):
+                channel.say(Logged(record.levelno, self.format(record)))
+
+    def serve(self, connection: socket.socket) -> None:
+        # The trainer hangs up on a save that has failed on another rank.
+        with closing(Channel(connection, None)) as channel, suppress(OSError, EOFError):
+            invitation: Invitation = channel.hear()
+            try:
+                deputy = self._deputy(invitation)
+            except CheckpointError as error:
+                channel.say(error)
+                return
+            channel.say(READY)
+            payload, memory = channel.receive()
+            with self._reporting_to(channel, invitation.timeout):
+                outcome = self._attempt(invitation, deputy, payload, memory)
+            channel.say(outcome)
+        # An idle process would never get round to the cycles that keep the snapshot mapped.
+        gc.collect()
+
+    def _deputy(self, invitation: Invitation) -> Deputy | None:
+        if (seat := invitation.seat) is None:
+            return None
+        with self._opening:
+            if seat not in self._deputies:
+                self._deputies[seat] = connect(seat, invitation.number, invitation.timeout)
+            return self._deputies[seat]
+
+    @contextmanager
+    def _reporting_to(self, channel: Channel, timeout: float) -> Iterator[None]:
+        over = threading.Event()
+
+        def beat() -> None:
+            with suppress(OSError):
+                while not over.wait(min(timeout / 4, _LONGEST_SILENCE)):
+                    channel.say(BEAT)
+
+        heart = threading.Thread(target=beat, daemon=True)
+        heart.start()
+        self._channels.append(channel)
+        try:
+            yield
+        finally:
+            self._channels.remove(channel)
+            over.set()
+            heart.join()
+
+    def _attempt(
+        self, invitation: Invitation, deputy: Deputy | None, payload: bytearray, memory: int | None
+    ) -> SaveReport | CheckpointError:
+        action, timeout = invitation.action, invitation.timeout
+        try:
+            operation = (
+                deputy.resume(invitation.number, action, timeout) if deputy else Operation(action, timeout)
+            )
+            with operation:
+                return self._save(operation, pickle.loads(payload), memory)
+        except BaseException as error:
+            # A plugin's own error type may not survive pickling.
+            return public_kind(error)(explain(error, action))
+        finally:
+            if memory is not None:
+                os.close(memory)
+
+    def _save(self, operation: Operation, order: Order, memory: int | None) -> SaveReport:
+        job = order.planned.job
+        forms = [form_of(item) for item in tensors_of(job)]
+        tensors = lay_out(map_shared(memory), forms) if memory is not None else []
+        planned = replace(order.planned, job=with_tensors(job, tensors))
+        with self._open(operation, order.whereabouts) as site:
+            if operation.action != f"save {site.label}":
+                raise BackendError(
+                    f"Could not {operation.action}: in the background process that URI leads to "
+                    f'{site.label}. Use options={{"executor": "thread"}}.'
+                )
+            order.clock.lap("queue")
+            return finish(site, site.format(), planned, order.clock)
+
+    def _open(self, operation: Operation, whereabouts: Whereabouts) -> Site:
+        with self._opening:
+            os.chdir(whereabouts.folder)
+            for name in os.environ.keys() - whereabouts.environment.keys():
+                del os.environ[name]
+            os.environ.update(whereabouts.environment)
+            try:
+                options = pickle.loads(whereabouts.options)
+                return Site(resolve(whereabouts.uri, options, writing=True), operation)
+            except Exception as error:
+                raise BackendError(
+                    f"{explain(error, operation.action)}\nThe trainer could open this URI, so it needs "
+                    "something that exists only in the trainer's process. "
+                    'Use options={"executor": "thread"}.'
+                ) from error

@@ -1,0 +1,266 @@
+"""The process executor, from the trainer's side: starting, feeding, watching and ending its process."""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from shardkeep.background.pending import keep_alive
+from shardkeep.background.wire import (
+    BEAT,
+    NEW_SAVE,
+    STOP,
+    Channel,
+    Invitation,
+    Logged,
+    Order,
+    Whereabouts,
+)
+from shardkeep.coordinator.deputy import report_loss, seat_of
+from shardkeep.coordinator.group import Coordinator
+from shardkeep.coordinator.operation import POLL
+from shardkeep.engine.staging import Stage, tensors_of, with_tensors
+from shardkeep.errors import BackendError, CheckpointError, CoordinationError
+from shardkeep.operations.save import Planned
+from shardkeep.operations.site import Site
+from shardkeep.registry.plugins import registry
+from shardkeep.registry.uri import UriLike
+from shardkeep.reports import SaveReport, Stopwatch
+
+logger = logging.getLogger("shardkeep")
+
+GRACE = 5.0
+"""Seconds that a process gets to end by itself."""
+_AFTER_SIGNAL = 1.0
+_USE_A_THREAD = 'Use options={"executor": "thread"}.'
+
+
+def whereabouts_of(uri: UriLike, site: Site) -> Whereabouts:
+    """What the process needs to open `site` again. Raises if it would not get the same."""
+    target = site.target
+    if sys.platform != "linux":
+        raise CheckpointError(f"The process executor needs Linux. {_USE_A_THREAD}")
+    if target.store.in_process:
+        raise BackendError(
+            f"{site.label} exists only in this process, so a background process cannot save there. "
+            f"{_USE_A_THREAD}"
+        )
+    named = [(target.scheme, target.store), *((b.name, b) for b in (target.layer, target.format) if b)]
+    for name, backend in named:
+        if not registry().is_installed(backend):
+            raise BackendError(
+                f"The {name} backend is registered only in this process, so a background process cannot "
+                f"save to {site.label}. Install it as a package with an entry point. Or: {_USE_A_THREAD}"
+            )
+    # It is only for loads, and is often a lambda.
+    given = {name: value for name, value in (target.given or {}).items() if name != "on_resize"}
+    try:
+        options = pickle.dumps(given)
+    except Exception as error:
+        raise CheckpointError(
+            f"The options hold an object that cannot be sent to a background process "
+            f"({type(error).__name__}). Give plain values. Or: {_USE_A_THREAD}"
+        ) from None
+    return Whereabouts(os.fspath(uri), options, os.getcwd(), dict(os.environ))
+
+
+class _Child:
+    def __init__(self) -> None:
+        self.has_served = False
+        self._control, theirs = socket.socketpair()
+        self._control.settimeout(GRACE)
+        command = [sys.executable, "-P", "-m", "shardkeep.background.server"]
+        # The mask is inherited. A scheduler or Ctrl-C signals every process of the job, and this one
+        # must stay for the save that the trainer then makes.
+        meant_for_the_trainer = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, meant_for_the_trainer)
+        try:
+            with theirs:
+                self._process = subprocess.Popen(
+                    [*command, str(theirs.fileno()), str(os.getpid())],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self.pid = self._process.pid
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fate(self) -> str:
+        """How it ended, once its socket has closed."""
+        if not self._ends_within(_AFTER_SIGNAL):
+            return "stopped answering"
+        code = self._process.returncode
+        if code >= 0:
+            return f"exited with status {code}"
+        hint = ", as when memory runs out" if code == -signal.SIGKILL else ""
+        return f"was ended by signal {-code} ({signal.strsignal(-code)}{hint})"
+
+    def open_channel(self, timeout: float) -> Channel:
+        ours, theirs = socket.socketpair()
+        # If the process is gone, the first use of the channel tells.
+        with theirs, suppress(OSError):
+            socket.send_fds(self._control, [NEW_SAVE], [theirs.fileno()])
+        return Channel(ours, timeout)
+
+    def stop(self, grace: float) -> None:
+        with suppress(OSError):
+            self._control.send(STOP, socket.MSG_DONTWAIT)
+        self._control.close()
+        if not self._ends_within(grace):
+            self._process.terminate()
+            if not self._ends_within(_AFTER_SIGNAL):
+                self._process.kill()
+                if not self._ends_within(_AFTER_SIGNAL):
+                    logger.warning("The background process %d is stuck in the kernel, and is left.", self.pid)
+
+    def _ends_within(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return not self.is_alive()
+
+
+class ProcessExecutor:
+    """One background process, started for the first save and again whenever it is gone."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._child: _Child | None = None
+
+    @contextmanager
+    def errand(self, coordinator: Coordinator, site: Site) -> Iterator[Errand]:
+        with self._lock:
+            if self._child and not self._child.is_alive():
+                self._child.stop(0)
+                self._child = None
+            child = self._child = self._child or _Child()
+            channel = child.open_channel(site.operation.timeout)
+        try:
+            yield Errand(child, channel, coordinator, site, lambda: self._drop(child))
+        finally:
+            channel.close()
+
+    def stop(self) -> None:
+        with self._lock:
+            child, self._child = self._child, None
+        if child:
+            child.stop(GRACE)
+
+    def _drop(self, child: _Child) -> None:
+        with self._lock:
+            if self._child is child:
+                self._child = None
+        child.stop(0)
+
+
+class _Lost(Exception):
+    """The process has died or hangs."""
+
+
+class Errand:
+    """One save in the background process."""
+
+    def __init__(
+        self, child: _Child, channel: Channel, coordinator: Coordinator, site: Site, drop: Callable[[], None]
+    ) -> None:
+        self._child = child
+        self._channel = channel
+        self._coordinator = coordinator
+        self._operation = operation = site.operation
+        self._start_timeout = site.options["start_timeout"]
+        self._drop = drop
+        seat = seat_of(coordinator) if operation.size > 1 else None
+        self._invitation = Invitation(
+            seat, getattr(operation, "number", 0), operation.action, operation.timeout
+        )
+
+    def prepare(self, whereabouts: Whereabouts, planned: Planned, clock: Stopwatch, stage: Stage) -> None:
+        """Collective, and the last step of the trainers' operation: have every rank's process ready."""
+        operation, child = self._operation, self._child
+        starting = not child.has_served
+        try:
+            job = with_tensors(planned.job, [None] * len(tensors_of(planned.job)))
+            self._order = pickle.dumps(Order(whereabouts, replace(planned, job=job), clock))
+            self._memory = stage.share()
+            with self._talking():
+                self._channel.say(self._invitation)
+                patience = self._start_timeout if starting else operation.timeout
+                answer = self._next(patience, lambda: keep_alive(operation))
+            if isinstance(answer, CheckpointError):
+                raise answer
+            operation.barrier()
+        except _Lost as lost:
+            advice = " If it only needs longer to start, raise the start_timeout option." if starting else ""
+            error = operation.fail(self._error(lost, advice))
+            self._drop()
+            raise error from None
+        except BaseException as error:
+            if starting:
+                operation.fail(error)
+                self._drop()
+            raise
+        child.has_served = True
+
+    def run(self) -> SaveReport:
+        try:
+            with self._talking():
+                self._channel.send(self._order, self._memory)
+                self._order = b""
+                outcome = self._next(self._operation.timeout, lambda: None)
+        except _Lost as lost:
+            error = self._error(lost)
+            self._drop()
+            if seat := self._invitation.seat:
+                with suppress(CoordinationError):
+                    report_loss(
+                        self._coordinator, seat, self._invitation.number, self._invitation.action, error
+                    )
+            raise error from None
+        if not isinstance(outcome, SaveReport):
+            raise outcome
+        return outcome
+
+    def _next(self, patience: float, meanwhile: Callable[[], None]) -> Any:
+        heard_at = time.monotonic()
+        while True:
+            # Looked at first, so that a last word before the end is still heard.
+            alive = self._child.is_alive()
+            if self._channel.has_news(POLL):
+                message = self._channel.hear()
+                heard_at = time.monotonic()
+                if isinstance(message, Logged):
+                    logger.log(message.level, "%s", message.message)
+                elif message != BEAT:
+                    return message
+            elif not alive:
+                raise EOFError
+            elif time.monotonic() - heard_at > patience:
+                raise _Lost(f"gave no sign of life for {patience:g} s")
+            meanwhile()
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError):
+            raise _Lost(self._child.fate()) from None
+
+    def _error(self, lost: _Lost, advice: str = "") -> CheckpointError:
+        return CheckpointError(
+            f"Could not {self._invitation.action}: the background process {self._child.pid} {lost}. "
+            f"The next save starts another.{advice}"
+        )

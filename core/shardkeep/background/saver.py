@@ -1,0 +1,283 @@
+"""The foreground of a background save: wait for room, plan, take a snapshot, and hand over."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from shardkeep.background import exiting
+from shardkeep.background.pending import PendingSave, Watcher, keep_alive
+from shardkeep.background.process import ProcessExecutor, whereabouts_of
+from shardkeep.background.wire import Whereabouts
+from shardkeep.coordinator.deputy import store_host
+from shardkeep.coordinator.failure import public_kind
+from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.coordinator.operation import POLL, Operation
+from shardkeep.engine.job import Job
+from shardkeep.engine.staging import Stage, all_items
+from shardkeep.errors import CheckpointError
+from shardkeep.operations.save import Planned, count_attempt, finish, prepare, require_storable
+from shardkeep.operations.site import Site
+from shardkeep.registry.target import resolve
+from shardkeep.registry.uri import UriLike
+from shardkeep.reports import SaveReport, Stopwatch
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+logger = logging.getLogger("shardkeep")
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a snapshot goes."""
+
+    uri: UriLike
+    options: Mapping[str, Any] | None
+    overwrite: bool
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    lane: str = ""
+    """Saves in one lane commit in order. Lanes don't wait for each other."""
+    watcher: Watcher | None = None
+
+
+class _Leg:
+    """The save to one destination. Whoever holds it last leaves `stack`, which ends the operation."""
+
+    def __init__(self, destination: Destination, operation: Operation) -> None:
+        self.destination = destination
+        self.operation = operation
+        self.stack = ExitStack()
+        self.stack.enter_context(operation)
+
+    def open(self) -> None:
+        target = resolve(self.destination.uri, self.destination.options, writing=True)
+        self.site = self.stack.enter_context(Site(target, self.operation))
+        self.operation.action = f"save {self.site.label}"
+        self.format = self.site.format()
+
+    @property
+    def name(self) -> str:
+        """The same on every rank, and another for each of a group's saves."""
+        number = getattr(self.operation, "number", None)
+        return f"The background save {'' if number is None else f'#{number} '}to {self.site.label}"
+
+
+class Saver:
+    """Background saves that share staging buffers, a bound on their number, and a background process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._stages: dict[Stage, list[PendingSave]] = {}
+        """Each with the saves that last read from it."""
+        self._saves: list[PendingSave] = []
+        """Those that are not over, and those whose error nobody has heard."""
+        self._last: dict[str, PendingSave] = {}
+        self._process = ProcessExecutor()
+        exiting.watch(self)
+
+    def submit(
+        self,
+        state: object,
+        destinations: Sequence[Destination],
+        group: ProcessGroup | None,
+        timeout: float,
+        *,
+        collective: bool = True,
+        admit: Callable[[], None] | None = None,
+    ) -> list[PendingSave]:
+        """Collective: save one snapshot to each destination. The first one's options shape the snapshot.
+
+        `admit` is called once there is room for the snapshot, and what it raises is raised on every rank.
+        By default it raises the errors of earlier saves.
+        """
+        coordinator = coordinator_of(group)
+        with self._lock:
+            try:
+                saves = self._submit(state, destinations, coordinator, timeout, collective, admit)
+            except CheckpointError as error:
+                # Another rank may have been the first to notice that an earlier save failed.
+                for save in self._saves:
+                    save.collected |= coordinator.size > 1 and f"{save.name} failed" in str(error)
+                raise
+        if exiting.has_begun():
+            self.at_exit()
+        return saves
+
+    def drain(self) -> None:
+        """Wait for every save, and for what follows it."""
+        for save in list(self._saves):
+            save.settle()
+
+    def raise_uncollected(self, consequence: str = "") -> None:
+        """Raise the errors that nobody has heard, as one."""
+        if failures := self._collect():
+            lines = [f"{name} failed: {error}" for name, error in failures]
+            first = failures[0][1]
+            raise public_kind(first)("\n".join([*lines, consequence]).strip()) from first
+
+    def close(self) -> None:
+        """Wait for every save, then give back the buffers and the process. A later save gets new ones."""
+        for save in list(self._saves):
+            save.join()
+        with self._lock:
+            self.drain()
+            self._process.stop()
+            while self._stages:
+                self._stages.popitem()[0].release()
+
+    def at_exit(self) -> None:
+        if unfinished := sum(not save.done() for save in self._saves):
+            logger.info("Waiting for %d background save(s) before exiting.", unfinished)
+        self.close()
+        for name, error in self._collect():
+            logger.error("%s failed, and nobody collected the error: %s", name, error)
+
+    def _collect(self) -> list[tuple[str, BaseException]]:
+        failures = []
+        for save in list(self._saves):
+            if save.error and not save.collected:
+                save.collected = True
+                failures.append((save.name, save.error))
+        return failures
+
+    def _submit(
+        self,
+        state: object,
+        destinations: Sequence[Destination],
+        coordinator: Coordinator,
+        timeout: float,
+        collective: bool,
+        admit: Callable[[], None] | None,
+    ) -> list[PendingSave]:
+        clock = Stopwatch()
+        attempt = count_attempt(coordinator, collective)
+        with ExitStack() as unless_started:
+            # All are begun before anything can fail, so that every rank has counted the same operations.
+            legs = [_Leg(d, coordinator.begin("save", timeout, collective=collective)) for d in destinations]
+            for leg in reversed(legs):
+                unless_started.push(leg.stack)
+            for leg in legs:
+                leg.open()
+            first = legs[0]
+            remote = first.site.options["executor"] == "process"
+            places = [whereabouts_of(leg.destination.uri, leg.site) if remote else None for leg in legs]
+            stage = self._free_stage(first, shared=remote)
+            admit() if admit else self.raise_uncollected("This save was not started.")
+            clock.lap("wait")
+
+            overwrite = first.destination.overwrite
+            planned = prepare(first.site, first.format, coordinator, state, overwrite, attempt)
+            clock.lap("plan")
+            job = stage.snapshot(planned.job, _now_and_then(partial(keep_alive, first.operation)))
+            plans = [replace(planned, job=self._job_for(leg, job, state, leg is first)) for leg in legs]
+            clock.lap("stage")
+
+            saves = self._stages[stage] = []
+            size = sum(item.nbytes for item in all_items(job))
+            for leg in legs:
+                if watcher := leg.destination.watcher:
+                    watcher.staged(size, clock.seconds()["total"])
+            host = store_host()
+            for leg, plan, place in zip(legs, plans, places, strict=True):
+                lane = leg.destination.lane
+                save = PendingSave(leg.name, self._last.get(lane), leg.destination.watcher)
+                write = partial(self._write, save, leg, plan, copy.deepcopy(clock), stage, place, coordinator)
+                save.start(partial(_holding, host, write))
+                self._last[lane] = save
+                self._saves.append(save)
+                saves.append(save)
+            unless_started.pop_all()
+        return list(saves)
+
+    def _free_stage(self, leg: _Leg, *, shared: bool) -> Stage:
+        limit = leg.site.options["max_in_flight"]
+        while True:
+            busy = {stage: left for stage, saves in self._stages.items() if (left := _unfinished(saves))}
+            if len(busy) < limit:
+                break
+            wait([save for saves in busy.values() for save in saves], POLL, FIRST_COMPLETED)
+            keep_alive(leg.operation)
+        self._saves = [s for s in self._saves if s.running_on() or (s.error and not s.collected)]
+        free = [stage for stage in self._stages if stage not in busy]
+        kept = [stage for stage in free if stage.shared == shared][: limit - len(busy)]
+        for stage in free:
+            if stage not in kept:
+                del self._stages[stage]
+                stage.release()
+        stage = kept[0] if kept else Stage(shared=shared)
+        self._stages[stage] = []
+        return stage
+
+    @staticmethod
+    def _job_for(leg: _Leg, job: Job, state: object, described: bool) -> Job:
+        if not described:
+            require_storable(leg.site, leg.format, job.catalog)
+        return replace(
+            job,
+            overwrite=leg.destination.overwrite,
+            slab=leg.site.workers.slab,
+            notes=leg.destination.notes,
+            attachments=copy.deepcopy(job.attachments if described else leg.format.describe(state)),
+        )
+
+    def _write(
+        self,
+        save: PendingSave,
+        leg: _Leg,
+        planned: Planned,
+        clock: Stopwatch,
+        stage: Stage,
+        place: Whereabouts | None,
+        coordinator: Coordinator,
+    ) -> SaveReport:
+        """The background of a save."""
+        with ExitStack() as afterwards:
+            with leg.stack:
+                save.await_turn(leg.operation)
+                leg.operation.tick()
+                if place is None:
+                    clock.lap("queue")
+                    return finish(leg.site, leg.format, planned, clock)
+                errand = afterwards.enter_context(self._process.errand(coordinator, leg.site))
+                errand.prepare(place, planned, clock, stage)
+            return errand.run()
+
+
+def _holding(host: object, work: Callable[[], SaveReport]) -> SaveReport:
+    """`host` is the group's key-value store, which must outlive a `destroy_process_group` during the save."""
+    return work()
+
+
+def _unfinished(saves: list[PendingSave]) -> list[PendingSave]:
+    return [save for save in saves if not save.done()]
+
+
+def _now_and_then(action: Callable[[], None]) -> Callable[[], None]:
+    due = time.monotonic() + 5 * POLL
+
+    def maybe() -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            action()
+            due = time.monotonic() + 5 * POLL
+
+    return maybe
+
+
+@cache
+def default_saver() -> Saver:
+    """The saver of `async_save`."""
+    return Saver()
+
+
+os.register_at_fork(after_in_child=default_saver.cache_clear)

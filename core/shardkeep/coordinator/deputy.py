@@ -1,0 +1,112 @@
+"""A group's background processes, as a group of their own on the same key-value store.
+
+They need no rendezvous: each is told its rank, the launch and the number of each save by its trainer.
+So one that replaces a dead process is in step with the others at once.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from shardkeep.coordinator.board import Board
+from shardkeep.coordinator.group import Coordinator
+from shardkeep.coordinator.operation import Operation
+from shardkeep.errors import CheckpointError, CoordinationError
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place in a group, in a form that another process can take up."""
+
+    address: tuple[str, int] | str
+    """The host and port of a `TCPStore`, or the path of a `FileStore`."""
+    launch: str
+    rank: int
+    size: int
+
+
+def store_host() -> object:
+    """The store under every group. On rank 0, its server may live only as long as this does."""
+    dist: Any = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized()):
+        return None
+    return _innermost(dist.group.WORLD.get_group_store())
+
+
+def seat_of(coordinator: Coordinator) -> Seat:
+    """Raises `CheckpointError` when no other process could reach the group's store."""
+    import torch.distributed as dist
+
+    store = _innermost(coordinator.board.store)
+    if not issubclass(type(store), dist.TCPStore | dist.FileStore):
+        raise CheckpointError(
+            f"The process group was made with a {type(store).__name__}, which a background process cannot "
+            'reach. Make it with a TCPStore or a FileStore, or use options={"executor": "thread"}.'
+        )
+    address = (store.host, store.port) if isinstance(store, dist.TCPStore) else store.path
+    return Seat(address, coordinator.board.launch(), coordinator.rank, coordinator.size)
+
+
+class Deputy(Coordinator):
+    """The coordinator of a background process. `first` is the number of the first save that it joins."""
+
+    def __init__(self, seat: Seat, store: Any, first: int) -> None:
+        import torch.distributed as dist
+
+        store = dist.PrefixStore(f"shardkeep/{seat.launch}/deputies", store)
+        super().__init__(store, seat.rank, range(seat.size))
+        self.board = _SettledBoard(store, seat)
+        # The others may have links to a process that this one replaces.
+        self.epoch = 2 * first
+        self._resuming = threading.Lock()
+
+    def resume(self, number: int, action: str, timeout: float) -> Operation:
+        """The second half of the trainers' operation `number`."""
+        with self._resuming:
+            # Only even numbers, so that a late rank never takes the next save for a retry of this one.
+            self._numbers = itertools.count(2 * number)
+            return self.begin(action, timeout)
+
+
+def connect(seat: Seat, first: int, timeout: float) -> Deputy:
+    """In the background process."""
+    import torch.distributed as dist
+
+    try:
+        if isinstance(seat.address, str):
+            return Deputy(seat, dist.FileStore(seat.address), first)
+        host, port = seat.address
+        store = dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise CoordinationError(
+            f"The background process of rank {seat.rank} cannot reach the job's key-value store ({reason})."
+        ) from error
+    return Deputy(seat, store, first)
+
+
+def report_loss(coordinator: Coordinator, seat: Seat, number: int, action: str, error: Exception) -> None:
+    """In the trainer: fail a save in the name of its dead process, so that the others don't wait for it."""
+    operation = Deputy(seat, _innermost(coordinator.board.store), number).resume(number, action, 1)
+    operation.fail(error)
+    operation.close()
+
+
+class _SettledBoard(Board):
+    def __init__(self, store: Any, seat: Seat) -> None:
+        super().__init__(store, seat.rank)
+        self._launch = seat.launch
+
+    def launch(self) -> str:
+        return self._launch
+
+
+def _innermost(store: Any) -> Any:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
