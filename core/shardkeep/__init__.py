@@ -1,6 +1,8 @@
 """Save and load distributed PyTorch training state."""
 
-from shardkeep.api import convert, inspect, load, read, recover, save, verify
+from shardkeep.api import async_save, convert, inspect, load, read, recover, save, verify
+from shardkeep.backend.events import Event
+from shardkeep.checkpointer import Checkpointer, Tier
 from shardkeep.errors import (
     BackendError,
     CheckpointError,
@@ -20,13 +22,17 @@ __all__ = [
     "CheckpointExistsError",
     "CheckpointInfo",
     "CheckpointNotFoundError",
+    "Checkpointer",
     "CoordinationError",
     "CorruptCheckpointError",
+    "Event",
     "LoadReport",
     "PerRank",
     "SaveReport",
     "StateMismatchError",
     "TensorInfo",
+    "Tier",
+    "async_save",
     "convert",
     "inspect",
     "load",

@@ -9,6 +9,7 @@ from shardkeep.backend import (
     Backend,
     Format,
     FormatBackend,
+    Holdings,
     ObjectInfo,
     Option,
     Reader,
@@ -18,7 +19,7 @@ from shardkeep.backend import (
     hookimpl,
     parse_seconds,
 )
-from shardkeep_backends.native import manifest, parts
+from shardkeep_backends.native import manifest, parts, removal
 from shardkeep_backends.native.reader import NativeReader
 from shardkeep_backends.native.writer import NativeWriter
 
@@ -34,6 +35,9 @@ class NativeFormat(Format):
 
     def write_part(self, job: SaveJob, save_id: str, summary: bytes) -> bool:
         return parts.write_part(self.context, job, save_id, summary)
+
+    def holdings(self) -> Holdings:
+        return removal.holdings(self.context.store)
 
 
 def _detect(store: Store, listing: Mapping[str, ObjectInfo]) -> bool:

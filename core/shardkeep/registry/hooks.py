@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
+from shardkeep.backend.events import Event
 from shardkeep.backend.plugin import Backend
 
 hookspec = pluggy.HookspecMarker("shardkeep")
@@ -12,3 +13,11 @@ hookspec = pluggy.HookspecMarker("shardkeep")
 @hookspec
 def shardkeep_backends() -> Iterable[Backend]:  # type: ignore[empty-body]
     """Return the stores, formats and layers that this plugin provides."""
+
+
+@hookspec
+def shardkeep_event(event: Event) -> None:
+    """Observe a `Checkpointer`. Called on every rank and from any thread, so be quick and thread-safe.
+
+    An exception is logged, and stops neither the checkpoint nor the other observers.
+    """

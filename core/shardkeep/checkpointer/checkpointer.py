@@ -1,0 +1,398 @@
+"""The `Checkpointer`."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from shardkeep.api import load as load_checkpoint
+from shardkeep.backend.events import Event
+from shardkeep.checkpointer.census import Census, take_census
+from shardkeep.checkpointer.history import Notes, Step, Timeline
+from shardkeep.checkpointer.lane import Lane, StepWatcher
+from shardkeep.checkpointer.restoring import Candidate, Search
+from shardkeep.checkpointer.retention import Mode, Retention, require_count, step_number
+from shardkeep.checkpointer.schedule import Schedule, Sigterm, Verdict
+from shardkeep.checkpointer.tier import Tier, options_of
+from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.errors import CheckpointError, CheckpointExistsError
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.distributed import ProcessGroup
+
+    from shardkeep.background.saver import Saver
+    from shardkeep.registry.uri import UriLike
+    from shardkeep.reports import LoadReport
+
+logger = logging.getLogger("shardkeep")
+
+
+class Checkpointer:
+    """Saves numbered steps under `root` in the background, prunes them, and resumes from the newest.
+
+    Every rank of `group` makes one, and makes the same calls. One job at a time saves to a root; any
+    number may restore from it. `timeout` and `options` are those of `async_save` and `load`.
+
+    When to save: `every_steps` or `every_seconds`, whichever comes first. With neither, at each call.
+
+    What to keep: a step stays if it is among the `keep_last` newest, is a multiple of `keep_every`, is among
+    the `keep_best` by `metric` (with `mode` "min" or "max"), or is `pinned`. With no `keep_` rule, all stay.
+
+    `durable` is a second root, for some of the steps. With `save_on_sigterm`, SIGTERM to any rank makes all
+    of them save one step, and sets `should_stop`.
+    """
+
+    def __init__(
+        self,
+        root: UriLike,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: Mode = "min",
+        pinned: Iterable[int] = (),
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        durable: Tier | None = None,
+        save_on_sigterm: bool = False,
+        group: ProcessGroup | None = None,
+        timeout: float = 600,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        retention = Retention(
+            keep_last=keep_last,
+            keep_every=keep_every,
+            keep_best=keep_best,
+            metric=metric,
+            mode=mode,
+            pinned=pinned,
+        )
+        require_count("every_steps", every_steps)
+        _require_seconds(every_seconds)
+        if not isinstance(durable, Tier | None):
+            raise CheckpointError("durable must be a Tier, as in sk.Tier(uri, every_steps=1000).")
+        if not isinstance(options, Mapping | None):
+            raise CheckpointError(f"options must be a mapping, not {type(options).__name__}.")
+        self._group, self._timeout = group, timeout
+        self._rank = coordinator_of(group).rank
+        # With one snapshot, each upload to the durable root would hold up the steps that follow it.
+        given = {"max_in_flight": 2 if durable else 1, **(options or {})}
+        self._lanes = [Lane("main", root, given, timeout, retention, lambda: self._rank)]
+        if durable:
+            theirs = options_of(durable, given)
+            self._lanes.append(Lane("durable", durable.root, theirs, timeout, durable, lambda: self._rank))
+            if self._lanes[0].root.place == self._lanes[1].root.place:
+                raise CheckpointError(
+                    f"The durable root must be another place than {self._lanes[0].root.uri}."
+                )
+        self._metrics = {rules.metric for rules in (retention, durable) if rules and rules.metric}
+        self._every_steps = every_steps
+        self._every_call = every_steps is None and every_seconds is None
+        self._durable_every = durable.every_steps if durable else None
+        self._timeline: Timeline | None = None
+        """None until the storage has been looked at."""
+        self._newest = -1
+        """The newest step from before this run that stands."""
+        self._resumed: Step | None = None
+        self._previous: int | None = None
+        """The step of the last call."""
+        self._durable_is_outdated = False
+        self._restored: Event | None = None
+        self._should_stop = False
+        self._closed = False
+        self._sigterm = Sigterm() if save_on_sigterm else None
+        self._schedule = Schedule(every_seconds, self._sigterm)
+
+    @property
+    def should_stop(self) -> bool:
+        """True from the `save` that answered a SIGTERM on, which is the same call on every rank."""
+        return self._should_stop
+
+    @property
+    def restored(self) -> Event | None:
+        """Where the last `restore` found its step: see `.tier` and `.uri`. None if it found none."""
+        return self._restored
+
+    def save(
+        self,
+        step: int,
+        state: Mapping[Any, Any] | nn.Module,
+        metrics: Mapping[str, float] | None = None,
+        *,
+        force: bool = False,
+        pin: bool = False,
+    ) -> bool:
+        """Start saving `state` as `step` if that is due, and return whether it is. Call this at every step.
+
+        `force` saves now and to every root. `pin` does that too, and keeps the step for good. Rank 0's
+        `metrics` are stored with the step. Raises `CheckpointExistsError` unless `step` is above the newest
+        one, or at least the one that was restored. Raises the error of an earlier save instead of saving.
+        """
+        self._require_open()
+        step = step_number(step)
+        if self._timeline is None:
+            self._go_on_from(self._count(), None)
+        verdict = self._schedule.decide()
+        if step <= self._newest:
+            raise self._too_low(step, self._newest)
+        previous, self._previous = step - 1 if self._previous is None else self._previous, step
+
+        def passes(every: int | None) -> bool:
+            return every is not None and step // every > previous // every
+
+        stopping = verdict is Verdict.STOP
+        everywhere = force or pin or stopping or passes(self._durable_every)
+        if not (everywhere or self._every_call or passes(self._every_steps) or verdict is Verdict.SAVE):
+            return False
+        self._should_stop |= stopping
+        lanes = self._lanes if everywhere or self._durable_is_outdated else self._lanes[:1]
+        self._submit(step, state, lanes, lambda: self._notes(step, metrics, pin), stopping)
+        self._durable_is_outdated = False
+        self._schedule.restart_clock()
+        if stopping:
+            self.wait()
+        return True
+
+    def wait(self) -> None:
+        """Wait until every save is committed and pruning is done. Raises the errors of those that failed."""
+        if "_saver" in vars(self):
+            self._saver.drain()
+            self._saver.raise_uncollected()
+
+    def restore(
+        self,
+        state: Mapping[Any, Any] | nn.Module,
+        step: int | None = None,
+        *,
+        rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+        allow_missing: Iterable[str] = (),
+        allow_unexpected: Iterable[str] = (),
+    ) -> int | None:
+        """Load `step`, or else the newest step that is whole, and return its number. Keywords are `load`'s.
+
+        Returns None only when the storage answers and holds no checkpoint. Raises `BackendError` when it
+        does not answer, and `CorruptCheckpointError` when no step can be loaded. No step is changed or
+        deleted, but the next save that commits supersedes all that are later than the restored one.
+        """
+        from shardkeep.checkpointer.undo import prepare_undo
+
+        self._require_open()
+        wanted = None if step is None else step_number(step)
+        missing, unexpected = (
+            p if isinstance(p, str) else list(p) for p in (allow_missing, allow_unexpected)
+        )
+        start = time.perf_counter()
+        self._saver.drain()
+        self._timeline = self._restored = None
+        counts: list[Census] = []
+
+        def count() -> Census:
+            counts.append(self._count())
+            return counts[-1]
+
+        def load(candidate: Candidate) -> LoadReport:
+            lane = self._lanes[candidate.tier]
+            return load_checkpoint(
+                lane.root.uri_of(candidate.step.number),
+                state,
+                group=self._group,
+                rename=rename,
+                allow_missing=missing,
+                allow_unexpected=unexpected,
+                timeout=self._timeout,
+                options=lane.options,
+            )
+
+        def passed_over(candidate: Candidate, error: CheckpointError) -> None:
+            self._lanes[candidate.tier].announce("failed", "restore", candidate.step.number, error=error)
+
+        def undoer() -> Callable[[], None]:
+            coordinator, on_resize = self._coordinator, self._lanes[0].root.options["on_resize"]
+            with coordinator.begin(f"restore from {self._lanes[0].root.label}", self._timeout) as operation:
+                undo = prepare_undo(state, coordinator.group_ranks, missing, on_resize)
+                operation.barrier()
+            return undo
+
+        try:
+            found = Search([lane.root for lane in self._lanes], count, load, undoer, passed_over).run(wanted)
+        except CheckpointError as error:
+            self._lanes[0].announce("failed", "restore", None, error=error)
+            raise
+        self._go_on_from(counts[-1], found[0].step if found else None)
+        self._schedule.restart_clock()
+        if found is None:
+            return None
+        candidate, report = found
+        self._restored = self._lanes[candidate.tier].announce(
+            "restored",
+            "restore",
+            candidate.step.number,
+            bytes=report.bytes,
+            seconds=time.perf_counter() - start,
+        )
+        return candidate.step.number
+
+    def steps(self) -> list[int]:
+        """The steps that are committed now, ascending, without those that a rollback has superseded.
+
+        Any rank may ask alone, unless a root is on each node's own disk: then every rank calls this.
+        """
+        roots = [lane.root for lane in self._lanes]
+        return take_census(self._coordinator, roots, collective=not all(r.shared for r in roots)).numbers()
+
+    def close(self) -> None:
+        """`wait`, and give back the staging memory, the background process and the signal handler."""
+        self._closed = True
+        try:
+            if "_saver" in vars(self):
+                self._saver.close()
+                self._saver.raise_uncollected()
+        finally:
+            if self._sigterm:
+                if self._sigterm.received and not self._should_stop:
+                    logger.warning("SIGTERM came too late for a save, and the Checkpointer is now closed.")
+                self._sigterm.close()
+                self._sigterm = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            self.close()
+        except CheckpointError as failure:
+            if error is None or isinstance(error, SystemExit):
+                raise
+            error.add_note(f"Also: {failure}")
+
+    @cached_property
+    def _saver(self) -> Saver:
+        from shardkeep.background.saver import Saver
+
+        return Saver()
+
+    @property
+    def _coordinator(self) -> Coordinator:
+        coordinator = coordinator_of(self._group)
+        # The process group may have been made after this object.
+        self._rank = coordinator.rank
+        return coordinator
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise CheckpointError(f"The Checkpointer of {self._lanes[0].root.uri} is closed. Make a new one.")
+
+    def _count(self) -> Census:
+        coordinator = self._coordinator
+        for lane in self._lanes:
+            lane.root.forget()
+        census = take_census(coordinator, [lane.root for lane in self._lanes])
+        if coordinator.size > 1:
+            self._schedule.join(coordinator.board, census.name)
+        return census
+
+    def _go_on_from(self, census: Census, restored: Step | None) -> None:
+        timeline = census.timeline
+        if restored:
+            timeline = timeline.going_on_from(restored.number, census.everything)
+        self._timeline, self._resumed = timeline, restored
+        # A loop that saves before it trains meets the restored step again.
+        self._newest = restored.number - 1 if restored else max(census.numbers(), default=-1)
+        self._previous = restored.number if restored else None
+        for lane, steps in zip(self._lanes, census.steps, strict=True):
+            lane.occupied = {step.number for step in steps if step.status != "incomplete"}
+            lane.accepted.clear()
+        # Until the durable root has heard of a rollback, losing the other would bring the old steps back.
+        self._durable_is_outdated = any(
+            timeline.supersedes(step) for steps in census.steps[1:] for step in Timeline.of(steps).live(steps)
+        )
+
+    def _notes(self, step: int, metrics: object, pin: bool) -> Notes:
+        assert self._timeline is not None
+        before = self._resumed.notes if self._resumed and self._resumed.number == step else Notes()
+        scores = _scores(metrics)
+        if scores and (absent := self._metrics - scores.keys()):
+            logger.warning("Step %d has no metric %s, so keep_best passes it over.", step, sorted(absent))
+        return Notes(before.metrics | scores, pin or before.pinned, self._timeline.rollbacks)
+
+    def _submit(
+        self, step: int, state: object, lanes: list[Lane], notes: Callable[[], Notes], stopping: bool
+    ) -> None:
+        from shardkeep.background.saver import Destination
+
+        stored: dict[str, Any] = {}
+
+        def admit() -> None:
+            """These checks may come out differently on each rank, so they are made where all will hear."""
+            # The last save of a job is made even if one before it has failed.
+            if not stopping:
+                self._saver.raise_uncollected(f"Step {step} was not saved.")
+            if step <= (newest := max((n for lane in self._lanes for n in list(lane.accepted)), default=-1)):
+                raise self._too_low(step, newest)
+            stored.update(msgspec.to_builtins(notes()))
+
+        sweep = self._schedule.sweeper() if self._rank == 0 else None
+        destinations = [
+            Destination(
+                lane.root.uri_of(step),
+                lane.options,
+                step in lane.occupied,
+                stored,
+                lane.tier,
+                StepWatcher(lane, step, sweep),
+            )
+            for lane in lanes
+        ]
+        try:
+            self._saver.submit(state, destinations, self._group, self._timeout, admit=admit)
+        except CheckpointError as error:
+            for lane in lanes:
+                lane.announce("failed", "save", step, error=error)
+            raise
+
+    def _too_low(self, step: int, newest: int) -> CheckpointExistsError:
+        root = self._lanes[0].root.uri
+        if self._resumed and newest < self._resumed.number:
+            return CheckpointExistsError(
+                f"Cannot save step {step} in {root}: it is below step {self._resumed.number}, which was "
+                "restored. Count on from the step that restore returns, or use another root."
+            )
+        return CheckpointExistsError(
+            f"Cannot save step {step} in {root}: the newest step there is {newest}. To resume, call "
+            "restore(state) first. To go back, call restore(state, step). For a new run, use another root."
+        )
+
+
+def _require_seconds(value: object) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value > 0):
+        raise CheckpointError(f"every_seconds must be a number above 0, not {value!r}.")
+
+
+def _scores(metrics: Any) -> dict[str, float | None]:
+    if not isinstance(metrics, Mapping | None):
+        raise CheckpointError(
+            f'metrics must be a mapping such as {{"loss": 2.1}}, not {type(metrics).__name__}.'
+        )
+    scores: dict[str, float | None] = {}
+    for name, value in (metrics or {}).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError
+            score = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise CheckpointError(
+                f"metrics must map names to single numbers, but {name!r} has a {type(value).__name__}."
+            ) from None
+        scores[name] = score if math.isfinite(score) else None
+    return scores

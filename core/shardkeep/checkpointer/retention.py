@@ -1,0 +1,73 @@
+"""Which steps to keep. Pure."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from shardkeep.checkpointer.history import Step, Timeline
+from shardkeep.errors import CheckpointError
+
+Mode = Literal["min", "max"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retention:
+    """A step stays if any rule keeps it. With no rule, every step stays."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    metric: str | None = None
+    mode: Mode = "min"
+    pinned: Iterable[int] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("keep_last", "keep_every", "keep_best"):
+            require_count(name, getattr(self, name))
+        if (self.keep_best is None) != (self.metric is None) or not isinstance(self.metric, str | None):
+            raise CheckpointError('keep_best and metric go together, as in keep_best=2, metric="loss".')
+        if self.mode not in ("min", "max"):
+            raise CheckpointError(f'mode must be "min" or "max", not {self.mode!r}.')
+        if not isinstance(self.pinned, Iterable):
+            raise CheckpointError(f"pinned must be a collection of steps, not {self.pinned!r}.")
+        object.__setattr__(self, "pinned", frozenset(map(step_number, self.pinned)))
+
+    def expired(self, steps: Sequence[Step]) -> list[Step]:
+        """The committed steps that may go. The newest that can be read always stays."""
+        if self.keep_last is None and self.keep_every is None and self.keep_best is None:
+            return []
+        timeline = Timeline.of(steps)
+        live = sorted(timeline.live(steps), key=lambda step: step.number, reverse=True)
+        # A step that cannot be read takes no place from one that can.
+        sound = [step for step in live if step.status == "committed"]
+        kept = {step.number for step in sound[: self.keep_last or 1]}
+        kept |= {step.number for step in live if not sound or step.number > sound[0].number}
+        kept |= {step.number for step in live if self.keep_every and step.number % self.keep_every == 0}
+        kept |= {step.number for step in steps if step.notes.pinned or step.number in self.pinned}
+        kept |= set(self._best(sound))
+        return [s for s in steps if s.status != "incomplete" and s.removable and s.number not in kept]
+
+    def _best(self, steps: Iterable[Step]) -> list[int]:
+        """Of equal scores the earlier step wins, so that a plateau does not displace what is kept."""
+        sign = 1 if self.mode == "min" else -1
+        scores = ((step.notes.metrics.get(self.metric or ""), step.number) for step in steps)
+        ranked = sorted((sign * score, number) for score, number in scores if score is not None)
+        return [number for _, number in ranked[: self.keep_best or 0]]
+
+
+def require_count(name: str, value: object) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+        raise CheckpointError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+
+
+def step_number(step: object) -> int:
+    """A step as an int. NumPy's integers and torch's pass too."""
+    index = getattr(step, "__index__", None)
+    try:
+        number = index() if index and not isinstance(step, bool) else -1
+    except TypeError:
+        number = -1
+    if not 0 <= number < 10**18:
+        shown = repr(step) if isinstance(step, int | float | str | None) else f"a {type(step).__name__}"
+        raise CheckpointError(f"A step must be a whole number, 0 or more, not {shown}.")
+    return int(number)

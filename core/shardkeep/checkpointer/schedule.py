@@ -1,0 +1,123 @@
+"""When to save and when to stop, decided alike on every rank without any rank waiting for another.
+
+Clocks and signals differ between ranks. So the first rank to reach each call writes the verdict for that
+call on the board, and the others read it: one request to the key-value store for each rank and call. A
+rank that must stop takes the earliest call that is still open.
+"""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from enum import Enum
+from types import FrameType
+from typing import Any
+
+from shardkeep.coordinator.board import Board
+from shardkeep.errors import CheckpointError
+
+logger = logging.getLogger("shardkeep")
+
+
+class Verdict(Enum):
+    GO_ON = b"go"
+    SAVE = b"save"
+    STOP = b"stop"
+
+
+class Sigterm:
+    """Notes SIGTERM in place of dying from it, until `close`."""
+
+    def __init__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise CheckpointError("With save_on_sigterm, make the Checkpointer in the main thread.")
+        self.received = False
+        self._open = True
+        self._pid = os.getpid()
+        self._before: Any = signal.signal(signal.SIGTERM, self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        before = self._before
+        listening = self._open and os.getpid() == self._pid
+        self.received |= listening
+        if isinstance(before, Sigterm):
+            # Another Checkpointer's, which must hear of it too.
+            if not listening or before.is_heard():
+                before(number, frame)
+        elif not listening and callable(before):
+            before(number, frame)
+        elif not listening and before != signal.SIG_IGN:
+            # A forked worker has inherited this handler, and must still die when it is told to.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def is_heard(self) -> bool:
+        return self._open or (isinstance(self._before, Sigterm) and self._before.is_heard())
+
+    def close(self) -> None:
+        self._open = False
+        # Otherwise this handler stays, and passes the signal on.
+        installed: object = signal.getsignal(signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread() and installed is self:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL if self._before is None else self._before)
+
+
+class Schedule:
+    """The part of a `Checkpointer`'s policy that depends on time and signals."""
+
+    def __init__(self, every_seconds: float | None, sigterm: Sigterm | None) -> None:
+        self._every_seconds = every_seconds
+        self._sigterm = sigterm
+        self._saved_at = time.monotonic()
+        self._board: Board | None = None
+        self._name = ""
+        self._calls = 0
+        self._swept = 0
+        self._announced = False
+        self._stopped = False
+        self._sweeping = threading.Lock()
+
+    def join(self, board: Board, name: str) -> None:
+        """Decide with a group from now on. `name` is the same on all of its ranks, and new."""
+        if self._board is None and (self._every_seconds is not None or self._sigterm is not None):
+            self._board, self._name = board, name
+
+    def restart_clock(self) -> None:
+        self._saved_at = time.monotonic()
+
+    def decide(self) -> Verdict:
+        """Every rank calls this equally often, and gets the same verdicts."""
+        call, self._calls = self._calls, self._calls + 1
+        late = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
+        verdict = Verdict.SAVE if late else Verdict.GO_ON
+        if self._sigterm and self._sigterm.received and not self._announced and not self._stopped:
+            self._announced = True
+            logger.warning("Received SIGTERM. All ranks will save the next step that they can agree on.")
+            ahead = call
+            while self._claim(ahead, Verdict.STOP) is not Verdict.STOP:
+                ahead += 1
+            if ahead == call:
+                verdict = Verdict.STOP
+        verdict = self._claim(call, verdict)
+        self._stopped |= verdict is Verdict.STOP
+        return verdict
+
+    def sweeper(self) -> Callable[[], None]:
+        """A function that deletes the verdicts so far, for when every rank is known to have read them."""
+        calls = self._calls
+
+        def sweep() -> None:
+            with self._sweeping:
+                start, self._swept = self._swept, max(calls, self._swept)
+            if self._board:
+                self._board.delete([self._key(call) for call in range(start, calls)])
+
+        return sweep
+
+    def _claim(self, call: int, verdict: Verdict) -> Verdict:
+        return Verdict(self._board.claim(self._key(call), verdict.value)) if self._board else verdict
+
+    def _key(self, call: int) -> str:
+        return f"{self._name}/verdict/{call}"
