@@ -1,5 +1,6 @@
 """Everything that a plugin may import. Importing this does not import torch."""
 
+from shardkeep.backend.configuration import Alias, Defaults
 from shardkeep.backend.dequantizer import DequantizerBackend, DequantizerContext, QuantizedWeight, StoredPart
 from shardkeep.backend.format import (
     Chunk,
@@ -15,8 +16,9 @@ from shardkeep.backend.format import (
     WriteItem,
     Writer,
 )
-from shardkeep.backend.layer import Calls, Channel, Layer, LayerContext, Peers, Team
+from shardkeep.backend.layer import Calls, Channel, Layer, LayerContext, LayerWorkers, Peers, Team
 from shardkeep.backend.plugin import (
+    API_VERSION,
     Backend,
     FormatBackend,
     LayerBackend,
@@ -29,6 +31,7 @@ from shardkeep.backend.plugin import (
     parse_size,
     parse_text,
 )
+from shardkeep.backend.registration import Registration, register_plugin
 from shardkeep.backend.store import (
     Buffer,
     ObjectExistsError,
@@ -58,7 +61,9 @@ from shardkeep.planner.merge import root_in
 from shardkeep.planner.parts import join_parts
 
 __all__ = [
+    "API_VERSION",
     "ITEMSIZE",
+    "Alias",
     "Backend",
     "BackendError",
     "Box",
@@ -74,6 +79,7 @@ __all__ = [
     "CoordinationError",
     "CorruptCheckpointError",
     "DecodedChunk",
+    "Defaults",
     "DequantizerBackend",
     "DequantizerContext",
     "Entry",
@@ -84,6 +90,7 @@ __all__ = [
     "Layer",
     "LayerBackend",
     "LayerContext",
+    "LayerWorkers",
     "ObjectExistsError",
     "ObjectInfo",
     "ObjectNotFoundError",
@@ -95,6 +102,7 @@ __all__ = [
     "QuantizedWeight",
     "RawChunk",
     "Reader",
+    "Registration",
     "SaveJob",
     "Shape",
     "Store",
@@ -119,6 +127,7 @@ __all__ = [
     "parse_seconds",
     "parse_size",
     "parse_text",
+    "register_plugin",
     "root_in",
     "whole",
 ]

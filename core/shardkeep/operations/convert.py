@@ -17,6 +17,7 @@ from shardkeep.engine.items import tensor_item, value_item
 from shardkeep.engine.job import Job
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CheckpointError
+from shardkeep.operations.progress import Progress
 from shardkeep.operations.save import require_storable, write
 from shardkeep.operations.site import Site
 from shardkeep.planner import ranks
@@ -47,6 +48,7 @@ def convert(
     timeout: float,
     src_options: Mapping[str, Any] | None,
     dst_options: Mapping[str, Any] | None,
+    progress: Progress | None = None,
 ) -> SaveReport:
     clock = Stopwatch()
     coordinator = alone() if group is None else coordinator_of(group)
@@ -74,11 +76,11 @@ def convert(
         catalog = balance(_spread(selection.catalog, coordinator.size))
         format = site.format()
         require_storable(site, format, catalog)
-        origin = _Origin(
-            Loader(source.store, source.workers, verify=source.options["verify"]), reader, selection
-        )
+        origin = _Origin(_CountingLoader(source, progress := progress or Progress()), reader, selection)
         items = origin.items(catalog, coordinator.rank)
         own = origin.own(catalog, coordinator.rank, coordinator.size)
+        progress.expect(sum(item.box.numel for item in items if item.entry.kind == "tensor"))
+        progress.expect(sum(i.box.numel for state in own for i in state.items if i.entry.kind == "tensor"))
         job = Job(coordinator.rank, coordinator.size, catalog, items, own, overwrite, origin, slab)
         job.attachments = {**operation.watch(reader.attachments), "source": source.store, "subtree": subtree}
         clock.lap("plan")
@@ -109,6 +111,17 @@ def _place(site: Site) -> str:
 def _spread(catalog: Catalog, size: int) -> Catalog:
     entries = [replace(entry, layout=0, replica=0, parts=1) for entry in catalog.entries]
     return replace(catalog, entries=entries, layouts=[replicated(((0, size),))])
+
+
+class _CountingLoader(Loader):
+    def __init__(self, source: Site, progress: Progress) -> None:
+        super().__init__(source.store, source.workers, verify=source.options["verify"])
+        self._progress = progress
+
+    def read_boxes(self, reader: Reader, wanted: Sequence[tuple[Entry, Box, str]]) -> list[Tensor]:
+        tensors = super().read_boxes(reader, wanted)
+        self._progress.advance(sum(box.numel for _, box, _ in wanted))
+        return tensors
 
 
 class _Origin:

@@ -26,7 +26,8 @@ from shardkeep.operations.site import Site
 from shardkeep.planner.catalog import ALONE, Catalog, Entry
 from shardkeep.planner.keys import dotted, matcher
 from shardkeep.planner.layouts import Layout
-from shardkeep.registry.options import CORE_OPTIONS, resolve_options
+from shardkeep.registry.configuration import settle
+from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import LoadReport, Stopwatch
@@ -208,7 +209,7 @@ def _open_through(
         return opened
     # The backends are the source's business, and so are their options.
     core = {option.name for option in CORE_OPTIONS}
-    resolved = resolve_options({name: value for name, value in (options or {}).items() if name in core}, ())
+    resolved = settle({name: value for name, value in (options or {}).items() if name in core}).values
     name, format, slab = msgspec.msgpack.decode(operation.agree(b"", lambda messages: messages[source]))
     workers = Pool(operation, resolved, _RELAY_THREADS)
     workers.slab = min(workers.slab, slab)

@@ -22,7 +22,7 @@ from shardkeep.engine.workers import Pool
 from shardkeep.errors import CheckpointError
 from shardkeep.operations.matching import Matching
 from shardkeep.planner.keys import dotted, matcher
-from shardkeep.registry.options import resolve_options
+from shardkeep.registry.configuration import settle
 from shardkeep.reports import LoadReport, Stopwatch
 from shardkeep.state.binding import Binding
 from shardkeep.state.capture import Capture
@@ -61,7 +61,7 @@ def recover(
         _with_notes(source, target) as notes,
         pair.begin(f"recover target {target} from source {source}", timeout) as operation,
     ):
-        resolved = resolve_options(options, ())
+        resolved = settle(options).values
         if unused := sorted(set(options or ()) - set(_OPTIONS)):
             raise CheckpointError(f"recover takes the options {', '.join(_OPTIONS)}, and not {unused[0]}.")
         if sending:

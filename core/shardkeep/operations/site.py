@@ -1,7 +1,6 @@
 """A URI opened for one operation: its store, layer, threads and format."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from shardkeep.engine.replay import ReplayStore
 from shardkeep.engine.workers import MeteredStore, Pool
 from shardkeep.errors import CheckpointExistsError, CheckpointNotFoundError, CorruptCheckpointError
 from shardkeep.registry.plugins import registry
-from shardkeep.registry.target import Target, resolve
+from shardkeep.registry.target import Target
 
 
 class Site:
@@ -107,10 +106,7 @@ class Site:
         return self._reader
 
     def _open_store(self, uri: str) -> Store:
-        target = resolve(uri, {"memory_budget": self.options["memory_budget"]})
-        if target.scheme == self.target.scheme:
-            target = replace(target, options=self.options)
-        return target.open_store(self.operation.timeout, self.workers.tick)
+        return self.target.beside(uri).open_store(self.operation.timeout, self.workers.tick)
 
     def _listing(self) -> dict[str, ObjectInfo]:
         listing = {info.key: info for info in self.store.list(recursive=False)}

@@ -1,6 +1,6 @@
 """Reading every byte of a checkpoint, to name all that is damaged."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -8,12 +8,13 @@ from shardkeep.backend.format import Chunk, RawChunk, Reader
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CorruptCheckpointError, bullets
 from shardkeep.operations.inspect import opened
+from shardkeep.operations.progress import Progress
 from shardkeep.operations.site import Site
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import whole
 from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import ITEMSIZE
-from shardkeep.planner.keys import dotted
+from shardkeep.planner.keys import Path, dotted
 from shardkeep.registry.uri import UriLike
 
 T = TypeVar("T")
@@ -21,13 +22,17 @@ T = TypeVar("T")
 
 def verify(uri: UriLike, options: Mapping[str, Any] | None) -> None:
     with opened("verify", uri, options) as (site, reader):
-        damage = site.operation.watch(_Inspection(site, reader).run)
+        damage = site.operation.watch(Inspection(site, reader, Progress()).run)
         if damage:
             raise CorruptCheckpointError(f"The checkpoint at {site.store.uri} is damaged:{bullets(damage)}")
 
 
-class _Inspection:
-    def __init__(self, site: Site, reader: Reader) -> None:
+class Inspection:
+    """`sound` are tensors whose bytes the caller has just read and checked."""
+
+    def __init__(self, site: Site, reader: Reader, progress: Progress, sound: Collection[Path] = ()) -> None:
+        self._progress = progress
+        self._sound = sound
         self._workers = site.workers
         self._loader = Loader(site.store, site.workers, verify=True)
         self._reader = reader
@@ -67,14 +72,19 @@ class _Inspection:
                 entry = Entry(entry.path, "uint8")
             elif complete and sum(chunk.box.numel for chunk in chunks) != whole(entry.shape).numel:
                 self._damage[key] = f"The stored pieces of {key} do not add up to its shape {entry.shape}."
-            for chunk in chunks:
+            for chunk in () if complete and entry.path in self._sound else chunks:
                 if isinstance(chunk, RawChunk):
                     raw.append((entry, chunk))
                 else:
                     slabs = chunk.box.slabs(self._workers.slab // ITEMSIZE[entry.dtype])
                     checks += [(key, partial(self._decode, reader, entry, slab)) for slab in slabs]
         checks += self._loader.checks(raw)
-        self._workers.run([partial(self._trying, subject, check) for subject, check in checks])
+        self._progress.expect(len(checks))
+        self._workers.run([partial(self._check, subject, check) for subject, check in checks])
+
+    def _check(self, subject: str, check: Callable[[], object]) -> None:
+        self._trying(subject, check)
+        self._progress.advance(1)
 
     def _decode(self, reader: Reader, entry: Entry, box: Any) -> None:
         self._loader.read_box(reader, entry, box, entry.dtype)
