@@ -1,0 +1,56 @@
+"""Reading a quantized folder: it shows the model's own names and shapes."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardkeep.backend import Box, Chunk, Entry, FormatContext, Shape
+from shardkeep_backends.hf.folder import Folder
+from shardkeep_backends.hf.reader import HfReader
+from shardkeep_backends.quantized.declaration import DECLARING_FILES, model_dtype, undeclared
+from shardkeep_backends.quantized.inventory import take_inventory
+
+
+class QuantizedReader(HfReader):
+    def __init__(self, context: FormatContext, folder: Folder) -> None:
+        self._workers = context.workers
+        self._inventory = inventory = take_inventory(context, folder)
+        dtype = model_dtype(folder.config)
+        owners = {part.name: weight for weight in inventory.weights.values() for part in weight.parts}
+        omitted = set(inventory.omitted)
+        tensors: dict[str, tuple[str, Shape]] = {}
+        for name, stored in folder.tensors.items():
+            if name not in owners and name not in omitted:
+                tensors[name] = (stored.dtype, stored.shape)
+        for weight in inventory.weights.values():
+            tensors[weight.name] = (dtype, weight.shape)
+        super().__init__(folder, dict(sorted(tensors.items())))
+
+    def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
+        from shardkeep_backends.quantized.decoding import ShardDecoder
+
+        weights = [self._inventory.weights.get(str(entry.path[0])) for entry, _ in wanted]
+        plain = iter(super().locate([ask for ask, weight in zip(wanted, weights, strict=True) if not weight]))
+        return [
+            ShardDecoder(self.folder, self._workers, weight, box).chunks() if weight else next(plain)
+            for (_, box), weight in zip(wanted, weights, strict=True)
+        ]
+
+    def attachments(self) -> Mapping[str, Any]:
+        attachments = dict(super().attachments())
+        attachments["config"] = self.folder.config and undeclared(self.folder.config)
+        attachments["side_files"] = {
+            name: file for name, file in attachments["side_files"].items() if name not in DECLARING_FILES
+        }
+        return attachments
+
+    def details(self) -> Mapping[str, Any]:
+        inventory = self._inventory
+        schemes = {name: weight.scheme for name, weight in sorted(inventory.weights.items())}
+        return {
+            **super().details(),
+            "quant_method": inventory.method if schemes else None,
+            "scheme": ", ".join(scheme for scheme, _ in Counter(schemes.values()).most_common()) or None,
+            "quantized": schemes,
+            "omitted": list(inventory.omitted),
+        }

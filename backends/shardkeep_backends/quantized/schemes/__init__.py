@@ -1,0 +1,1 @@
+"""The built-in dequantizers: one module for each `quant_method`."""
