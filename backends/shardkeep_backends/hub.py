@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -56,13 +57,8 @@ class HubStore(Store):
         self._cache = os.path.expanduser(settings.get("cache_dir") or huggingface_hub.constants.HF_HUB_CACHE)
         self._offline = bool(settings.get("local_files_only")) or huggingface_hub.is_offline_mode()
         self._api = huggingface_hub.HfApi(settings.get("endpoint"), self._token, library_name="shardkeep")
-        with self._failing(""):
-            self._commit = self._api.resolve_revision(
-                self._repo,
-                revision=unquote(found["revision"]) if found["revision"] else None,
-                cache_dir=self._cache,
-                local_files_only=self._offline,
-            ).resolved
+        self._patience = min(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT, context.timeout / 2)
+        self._commit = self._pin(unquote(found["revision"]) if found["revision"] else None)
         # Ranks compare their URIs, so they cannot read different commits of one branch.
         self.uri = f"hf://{self._repo}@{self._commit}/{self._path}".removesuffix("/")
         folder = f"models--{self._repo.replace('/', '--')}"
@@ -70,7 +66,6 @@ class HubStore(Store):
             replace(context, location=os.path.join(self._cache, folder, "snapshots", self._commit))
         )
         self._sizes: dict[str, int] | None = None
-        self._only_cached = False
         self._locks: dict[str, threading.Lock] = {}
 
     def put(self, key: str, *arguments: object, **keywords: object) -> NoReturn:
@@ -101,13 +96,40 @@ class HubStore(Store):
 
     def stat(self, key: str) -> ObjectInfo | None:
         size = self._files().get(self._name(key))
-        if size is None and self._only_cached and self._name(key).endswith(".safetensors"):
+        if size is None and self._offline and self._name(key).endswith(".safetensors"):
             raise self._not_cached(key)
         return None if size is None else ObjectInfo(key, size, 0)
 
     def local_path(self, key: str) -> str | None:
         path = self._snapshot.local_path(self._name(key))
         return path if os.path.isfile(path) else None
+
+    def _pin(self, revision: str | None) -> str:
+        """The revision's commit. Behind a firewall that drops packets, the library would wait for ever."""
+
+        def resolve(offline: bool) -> str:
+            with self._failing(""):
+                return self._api.resolve_revision(
+                    self._repo, revision=revision, cache_dir=self._cache, local_files_only=offline
+                ).resolved
+
+        def ask() -> None:
+            try:
+                answer.set_result(resolve(self._offline))
+            except Exception as error:
+                answer.set_exception(error)
+
+        answer: Future[str] = Future()
+        threading.Thread(target=ask, name="shardkeep-hub", daemon=True).start()
+        with suppress(TimeoutError, _Unreachable):
+            return answer.result(self._patience)
+        with suppress(_Unreachable):
+            commit, self._offline = resolve(True), not answer.done()
+            logger.warning("The Hub does not answer, so %s is the commit that is in the cache.", self.uri)
+            return commit
+        with suppress(TimeoutError):
+            return answer.result(self._context.timeout - self._patience)
+        raise self._not_cached("")
 
     def _name(self, key: str) -> str:
         return "/".join(filter(None, (self._path, key)))
@@ -120,16 +142,19 @@ class HubStore(Store):
             if self._sizes is None and not self._offline:
                 try:
                     with self._failing(""):
+                        # This fails at once where the listing would retry for half a minute.
+                        self._api.repo_info(self._repo, revision=self._commit, timeout=self._patience)
                         tree = self._api.list_repo_tree(self._repo, revision=self._commit, recursive=True)
                         self._sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
                 except _Unreachable as error:
+                    self._offline = True
                     logger.warning("%s Only the files that are in the cache are used.", error)
             if self._sizes is None:
                 cached = {info.key: info.size for info in self._snapshot.list()}
                 # Without weights, the formats would report that there is no checkpoint, which nobody knows.
                 if not any(name.startswith(self._path) and _is_weights(name) for name in cached):
                     raise self._not_cached("")
-                self._sizes, self._only_cached = cached, True
+                self._sizes = cached
             return self._sizes
 
     def _download(self, key: str) -> None:

@@ -1,5 +1,8 @@
 """The hf:// store, through huggingface_hub, against a Hub of our own."""
 
+import socket
+from functools import partial
+
 import pytest
 
 import shardkeep as sk
@@ -75,19 +78,21 @@ def test_ranks_share_the_cache_and_one_commit(ranks, hub, tmp_path):
     assert len(hub.downloads) == len(set(hub.downloads))
 
 
-@pytest.mark.parametrize("cut_off", ["offline", "unreachable"])
-def test_without_the_hub_the_cache_serves_and_a_gap_in_it_is_not_called_absent(hub, cut_off, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
-    change = (
-        {"local_files_only": True}
-        if cut_off == "offline"
-        else {"endpoint": f"http://127.0.0.1:{free_port()}"}
-    )
-    for fetch in (None, "layers.0.weight", "layers.1.weight"):
-        with pytest.raises(sk.BackendError, match="not in the cache"):
-            sk.read("hf://org/model", options=options(hub, **change))
-        sk.read("hf://org/model", fetch or [], options=options(hub))
-    assert_same(sk.read("hf://org/model", options=options(hub, **change)), tensors())
+@pytest.mark.parametrize("cut_off", ["offline", "refused", "silent"])
+def test_without_the_hub_the_cache_serves_and_a_gap_in_it_is_not_called_absent(hub, cut_off):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = silent.getsockname()[1] if cut_off == "silent" else free_port()
+        change = (
+            {"local_files_only": True} if cut_off == "offline" else {"endpoint": f"http://127.0.0.1:{port}"}
+        )
+        state = blank(tensors())
+        load = partial(sk.load, "hf://org/model", state, options=options(hub, **change))
+        for fetch in ([], "layers.0.weight", "layers.1.weight"):
+            with pytest.raises(sk.BackendError, match="not in the cache"):
+                load(timeout=1.5 if cut_off == "silent" else 60)
+            sk.read("hf://org/model", fetch, options=options(hub))
+        load(timeout=2 if cut_off == "silent" else 60)
+    assert_same(state, tensors())
 
 
 @pytest.mark.parametrize(
