@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -39,7 +41,8 @@ def test_every_layout_exports_the_same_bytes(ranks, tmp_path):
     ranks.run(4, body)
     for layout in LAYOUTS:
         assert_same(read_folder(tmp_path / layout), dict(Net().state_dict()), layout)
-    assert len({(tmp_path / layout / INDEX).read_text() for layout in ("plain", "fsdp2", "fsdp2_tp")}) == 1
+        for name in names_in(tmp_path / "plain"):
+            assert (tmp_path / layout / name).read_bytes() == (tmp_path / "plain" / name).read_bytes(), layout
 
 
 PLACEMENTS = {
@@ -210,7 +213,9 @@ def test_what_cannot_be_exported_is_refused_before_the_old_export_is_touched(
     assert_same(read_folder(tmp_path), tensors())
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile, checkpoint_wrapper])
+@pytest.mark.parametrize(
+    "wrap", [lambda model: model, partial(torch.compile, backend="eager"), checkpoint_wrapper]
+)
 def test_transformers_loads_the_export_with_tied_weights_once(tmp_path, wrap):
     model = tiny_llama()
     model.generation_config.max_new_tokens = 7
@@ -221,6 +226,21 @@ def test_transformers_loads_the_export_with_tied_weights_once(tmp_path, wrap):
     assert torch.equal(logits(loaded), logits(model))
     assert (loaded.generation_config.max_new_tokens, loaded.config.architectures) == (7, ["LlamaForCausalLM"])
     assert model.config == before
+
+
+def test_the_config_is_found_below_ddp_and_fsdp1(ranks, tmp_path):
+    def body(rank):
+        model = nn.Sequential(nn.Linear(2, 2))
+        model.config = {"width": 2}
+        sk.save(
+            hf(tmp_path / "ddp"), torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
+        )
+        sk.save(hf(tmp_path / "holder"), nn.Sequential(model))
+        sk.save(hf(tmp_path / "fsdp1"), FullyShardedDataParallel(model, device_id=torch.device("cpu")))
+
+    ranks.run(2, body)
+    assert config_in(tmp_path / "ddp") == config_in(tmp_path / "fsdp1") == {"width": 2}
+    assert names_in(tmp_path / "holder") == ["model.safetensors"]
 
 
 def test_a_tie_that_transformers_does_not_know_is_written_twice(tmp_path):
@@ -323,7 +343,8 @@ def test_a_tensor_larger_than_the_budget_goes_in_few_large_writes(ranks, tmp_pat
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(FileStore, "put", counting)
             peak = peak_memory(lambda: sk.save(hf(tmp_path), state, options={"memory_budget": "32MiB"}))
-        return peak, len(sizes)
+        loading = peak_memory(lambda: sk.load(tmp_path, state, options={"memory_budget": "32MiB"}))
+        return max(peak, loading), len(sizes)
 
     for peak, writes in ranks.run(2, body):
         assert peak < 32 * MIB

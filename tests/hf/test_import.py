@@ -177,7 +177,7 @@ def test_a_folder_with_no_weights_is_not_found(tmp_path):
         sk.read(f"hf+file://{tmp_path}")
 
 
-@pytest.mark.parametrize("operation", ["load", "read"])
+@pytest.mark.parametrize("operation", ["load", "read", "convert"])
 def test_an_overwrite_during_the_read_is_noticed(tmp_path, monkeypatch, operation):
     folder, locate = write_folder(tmp_path / "in", STATE), HfReader.locate
 

@@ -67,6 +67,28 @@ def test_a_config_that_stays_is_made_to_fit(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float16"
 
 
+def test_a_stray_file_does_not_hide_per_rank_shards(tmp_path):
+    write_folder(tmp_path, tensors())
+    save_file(tensors(), tmp_path / "consolidated.safetensors")
+    for seed, options in enumerate([FORMS["per-rank"], FORMS["per-rank"], FORMS["two"]], 1):
+        sk.save(hf(tmp_path), tensors(seed), overwrite=True, options=options)
+        assert_same(sk.read(tmp_path), tensors(seed))
+    assert "consolidated.safetensors" in names_in(tmp_path)
+
+
+def test_what_describes_a_quantization_goes_only_with_the_codes(tmp_path):
+    codes = {"up.weight": torch.ones(2, 2, dtype=torch.uint8), "up.weight_scale": torch.ones(1)}
+    source, folder = write_folder(tmp_path / "in", codes), tmp_path / "out"
+    (source / "hf_quant_config.json").write_text("{}")
+    (source / "config.json").write_text(json.dumps(config := {"quantization_config": {"quant_method": "x"}}))
+    sk.convert(hf(source), hf(folder))
+    assert json.loads((folder / "config.json").read_text()) == config
+    assert "hf_quant_config.json" in names_in(folder)
+    sk.save(hf(folder), tensors() | {"mask": torch.ones(2, 2, dtype=torch.uint8)}, overwrite=True)
+    assert json.loads((folder / "config.json").read_text()) == {}
+    assert names_in(folder) == ["config.json", "model.safetensors"]
+
+
 def snapshots_during(export, folder, monkeypatch):
     """Copies of the folder after each change, as a crash at that moment would leave it."""
     copies, put, delete = [], FileStore.put, FileStore.delete

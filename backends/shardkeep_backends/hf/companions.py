@@ -21,6 +21,7 @@ class Companions:
         self, context: FormatContext, attachments: Mapping[str, Any], listing: Listing, stack: ExitStack
     ) -> None:
         self._context = context
+        self._listing = listing
         # A folder's files describe the whole model, and not the part of it that a subtree takes.
         self._given = {} if attachments.get("subtree") else attachments
         sources = context.options["side_files"]
@@ -45,16 +46,20 @@ class Companions:
         """The JSON files that are made rather than copied."""
         generation = None if names.GENERATION_CONFIG in self._files else self._given.get("generation_config")
         made = {names.CONFIG: config, names.GENERATION_CONFIG: generation}
-        return {name: document for name, document in made.items() if document}
+        return {name: document for name, document in made.items() if document is not None}
 
-    def tasks(self, config: Config) -> list[Callable[[], None]]:
-        """The writes. Each file to copy is first seen to be readable."""
+    def tasks(self, config: Config, *, quantized: bool) -> list[Callable[[], None]]:
+        """The writes. Each file to copy is first seen to be readable.
+
+        Files that describe quantized weights go only with those very weights.
+        """
         store = self._context.store
-        quantized = config and "quantization_config" in config
         files = {k: file for k, file in self._files.items() if quantized or k not in _QUANTIZATION_FILES}
+        stale = [key for key in _QUANTIZATION_FILES if key in self._listing and not quantized]
         self._context.workers.run([file.require_content for file in files.values()])
         made = [pair for pair in self.documents(config).items() if pair != (names.CONFIG, self._present)]
         return [
+            partial(store.delete, stale),
             *(partial(write_document, store, name, document) for name, document in made),
             *(partial(file.copy_to, store, key) for key, file in files.items()),
         ]

@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import json
 import logging
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardkeep.backend import Entry
@@ -14,6 +15,7 @@ logger = logging.getLogger("shardkeep")
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _CODES = ("float8", "float4", "int8", "uint8", "int32", "uint32")
+_QUANTIZED_NAME = re.compile(r"(weight|_packed|_blocks|_proj)$")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -35,7 +37,12 @@ def describe(state: object) -> dict[str, Any]:
     return described
 
 
-def fitted(config: Mapping[str, Any], tensors: Iterable[Entry]) -> dict[str, Any]:
+def holds_codes(tensors: Collection[Entry]) -> bool:
+    """Whether these are quantized weights as they are stored, rather than their values."""
+    return any(e.dtype.startswith(_CODES) and _QUANTIZED_NAME.search(str(e.path[-1])) for e in tensors)
+
+
+def fitted(config: Mapping[str, Any], tensors: Collection[Entry]) -> dict[str, Any]:
     """A copy of `config` that tells the truth about the tensors' dtype, and about their quantization."""
     config = copy.deepcopy(dict(config))
     sizes: Counter[str] = Counter()
@@ -45,7 +52,7 @@ def fitted(config: Mapping[str, Any], tensors: Iterable[Entry]) -> dict[str, Any
         config,
         *(part for key, part in config.items() if key.endswith("_config") and type(part) is dict),
     ]
-    if not any(dtype.startswith(_CODES) for dtype in sizes):
+    if not holds_codes(tensors):
         for part in parts:
             part.pop("quantization_config", None)
     if floats := [dtype for dtype, _ in sizes.most_common() if dtype in _FLOATS]:
@@ -58,19 +65,17 @@ def fitted(config: Mapping[str, Any], tensors: Iterable[Entry]) -> dict[str, Any
 
 
 def _unwrapped(state: object) -> Any:
-    """The module whose names the export has, below DDP, FSDP1, compile and activation checkpointing."""
+    """The module that owns the config. Compile, FSDP1 and activation checkpointing pass on their child's."""
     from torch import nn
-    from torch.distributed.fsdp import FullyShardedDataParallel
 
-    parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel, FullyShardedDataParallel)
     while isinstance(state, nn.Module):
-        children = dict(state.named_children())
-        if isinstance(state, parallel):
-            state = state.module
-        elif len(children) == 1 and (name := next(iter(children))).endswith(("_orig_mod", "_wrapped_module")):
-            state = children[name]
-        else:
+        children = list(state.children())
+        parallel = isinstance(state, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        # Only a wrapper answers for attributes that are not its own.
+        forwards = type(state).__getattr__ is not nn.Module.__getattr__ and "config" not in vars(state)
+        if len(children) != 1 or not (parallel or forwards):
             return state
+        state = children[0]
     return None
 
 

@@ -45,7 +45,7 @@ def detect(store: Store, listing: Listing) -> bool:
         return store.uri.endswith(names.SUFFIX) or _starts_like_safetensors(store, listing[""].size)
     if names.MARKER in listing or _has_weights(listing):
         return True
-    return names.SHARDED in listing and _has_weights(list_folder(store, names.SHARDED))
+    return names.SHARDED in listing and _has_rank_shards(list_folder(store, names.SHARDED))
 
 
 def find_weights(store: Store, listing: Listing) -> Weights:
@@ -57,10 +57,13 @@ def find_weights(store: Store, listing: Listing) -> Weights:
             f"The export at {store.uri} is incomplete: it is still running, or it failed ({names.MARKER} "
             "is there). Wait for it, or export again with overwrite=True."
         )
+    if names.SHARDED in listing and not listing.keys() & {names.WEIGHTS, names.INDEX}:
+        # Whatever else lies beside per-rank shards is a stray, or a consolidation that has not finished.
+        shards = list_folder(store, names.SHARDED)
+        if _has_rank_shards(shards):
+            return _choose(store, names.SHARDED, shards)
     if _has_weights(listing):
         return _choose(store, "", listing)
-    if names.SHARDED in listing and _has_weights(shards := list_folder(store, names.SHARDED)):
-        return _choose(store, names.SHARDED, shards)
     there = f"It holds only {_some(listing)}." if listing else "Nothing is there."
     raise CheckpointNotFoundError(f"There are no safetensors weights at {store.uri}. {there} Check the URI.")
 
@@ -73,6 +76,11 @@ def _starts_like_safetensors(store: Store, size: int) -> bool:
 def _has_weights(listing: Listing) -> bool:
     files = (key.rpartition("/")[2] for key in listing)
     return any(names.is_safetensors(name.removesuffix(".index.json")) for name in files)
+
+
+def _has_rank_shards(listing: Listing) -> bool:
+    files = (key.removeprefix(names.SHARDED) for key in listing)
+    return any(name == names.SHARD_LIST or names.RANK_SHARD.fullmatch(name) for name in files)
 
 
 def _choose(store: Store, folder: str, listing: Listing) -> Weights:

@@ -146,7 +146,9 @@ class Replacement:
         elif any(names.is_safetensors(key) for key in listing):
             with suppress(CorruptCheckpointError):
                 weights = find_weights(store, listing)
-                named += [*weights.files, weights.index]
+                named += [
+                    key for key in (*weights.files, weights.index or "") if not key.startswith(names.SHARDED)
+                ]
         # An index is somebody's text, and must not be able to have any other file removed.
         suffixes = (names.SUFFIX, f"{names.SUFFIX}.index.json")
         old |= {

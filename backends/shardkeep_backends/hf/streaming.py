@@ -20,8 +20,6 @@ _SMALL = 256 << 10
 """Below this, copying tensors together costs less than a call to the store for each."""
 _MAX_PIECES = 2048
 
-Step = Callable[[], list[Buffer]]
-
 
 class FileStream:
     """One file's bytes. Its writer makes each step itself, unless a helper has got there first."""
@@ -35,11 +33,11 @@ class FileStream:
         self._steps = (partial(self._fetch, batch) for batch in self._batches(step))
         self._ahead: deque[tuple[Future[list[Buffer]], threading.Event]] = deque()
         self._lock = threading.Lock()
-        self._started = False
+        self._started = threading.Event()
 
     def start(self) -> Iterator[Buffer]:
         """The bytes. Whoever calls this must also call `close`."""
-        self._started = True
+        self._started.set()
         return self._content()
 
     def _content(self) -> Iterator[Buffer]:
@@ -60,9 +58,11 @@ class FileStream:
         """Make the next step, and hold it until it is written. False when none is left."""
         made: Future[list[Buffer]] = Future()
         written = threading.Event()
+        # A thread has taken up the writing by now, but after a failure elsewhere it never starts.
+        if not self._started.wait(1):
+            return False
         with self._lock:
-            # After a failure elsewhere, a writer that has not started never will.
-            if not self._started or (step := next(self._steps, None)) is None:
+            if (step := next(self._steps, None)) is None:
                 return False
             self._ahead.append((made, written))
         try:

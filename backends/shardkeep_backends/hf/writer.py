@@ -20,7 +20,7 @@ from shardkeep.backend import (
 )
 from shardkeep_backends.hf import names
 from shardkeep_backends.hf.companions import Companions
-from shardkeep_backends.hf.configuration import fitted
+from shardkeep_backends.hf.configuration import fitted, holds_codes
 from shardkeep_backends.hf.discovery import list_folder
 from shardkeep_backends.hf.documents import write_document
 from shardkeep_backends.hf.headers import TIED
@@ -79,9 +79,11 @@ class FolderWriter(Writer):
             # Whatever can be refused is refused before the old weights go.
             companions = Companions(self.context, self.job.attachments, listing, stack)
             ticket = self._settle_ties(companions.config)
-            config = self.final_config(companions.config and fitted(companions.config, self.tensors.values()))
+            config = self.final_config(
+                None if companions.config is None else fitted(companions.config, self.tensors.values())
+            )
             self._documents = companions.documents(config)
-            tasks = companions.tasks(config)
+            tasks = companions.tasks(config, quantized=holds_codes(self.tensors.values()))
             replacement = Replacement(store, listing, self.job.overwrite, self._sources())
             replacement.begin(self._planned())
             self._replacement = replacement

@@ -83,6 +83,7 @@ def convert(
         progress.expect(sum(i.box.numel for state in own for i in state.items if i.entry.kind == "tensor"))
         job = Job(coordinator.rank, coordinator.size, catalog, items, own, overwrite, origin, slab)
         job.attachments = {**operation.watch(reader.attachments), "source": source.store, "subtree": subtree}
+        job.confirm = reader.confirm
         clock.lap("plan")
         write(operation, site, format, job, clock)
         source.layer.after_read()
