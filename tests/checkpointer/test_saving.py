@@ -181,8 +181,7 @@ def test_listing_and_deleting_steps_needs_no_torch(tmp_path):
     script = f"""
 import sys, shardkeep as sk
 from shardkeep.checkpointer.root import Root
-from shardkeep.coordinator.operation import Operation
-Root({str(tmp_path)!r}).remove(Operation("prune", 60), 1)
+Root({str(tmp_path)!r}).remove(1)
 with sk.Checkpointer({str(tmp_path)!r}) as ckpt:
     assert ckpt.steps() == [2]
 assert "torch" not in sys.modules

@@ -120,7 +120,7 @@ def installed(folder):
     info.mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text("Name: gated\nVersion: 1\n")
     (info / "entry_points.txt").write_text(f"[shardkeep]\ngated = {__name__}\n")
-    sys.path.append(str(info.parent))
+    (search_path := sys.path).append(str(info.parent))
     before, plugins._registry = plugins._registry, None
     for record in (events, opened, deleted):
         record.clear()
@@ -128,4 +128,4 @@ def installed(folder):
         yield Gate(folder)
     finally:
         plugins._registry = before
-        sys.path.remove(str(info.parent))
+        search_path.remove(str(info.parent))

@@ -44,21 +44,25 @@ def take_census(coordinator: Coordinator, roots: Sequence[Root], *, collective: 
         def decide(messages: list[bytes]) -> bytes:
             views = [_decode_views(message) for message in set(messages)]
             steps = [
-                list(root.list(operation)) if root.shared else union(view[index] for view in views)
+                list(_listing(operation, root)) if root.shared else union(view[index] for view in views)
                 for index, root in enumerate(roots)
             ]
             return msgspec.msgpack.encode(Census(steps, secrets.token_hex(8)))
 
-        mine = msgspec.msgpack.encode([[] if root.shared else root.list(operation) for root in roots])
+        mine = msgspec.msgpack.encode([[] if root.shared else _listing(operation, root) for root in roots])
         census = msgspec.msgpack.decode(operation.agree(mine, decide), type=Census)
         if operation.size > 1:
             for root, steps in zip(roots, census.steps, strict=True):
                 if root.shared and not _any_committed(steps):
                     # Starting from zero cannot be undone, so it does not rest on one rank's word.
-                    seen = operation.rank > 0 and _any_committed(root.list(operation))
+                    seen = operation.rank > 0 and _any_committed(_listing(operation, root))
                     if operation.agree(bytes([seen]), partial(_require_one_view, operation, root)):
                         census = msgspec.msgpack.decode(operation.agree(mine, decide), type=Census)
         return census
+
+
+def _listing(operation: Operation, root: Root) -> Sequence[Step]:
+    return operation.watch(partial(root.list, operation.tick))
 
 
 def _any_committed(steps: Sequence[Step]) -> bool:
@@ -68,7 +72,7 @@ def _any_committed(steps: Sequence[Step]) -> bool:
 def _require_one_view(operation: Operation, root: Root, messages: list[bytes]) -> bytes:
     """Not empty when a step has been committed since rank 0 looked."""
     seeing = [rank for rank, message in enumerate(messages) if message[0]]
-    if seeing and not _any_committed(root.list(operation)):
+    if seeing and not _any_committed(_listing(operation, root)):
         raise BackendError(
             f"Rank 0 finds no checkpoint in {root.uri}, but there is one on {describe(seeing)}. "
             "Every rank must reach the same storage there. Check that it is mounted on every node."

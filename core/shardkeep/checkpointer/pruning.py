@@ -8,7 +8,6 @@ from functools import partial
 from shardkeep.checkpointer.history import Step
 from shardkeep.checkpointer.retention import Retention
 from shardkeep.checkpointer.root import Root
-from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError
 
 STALE_AFTER = 24 * 3600.0
@@ -37,8 +36,7 @@ class Pruner:
         root = self._root
         root.forget(committed)
         try:
-            with self._operation() as operation:
-                steps = root.list(operation)
+            steps = root.list()
         except CheckpointError as error:
             self._report(None, 0, 0.0, error)
             return
@@ -55,11 +53,11 @@ class Pruner:
             if step.status == "incomplete" or step.number == committed:
                 self._attempt(step, partial(self._clear, step, committed))
 
-    def _remove(self, step: Step, operation: Operation) -> bool:
-        self._root.remove(operation, step.number)
+    def _remove(self, step: Step) -> bool:
+        self._root.remove(step.number)
         return True
 
-    def _clear(self, step: Step, committed: int, operation: Operation) -> bool:
+    def _clear(self, step: Step, committed: int) -> bool:
         """An uncommitted save may be another writer's, and in progress. It is known not to be when it is
         this run's, or when it stopped before this run began, at a step that the run has now passed.
         """
@@ -68,20 +66,16 @@ class Pruner:
             before = math.inf
         elif step.number <= committed:
             before = max(before, self._since)
-        cleared = self._root.clear(operation, step, before)
+        cleared = self._root.clear(step, before)
         self._ours.discard(step.number)
         return cleared and step.status == "incomplete"
 
-    def _attempt(self, step: Step, delete: Callable[[Operation], bool]) -> None:
+    def _attempt(self, step: Step, delete: Callable[[], bool]) -> None:
         start = time.perf_counter()
         try:
-            with self._operation() as operation:
-                gone = delete(operation)
+            gone = delete()
         except CheckpointError as error:
             self._report(step.number, 0, time.perf_counter() - start, error)
         else:
             if gone:
                 self._report(step.number, step.bytes, time.perf_counter() - start, None)
-
-    def _operation(self) -> Operation:
-        return Operation(f"prune {self._root.uri}", self._root.timeout)

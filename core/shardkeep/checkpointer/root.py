@@ -28,8 +28,7 @@ _STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})/")
 class Root:
     """A location whose folders `step-N` are checkpoints. Under a layer, this is one node's share of it.
 
-    Nothing is asked of the store until a method is called. Each takes the operation whose timeout and
-    failure it follows, and runs no collective.
+    Nothing is asked of the store until a method is called, and no method involves another rank.
     """
 
     def __init__(self, uri: UriLike, options: Mapping[str, Any] | None = None, timeout: float = 600) -> None:
@@ -56,9 +55,10 @@ class Root:
     def uri_of(self, step: int) -> str:
         return f"{self.uri.removesuffix('/')}/step-{step}"
 
-    def list(self, operation: Operation) -> Sequence[Step]:
+    def list(self, progress: Callable[[], None] = lambda: None) -> Sequence[Step]:
         """Every folder that is named like a step and holds something, ascending."""
-        with self._opened(operation) as site:
+        action = f"list the steps in {self.uri}"
+        with _Local(action, self.timeout, progress) as operation, self._opened(operation) as site:
             names = operation.watch(lambda: [info.key for info in site.meter.list(recursive=False)])
             numbers = sorted(int(found[1]) for name in names if (found := _STEP.fullmatch(name)))
             steps = site.workers.run([partial(self._examine, operation, number) for number in numbers])
@@ -71,7 +71,7 @@ class Root:
         with self._lock:
             self._known = {} if step is None else {n: k for n, k in self._known.items() if n != step}
 
-    def remove(self, operation: Operation, step: int) -> None:
+    def remove(self, step: int) -> None:
         """Delete a step, committed or not: its commit first, and nothing that its format did not write."""
 
         def remove(site: Site) -> None:
@@ -81,9 +81,9 @@ class Root:
             site.store.delete([*found.data, *(info.key for save in found.leftovers for info in save)])
 
         self.forget(step)
-        self._within(operation, step, remove)
+        self._deleting(step, remove)
 
-    def clear(self, operation: Operation, step: Step, before: float) -> bool:
+    def clear(self, step: Step, before: float) -> bool:
         """Delete the uncommitted saves of a step that have not written since `before`, if there are any."""
 
         def clear(site: Site) -> bool:
@@ -98,7 +98,11 @@ class Root:
             site.store.delete(keys)
             return bool(keys)
 
-        return self._within(operation, step.number, clear)
+        return self._deleting(step.number, clear)
+
+    def _deleting(self, step: int, work: Callable[[Site], T]) -> T:
+        with Operation(f"prune {self.uri_of(step)}", self.timeout) as operation:
+            return self._within(operation, step, work)
 
     def _examine(self, operation: Operation, number: int) -> Step | None:
         return self._within(operation, number, lambda site: self._look(site, number))
@@ -143,6 +147,18 @@ class Root:
             yield site
         finally:
             site.__exit__(None, None, None)
+
+
+class _Local(Operation):
+    """An operation of this process alone, whose progress counts for a group's too."""
+
+    def __init__(self, action: str, timeout: float, progress: Callable[[], None]) -> None:
+        super().__init__(action, timeout)
+        self._progress = progress
+
+    def tick(self) -> None:
+        self._progress()
+        super().tick()
 
 
 class _Uncommitted(Exception):
