@@ -127,6 +127,21 @@ def test_the_files_are_the_same_from_any_sharding_and_from_convert(ranks, tmp_pa
         assert files(tmp_path / name) == files(tmp_path / "alone"), name
 
 
+def test_an_embedding_is_known_by_its_type_on_any_pipeline_stage(ranks, tmp_path):
+    def stages():
+        torch.manual_seed(0)
+        return {"a": nn.Linear(4, 4), "b": nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4))}
+
+    def body(rank):
+        name, stage = list(stages().items())[rank]
+        sk.save(hfq(tmp_path / "stages"), {name: torch.compile(stage, backend="eager")})
+
+    ranks.run(2, body)
+    sk.save(hfq(tmp_path / "alone"), nn.ModuleDict(stages()))
+    assert quantized(tmp_path / "stages") == {"a.weight", "b.1.weight"}
+    assert files(tmp_path / "stages") == files(tmp_path / "alone")
+
+
 def test_what_is_quantized_by_default_and_on_request(tmp_path):
     linear = ["l.0.mlp.gate_proj", "l.0.attention.output.dense", "l.0.mlp.shared_experts.up_proj", "l.1.wq"]
     others = ["tok_embeddings", "transformer.wte", "emb.0", "l.0.mlp.gate", "l.0.q_norm", "output", "lm_head"]
@@ -150,6 +165,14 @@ def test_what_is_quantized_by_default_and_on_request(tmp_path):
         options={"quantize": ["*.experts", "output"], "unquantized": "l.0"},
     )
     assert quantized(tmp_path) == {"l.1.wq.weight", "l.1.experts.down_proj", "output.weight"}
+
+
+def test_parameters_that_are_named_like_scales_come_back(tmp_path):
+    own = {f"layer.{name}": torch.randn(4, 4) for name in ("scale", "q_scale", "input_scale")}
+    sk.save(hfq(tmp_path), {NAME: torch.randn(4, 4), **own})
+    state = sk.read(tmp_path)
+    for name, tensor in own.items():
+        assert_bits(state[name], tensor)
 
 
 def test_a_weight_that_two_linear_layers_share(tmp_path):

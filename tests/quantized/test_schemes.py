@@ -190,8 +190,10 @@ def test_the_rest_passes_through_and_inspect_shows_the_model(tmp_path):
         "positions": torch.arange(5),
         "mask": torch.ones(2, 2, dtype=torch.uint8),
     }
-    activations = {"attention.k_scale": torch.ones(()), "layer.input_scale": torch.ones(1)}
-    write_folder(tmp_path, sample.tensors | plain | activations, sample.config, torch_dtype="float16")
+    activations = {"attention.k_scale": torch.ones(()), "mlp.experts.input_scale": torch.ones(1)}
+    plain |= {"mlp.output_scale": torch.randn(1), "num_blocks": torch.tensor(3)}
+    config = sample.config | {"kv_cache_scheme": {"num_bits": 8}}
+    write_folder(tmp_path, sample.tensors | plain | activations, config, torch_dtype="float16")
     state = sk.read(tmp_path)
     for name, tensor in (plain | {sample.name: sample.oracle().half()}).items():
         assert_bits(state.pop(name), tensor)

@@ -66,7 +66,8 @@ def transposed_mxfp4(cell: Shape, tile: Box, parts: Sequence[Tensor], out: Tenso
 
 
 def _transposed(grid: Tensor) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(grid.numpy().swapaxes(-1, -2)))
+    # Rows that lie far apart would keep evicting each other from the cache, so they are first moved together.
+    return torch.from_numpy(np.ascontiguousarray(np.ascontiguousarray(grid.numpy()).swapaxes(-1, -2)))
 
 
 def _has_nan(codes: Tensor) -> bool:

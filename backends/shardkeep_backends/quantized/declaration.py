@@ -11,6 +11,7 @@ from shardkeep_backends.hf.documents import damaged, read_document
 KEY = "quantization_config"
 _KEYS = (KEY, "compression_config")
 """Early versions of compressed-tensors wrote the second."""
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _MODELOPT_FILE = "hf_quant_config.json"
 DECLARING_FILES = (names.CONFIG, _MODELOPT_FILE, "quantize_config.json", "quantization_config.json")
 """A copy of these would misdescribe the dequantized model."""
@@ -58,7 +59,7 @@ def undeclared(config: Mapping[str, Any]) -> dict[str, Any]:
 def model_dtype(config: Mapping[str, Any] | None) -> str:
     """The dtype that the weights had before they were quantized."""
     stated = (part.get(key) for part in _parts(config or {}) for key in ("dtype", "torch_dtype"))
-    return next((dtype for dtype in stated if dtype in ("float16", "bfloat16", "float32")), "bfloat16")
+    return next((dtype for dtype in stated if dtype in _FLOATS), "bfloat16")
 
 
 def _in_config(config: Mapping[str, Any]) -> Any:

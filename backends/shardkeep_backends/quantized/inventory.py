@@ -1,6 +1,5 @@
 """A folder's quantized weights: found by their dequantizer, then checked against what is stored."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -24,16 +23,10 @@ from shardkeep_backends.hf.folder import Folder
 from shardkeep_backends.quantized.declaration import KEY, declared
 from shardkeep_backends.quantized.grids import grid_shape
 from shardkeep_backends.quantized.ranges import read_small
+from shardkeep_backends.quantized.roles import activation_scales, is_codes, is_weight_scale
 
 _AS_STORED = "To read the tensors as they are stored, put hf+ before the URI."
 _MOST_PROBLEMS = 20
-_FOR_ACTIVATIONS = re.compile(
-    r"(.*\.)?((input|output|[qkv])_(scale|zero_point)|input_global_scale|kv_scale|qscale_act)"
-    r"|.*(activation|proj_input)_scale"
-)
-_FOR_WEIGHTS = re.compile(r".*(weight_(scale|scale_2|global_scale|zero_point|g_idx)|_scale_inv)")
-_PACKED = re.compile(r".*(weight_packed|qweight)")
-_MAY_BE_BYTE_CODES = re.compile(r".*(weight|proj|blocks|_scales)")
 
 
 @dataclass(frozen=True)
@@ -64,8 +57,7 @@ def take_inventory(context: FormatContext, folder: Folder) -> Inventory:
         raise CorruptCheckpointError(f"Cannot dequantize {uri}. {error}") from error.__cause__
 
     used = {part.name for weight in found for part in weight.parts}
-    if config or found:
-        omitted |= set(filter(_FOR_ACTIVATIONS.fullmatch, stored))
+    omitted |= activation_scales(stored, [weight.name for weight in found], config or {})
     rest = {name: entry for name, entry in stored.items() if name not in used and name not in omitted}
     problems = [problem for weight in found for problem in _misfits(weight, stored, rest)]
     problems += [problem for name, entry in rest.items() if (problem := _stray(name, entry))]
@@ -130,13 +122,8 @@ def _trimmed(shape: Shape) -> Shape:
 
 def _stray(name: str, entry: Entry) -> str | None:
     """What is wrong with passing a tensor through. Its values must not need a scale, nor be one."""
-    if _FOR_WEIGHTS.fullmatch(name):
+    if is_weight_scale(name):
         return f"{name} belongs to no quantized weight: that is missing, has another name or holds no codes"
-    byte_codes = (
-        entry.dtype in ("int8", "uint8") and len(entry.shape) > 1 and _MAY_BE_BYTE_CODES.fullmatch(name)
-    )
-    if byte_codes or entry.dtype.startswith(("float8", "float4")) or _PACKED.fullmatch(name):
-        return (
-            f"{name} holds {entry.dtype} codes of shape {entry.shape}, which the scheme does not account for"
-        )
+    if is_codes(name, entry):
+        return f"{name} holds {entry.dtype} codes of shape {entry.shape} that the scheme does not explain"
     return None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardkeep.backend import Box, Chunk, Entry, FormatContext, Shape
+from shardkeep.backend import Box, Chunk, Entry, FormatContext, QuantizedWeight, Shape
 from shardkeep_backends.hf.folder import Folder
 from shardkeep_backends.hf.reader import HfReader
 from shardkeep_backends.quantized.declaration import DECLARING_FILES, model_dtype, undeclared
@@ -16,15 +16,17 @@ class QuantizedReader(HfReader):
         self._workers = context.workers
         self._inventory = inventory = take_inventory(context, folder)
         dtype = model_dtype(folder.config)
-        owners = {part.name: weight for weight in inventory.weights.values() for part in weight.parts}
-        omitted = set(inventory.omitted)
+        quantized: dict[str, list[QuantizedWeight]] = {name: [] for name in inventory.omitted}
+        for weight in inventory.weights.values():
+            for part in weight.parts:
+                quantized.setdefault(part.name, []).append(weight)
         tensors: dict[str, tuple[str, Shape]] = {}
         for name, stored in folder.tensors.items():
-            if name not in owners and name not in omitted:
+            if name in quantized:
+                tensors |= {weight.name: (dtype, weight.shape) for weight in quantized[name]}
+            else:
                 tensors[name] = (stored.dtype, stored.shape)
-        for weight in inventory.weights.values():
-            tensors[weight.name] = (dtype, weight.shape)
-        super().__init__(folder, dict(sorted(tensors.items())))
+        super().__init__(folder, tensors)
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
         from shardkeep_backends.quantized.decoding import ShardDecoder

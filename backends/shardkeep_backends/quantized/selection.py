@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from shardkeep.backend import CheckpointError, Entry, bullets, dotted, nearest
-from shardkeep_backends.quantized.schemes.fp8 import SCALE_SUFFIX
+from shardkeep_backends.quantized.roles import is_codes, is_weight_scale
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _LEFT_ALONE = re.compile(
@@ -34,7 +35,7 @@ def embeddings_and_heads(state: object) -> list[str]:
 
 def choose(entries: Mapping[str, Entry], special: Collection[str], options: Mapping[str, Any]) -> list[str]:
     """The names to quantize, of all that the state has. `special` is every rank's `embeddings_and_heads`."""
-    if coded := [name for name, entry in entries.items() if _is_quantized(name, entry)]:
+    if coded := [name for name, entry in entries.items() if is_codes(name, entry) or is_weight_scale(name)]:
         raise CheckpointError(
             "The state is already quantized. To write it as it is, use hf+ in place of hfq+. To quantize it "
             f"anew, convert from hfq+. These are codes or their scales:{bullets(coded[:20])}"
@@ -73,12 +74,6 @@ def modules_left_alone(entries: Mapping[str, Entry], quantized: Collection[str])
     return sorted(set(owners) - above - {""})
 
 
-def _is_quantized(name: str, entry: Entry) -> bool:
-    narrow = entry.dtype in ("int8", "uint8") and name.endswith(("weight", "_blocks"))
-    suffixes = (SCALE_SUFFIX, "weight_scale", "weight_packed", "qweight")
-    return narrow or entry.dtype.startswith(("float8", "float4")) or name.endswith(suffixes)
-
-
 def _matching(names: Collection[str], option: str, patterns: Sequence[str]) -> set[str]:
     """A pattern matches a tensor, or a module that holds it."""
     matched: set[str] = set()
@@ -115,8 +110,11 @@ def _special_modules(state: object, prefix: str) -> Iterator[str]:
             yield from _special_modules(child, f"{prefix}.{key}")
     elif isinstance(state, nn.Module):
         modules = dict(state.named_modules(prefix=prefix, remove_duplicate=False))
-        models = [module for module in modules.values() if hasattr(type(module), "get_output_embeddings")]
-        heads = [type(model).get_output_embeddings(model) for model in models[:1]]
+        head = None
+        models = (module for module in modules.values() if hasattr(type(module), "get_output_embeddings"))
+        # A pipeline stage may have lost the modules that this method looks for.
+        with suppress(StopIteration, AttributeError, NotImplementedError):
+            head = next(models).get_output_embeddings()
         for name, module in modules.items():
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) or any(module is head for head in heads):
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) or module is head:
                 yield name

@@ -56,9 +56,11 @@ class Fp8Writer(HfWriter):
             "weight_block_size": list(self._block),
             "modules_to_not_convert": modules_left_alone(self._entries, self._quantized),
         }
+        config = undeclared(config or {})
         # Readers take the dtype to dequantize to from here.
-        dtype = next(entry.dtype for name, entry in self._entries.items() if name in self._quantized)
-        return {**undeclared(config or {"dtype": dtype}), KEY: declaration}
+        if not (config.get("dtype") or config.get("torch_dtype")):
+            config["dtype"] = next(e.dtype for name, e in self._entries.items() if name in self._quantized)
+        return config | {KEY: declaration}
 
     def outputs(self, name: str, entry: Entry) -> Sequence[Output]:
         from shardkeep_backends.quantized.encoding import Encoder

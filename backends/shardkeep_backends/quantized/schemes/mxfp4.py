@@ -10,14 +10,15 @@ _GROUP = 32
 
 def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
     for codes, entry in context.tensors.items():
-        if not codes.endswith("_blocks"):
+        name = codes.removesuffix("_blocks")
+        if name == codes or (entry.dtype != "uint8" and f"{name}_scales" not in context.tensors):
             continue
         if len(entry.shape) < 3:
             raise CorruptCheckpointError(
                 f"{codes} has the shape {entry.shape}, and not (..., rows, groups, 16)."
             )
         *experts, rows, groups, _ = entry.shape
-        name, shape = codes.removesuffix("_blocks"), (*experts, groups * _GROUP, rows)
+        shape = (*experts, groups * _GROUP, rows)
         group = in_matrix(shape, _GROUP, 1)
         parts = [
             StoredPart(codes, ["uint8"], in_matrix(shape, 2, 1), shape=(*entry.shape[:-1], _GROUP // 2)),
