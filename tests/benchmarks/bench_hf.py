@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import statistics
 import subprocess
+import time
 import warnings
 from functools import partial
 
@@ -65,13 +67,22 @@ def write_shards(rank, folder, dim):
 
 
 def consolidating(rank, root, repeats):
-    """DCP and cp leave their output in the page cache, so each is also timed with the fsync that we do."""
+    """DCP and cp leave their output in the page cache, so they get the fsync that we do.
+
+    That makes the disk the limit. With BENCH_DIR on a tmpfs, fsync is free and the work itself shows.
+    """
     shards, out, numbers = root / "shards", root / "out", file_numbers()
     group = dist.group.WORLD if dist.is_initialized() else None
 
+    before_fsync = {}
+
     def with_dcp(threads):
         consolidate = consolidate_safetensors_files_on_every_rank if group else consolidate_safetensors_files
+        start = time.perf_counter()
         consolidate(str(shards), str(out), numbers, threads)
+        before_fsync.setdefault(f"before its fsync: DCP, {threads} threads", []).append(
+            time.perf_counter() - start
+        )
 
     def with_cp():
         files = sorted(shards.glob("*.safetensors"))[rank :: group.size() if group else 1]
@@ -98,10 +109,10 @@ def consolidating(rank, root, repeats):
             shards, f"hf+file://{out}", group=group, dst_options={"weight_map": numbers}
         ),
         **{f"{name} + fsync": partial(durably, work) for name, work in dcps.items()},
-        **{f"not durable: {name}": work for name, work in dcps.items()},
         "cp + fsync": partial(durably, with_cp),
     }
-    return race(contenders, before=clear, repeats=repeats)
+    seconds = race(contenders, before=clear, repeats=repeats)
+    return seconds | {name: statistics.median(times[1:]) for name, times in before_fsync.items()}
 
 
 def consolidation(kind, repeats=REPEATS):
