@@ -270,6 +270,15 @@ def test_dtype_converts_the_weights_and_the_config(tmp_path):
     assert_same(pretrained(tmp_path).state_dict(), expected)
 
 
+def test_a_background_export_holds_the_weights_of_its_start(tmp_path):
+    model = tiny_llama()
+    expected = logits(model)
+    future = sk.async_save(hf(tmp_path), model)
+    nn.init.zeros_(model.model.norm.weight)
+    future.result()
+    assert torch.equal(logits(pretrained(tmp_path)), expected)
+
+
 def test_other_kinds_of_config(tmp_path, caplog):
     @dataclass
     class Settings:

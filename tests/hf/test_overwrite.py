@@ -80,7 +80,9 @@ def test_what_describes_a_quantization_goes_only_with_the_codes(tmp_path):
     codes = {"up.weight": torch.ones(2, 2, dtype=torch.uint8), "up.weight_scale": torch.ones(1)}
     source, folder = write_folder(tmp_path / "in", codes), tmp_path / "out"
     (source / "hf_quant_config.json").write_text("{}")
-    (source / "config.json").write_text(json.dumps(config := {"quantization_config": {"quant_method": "x"}}))
+    (source / "config.json").write_text(
+        json.dumps(config := {"quantization_config": {"quant_method": "x"}, "compression_config": {}})
+    )
     sk.convert(hf(source), hf(folder))
     assert json.loads((folder / "config.json").read_text()) == config
     assert "hf_quant_config.json" in names_in(folder)

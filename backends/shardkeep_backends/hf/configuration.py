@@ -15,7 +15,7 @@ logger = logging.getLogger("shardkeep")
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _CODES = ("float8", "float4", "int8", "uint8", "int32", "uint32")
-_QUANTIZED_NAME = re.compile(r"(weight|_packed|_blocks|_proj)$")
+_QUANTIZED_NAME = re.compile(r"(weight|_packed|_blocks|_proj|W_q|codes)$")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -55,6 +55,7 @@ def fitted(config: Mapping[str, Any], tensors: Collection[Entry]) -> dict[str, A
     if not holds_codes(tensors):
         for part in parts:
             part.pop("quantization_config", None)
+            part.pop("compression_config", None)
     if floats := [dtype for dtype, _ in sizes.most_common() if dtype in _FLOATS]:
         for part in parts if len(floats) == 1 else [config]:
             keys = [key for key in _DTYPE_KEYS if key in part]
