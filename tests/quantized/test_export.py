@@ -223,7 +223,7 @@ def test_a_weight_that_is_not_finite_fails_every_rank_and_commits_nothing(ranks,
 
 
 def test_plain_and_quantized_exports_replace_each_other(tmp_path):
-    state = {NAME: torch.randn(4, 4)}
+    state = {NAME: torch.randn(4, 4), "ids": torch.ones(2, dtype=torch.int32)}
     for prefix in ("hf", "hfq", "hf"):
         sk.save(f"{prefix}+file://{tmp_path}", state, overwrite=True)
         assert sk.inspect(tmp_path).format == prefix
@@ -240,6 +240,14 @@ def test_another_scheme_converts_to_fp8(tmp_path):
     sk.convert(tmp_path / "in", hfq(tmp_path / "out"))
     assert set(files(tmp_path / "out")) == {"config.json", "model.safetensors", "tokenizer.json"}
     assert_bits(stored(tmp_path / "out")[NAME], quantize(sample.oracle().bfloat16())[0])
+
+
+def test_a_background_export_writes_the_same_files(tmp_path):
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4))
+    sk.save(hfq(tmp_path / "now"), model)
+    sk.async_save(hfq(tmp_path / "later"), model).result(60)
+    assert quantized(tmp_path / "later") == {"1.weight"}
+    assert files(tmp_path / "later") == files(tmp_path / "now")
 
 
 def test_an_export_to_a_bucket(remote):

@@ -25,6 +25,7 @@ from quantized.samples import (
     mxfp4,
     write_folder,
 )
+from support.hub import run_hub
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
@@ -204,6 +205,14 @@ def test_the_rest_passes_through_and_inspect_shows_the_model(tmp_path):
     assert (info.details["scheme"], info.details["quantized"]) == ("mxfp4", {sample.name: "mxfp4"})
     assert set(info.details["omitted"]) == set(activations)
     sk.verify(tmp_path)
+
+
+def test_a_repository_on_the_hub(tmp_path):
+    sample = SCHEMES["packed int4 asymmetric group"]((20, 64))
+    with run_hub() as hub:
+        hub.publish("org/model", sample.write(tmp_path / "repo"))
+        settings = {"endpoint": hub.endpoint, "cache_dir": tmp_path / "cache", "token": False}
+        assert_bits(read("hf://org/model", storage_options=settings), sample.oracle())
 
 
 def test_inspect_imports_no_torch(tmp_path):
