@@ -91,6 +91,15 @@ def test_the_snapshot_is_outside_the_memory_budget(tmp_path):
     assert_same(sk.read(tmp_path), state)
 
 
+@pytest.mark.parametrize(("threads", "objects"), [(None, 1), (2, 2)])
+def test_a_core_is_left_to_training_unless_threads_is_set(tmp_path, monkeypatch, threads, objects):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    state = {name: torch.zeros(8 << 20) for name in "ab"}
+    sk.async_save(tmp_path, state, options={"threads": threads}).result()
+    # There is an object for each thread.
+    assert len(list(tmp_path.rglob("*.safetensors"))) == objects
+
+
 def test_the_store_is_opened_once_and_the_caller_never_waits_for_it(gate):
     with gate.holding("list"):
         future = sk.async_save(gate.uri("a"), {"x": torch.ones(2)})

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shardkeep as sk
-from shardkeep.backend import hookimpl
+from shardkeep.backend import Alias, hookimpl
 from shardkeep.registry.plugins import registry
 from support import gated
 from support.steps import fill, folders, resume, state_at
@@ -41,6 +41,18 @@ def test_on_other_stores(request, store):
     assert resume(root, options=options) == (3, 0)
     if server:
         assert not [name for name in server.filesystem().find(root) if "step-1" in name]
+
+
+def test_a_root_that_is_an_alias_keeps_the_options_of_the_alias(gate, s3):
+    class Site:
+        @hookimpl
+        def shardkeep_backends(self):
+            return [Alias("team", prefix, options=s3.options)]
+
+    prefix = s3.uri()
+    registry().register(Site(), "site")
+    fill("team://run", [1, 2], keep_last=1)
+    assert resume("team://run") == resume(f"{prefix}/run", options=s3.options) == (2, 0)
 
 
 def test_a_relative_root_stays_where_it_was(tmp_path, monkeypatch):

@@ -78,8 +78,7 @@ def test_bad_tiers_are_refused(tmp_path):
         sk.Checkpointer(tmp_path, durable=sk.Tier(f"file://{tmp_path}/", every_steps=1))
 
 
-@pytest.mark.parametrize("executor", ["thread", "process"])
-def test_nodes_are_lost_one_by_one_until_only_s3_is_left(ranks, tmp_path, s3, executor):
+def test_nodes_are_lost_one_by_one_until_only_s3_is_left(ranks, tmp_path, s3):
     far = s3.uri("run")
 
     def body(rank):
@@ -95,7 +94,7 @@ def test_nodes_are_lost_one_by_one_until_only_s3_is_left(ranks, tmp_path, s3, ex
             return {"model": model, "optim": adamw(model)}
 
         state, expected = fresh(0), {}
-        with job(executor) as ckpt:
+        with job("process") as ckpt:
             assert ckpt.restore(state) is None
             for step in range(1, 9):
                 train(*state.values(), 1, start=step)

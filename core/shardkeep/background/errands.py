@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 
+from shardkeep.background.cores import leave_a_core
 from shardkeep.background.wire import BEAT, READY, Channel, Invitation, Logged, Order, Whereabouts
 from shardkeep.coordinator.deputy import Deputy, Seat, connect
 from shardkeep.coordinator.failure import explain, public_kind
@@ -120,6 +121,7 @@ class Errands(logging.Handler):
                     f"Could not {operation.action}: in the background process that URI leads to "
                     f'{site.label}. Use options={{"executor": "thread"}}.'
                 )
+            leave_a_core(site)
             order.clock.lap("queue")
             return finish(site, site.format(), planned, order.clock)
 
@@ -130,8 +132,8 @@ class Errands(logging.Handler):
                 del os.environ[name]
             os.environ.update(whereabouts.environment)
             try:
-                options = pickle.loads(whereabouts.options)
-                return Site(resolve(whereabouts.uri, options, writing=True), operation)
+                target = resolve(whereabouts.uri, None, writing=True)
+                return Site(replace(target, options=pickle.loads(whereabouts.options)), operation)
             except Exception as error:
                 raise BackendError(
                     f"{explain(error, operation.action)}\nThe trainer could open this URI, so it needs "

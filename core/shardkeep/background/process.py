@@ -35,7 +35,6 @@ from shardkeep.errors import BackendError, CheckpointError, CoordinationError
 from shardkeep.operations.save import Planned
 from shardkeep.operations.site import Site
 from shardkeep.registry.plugins import registry
-from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
 
 logger = logging.getLogger("shardkeep")
@@ -46,7 +45,7 @@ _AFTER_SIGNAL = 1.0
 _USE_A_THREAD = 'Use options={"executor": "thread"}.'
 
 
-def whereabouts_of(uri: UriLike, site: Site) -> Whereabouts:
+def whereabouts_of(site: Site) -> Whereabouts:
     """What the process needs to open `site` again. Raises if it would not get the same."""
     target = site.target
     if sys.platform != "linux":
@@ -63,16 +62,16 @@ def whereabouts_of(uri: UriLike, site: Site) -> Whereabouts:
                 f"The {name} backend is registered only in this process, so a background process cannot "
                 f"save to {site.label}. Install it as a package with an entry point. Or: {_USE_A_THREAD}"
             )
-    # It is only for loads, and is often a lambda.
-    given = {name: value for name, value in (target.given or {}).items() if name != "on_resize"}
     try:
-        options = pickle.dumps(given)
+        # on_resize is only for loads, and is often a lambda.
+        options = pickle.dumps({**target.options, "on_resize": None})
     except Exception as error:
         raise CheckpointError(
             f"The options hold an object that cannot be sent to a background process "
             f"({type(error).__name__}). Give plain values. Or: {_USE_A_THREAD}"
         ) from None
-    return Whereabouts(os.fspath(uri), options, os.getcwd(), dict(os.environ))
+    uri = f"{'+'.join(name for name, _ in reversed(named))}://{target.location}"
+    return Whereabouts(uri, options, os.getcwd(), dict(os.environ))
 
 
 class _Child:

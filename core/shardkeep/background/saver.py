@@ -15,6 +15,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from shardkeep.background import exiting
+from shardkeep.background.cores import leave_a_core
 from shardkeep.background.pending import PendingSave, Watcher, keep_alive
 from shardkeep.background.process import ProcessExecutor, whereabouts_of
 from shardkeep.background.wire import Whereabouts
@@ -63,6 +64,7 @@ class _Leg:
         target = resolve(self.destination.uri, self.destination.options, writing=True)
         self.site = self.stack.enter_context(Site(target, self.operation))
         self.operation.action = f"save {self.site.label}"
+        leave_a_core(self.site)
         self.format = self.site.format()
 
     @property
@@ -75,7 +77,8 @@ class _Leg:
 class Saver:
     """Background saves that share staging buffers, a bound on their number, and a background process."""
 
-    def __init__(self) -> None:
+    def __init__(self, usual_limit: int = 1) -> None:
+        self._usual_limit = usual_limit
         self._lock = threading.RLock()
         self._stages: dict[Stage, list[PendingSave]] = {}
         """Each with the saves that last read from it."""
@@ -170,7 +173,7 @@ class Saver:
                 leg.open()
             first = legs[0]
             remote = first.site.options["executor"] == "process"
-            places = [whereabouts_of(leg.destination.uri, leg.site) if remote else None for leg in legs]
+            places = [whereabouts_of(leg.site) if remote else None for leg in legs]
             stage = self._free_stage(first, shared=remote)
             admit() if admit else self.raise_uncollected("This save was not started.")
             clock.lap("wait")
@@ -200,7 +203,7 @@ class Saver:
         return list(saves)
 
     def _free_stage(self, leg: _Leg, *, shared: bool) -> Stage:
-        limit = leg.site.options["max_in_flight"]
+        limit = leg.site.options["max_in_flight"] or self._usual_limit
         while True:
             busy = {stage: left for stage, saves in self._stages.items() if (left := _unfinished(saves))}
             if len(busy) < limit:

@@ -40,8 +40,9 @@ class Whereabouts:
     """All that decides where a URI leads, as it was at the call."""
 
     uri: str
+    """With any alias expanded."""
     options: bytes
-    """Pickled."""
+    """Every option in force, pickled. Aliases and defaults may be registered only in the trainer."""
     folder: str
     environment: dict[str, str]
 

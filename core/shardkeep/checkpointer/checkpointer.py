@@ -84,8 +84,7 @@ class Checkpointer:
             raise CheckpointError(f"options must be a mapping, not {type(options).__name__}.")
         self._group, self._timeout = group, timeout
         self._rank = coordinator_of(group).rank
-        # With one snapshot, each upload to the durable root would hold up the steps that follow it.
-        given = {"max_in_flight": 2 if durable else 1, **(options or {})}
+        given = dict(options or {})
         self._lanes = [Lane("main", root, given, timeout, retention, lambda: self._rank)]
         if durable:
             theirs = options_of(durable, given)
@@ -269,6 +268,9 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if error is not None and self._sigterm:
+            # A pending save may wait for a rank that has died, and the launcher must be able to end that.
+            self._sigterm.close()
         try:
             self.close()
         except CheckpointError as failure:
@@ -280,7 +282,8 @@ class Checkpointer:
     def _saver(self) -> Saver:
         from shardkeep.background.saver import Saver
 
-        return Saver()
+        # With one snapshot, each upload to the durable root would hold up the steps that follow it.
+        return Saver(usual_limit=len(self._lanes))
 
     @property
     def _coordinator(self) -> Coordinator:

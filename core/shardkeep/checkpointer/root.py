@@ -1,5 +1,6 @@
 """The steps under one root, as this process alone sees them: listing and deleting. Free of torch."""
 
+import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from shardkeep.coordinator.group import alone
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from shardkeep.operations.site import Site
+from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike, parse
 
@@ -33,7 +35,9 @@ class Root:
 
     def __init__(self, uri: UriLike, options: Mapping[str, Any] | None = None, timeout: float = 600) -> None:
         self.timeout = timeout
-        self._target = target = resolve(uri, options, writing=True)
+        # Not resolved for writing, since the steps of a read-only store can be listed and restored.
+        target = resolve(uri, options)
+        self._target = target = target.with_format(target.format or registry().default_format())
         self.options = target.options
         self.layered = target.layer is not None
         with self._opened(alone().begin("open", timeout)) as site:
@@ -48,7 +52,9 @@ class Root:
             path = site.meter.local_path("")
             location = path if path and site.meter.uri == f"{target.scheme}://{path}" else target.location
         self._target = replace(target, location=location)
-        self.uri = f"{'+'.join([*parse(uri).prefixes, target.scheme])}://{location}"
+        schemes = "+".join([*parse(uri).prefixes, target.scheme])
+        # Only an alias's own spelling has its options.
+        self.uri = os.fspath(uri) if target.alias else f"{schemes}://{location}"
         self._known: dict[int, tuple[list[ObjectInfo], Step]] = {}
         self._lock = threading.Lock()
 
