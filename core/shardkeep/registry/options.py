@@ -63,7 +63,9 @@ CORE_OPTIONS = (
     ),
     Option("storage_options", _parse_mapping, None, "Passed to the store's fsspec file system."),
     Option("executor", _parse_executor, "thread", 'What writes a background save: "thread" or "process".'),
-    Option("max_in_flight", parse_count, None, "Snapshots not yet saved. By default 1, or 2 with a durable tier."),
+    Option(
+        "max_in_flight", parse_count, None, "Snapshots not yet saved. By default 1, or 2 with a durable tier."
+    ),
     Option("start_timeout", parse_seconds, 600.0, "Seconds for the background processes to start."),
 )
 
