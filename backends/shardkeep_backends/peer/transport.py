@@ -78,13 +78,13 @@ class PGTransport:
                 for piece in _split(memoryview(buffer).cast("B"), self._piece):
                     # No send is waited for until all have begun: a partner holds a buffer from the mark on.
                     mark = _MARK.pack(len(piece), 0)
-                    sends = [channel.send(message) for channel in channels for message in (mark, piece)]
+                    sends = [channel.start_send(message) for channel in channels for message in (mark, piece)]
                     hasher.update(piece)
                     yield piece
                     for wait in sends:
                         wait()
             for channel in channels:
-                channel.send(_MARK.pack(0, xxh3_64_intdigest(hasher.table())))()
+                channel.send(_MARK.pack(0, xxh3_64_intdigest(hasher.table())))
 
         with ExitStack() as stack:
             channels = [stack.enter_context(self._call(rank, _Keep(key, size))) for rank in partners]
@@ -98,17 +98,19 @@ class PGTransport:
         messages = _messages(buffers, self._piece)
         sizes = [sum(map(len, parts)) for parts in messages]
         with self._call(rank, _Read(key, offset, sizes)) as channel:
-            for parts, size in zip(messages, sizes, strict=True):
-                if len(parts) == 1:
-                    channel.receive(parts[0])
-                    continue
-                channel.receive(joined := memoryview(bytearray(size)))
-                for part in parts:
-                    part[:], joined = joined[: len(part)], joined[len(part) :]
+            targets = [
+                parts[0] if len(parts) == 1 else memoryview(bytearray(size))
+                for parts, size in zip(messages, sizes, strict=True)
+            ]
+            for wait in [channel.start_receive(target) for target in targets]:
+                wait()
             length, kind = _next_mark(channel)
             channel.receive(complaint := memoryview(bytearray(length)))
         if complaint:
             raise (BackendError if kind == _FAULT else CorruptCheckpointError)(str(complaint, "utf-8"))
+        for parts, joined in zip(messages, targets, strict=True):
+            for part in parts if len(parts) > 1 else ():
+                part[:], joined = joined[: len(part)], joined[len(part) :]
 
     @contextmanager
     def _call(self, rank: int, request: _Keep | _Read) -> Iterator[Channel]:
@@ -123,7 +125,7 @@ class PGTransport:
             return
         with closing(self._incoming(rank, request.key, channel)) as pieces:
             self._store.put(request.key, pieces, size=request.size)
-        channel.send(_MARK.pack(0, 0))()
+        channel.send(_MARK.pack(0, 0))
 
     def _incoming(self, rank: int, key: str, channel: Channel) -> Generator[Buffer, None, None]:
         hasher = BlockHasher()
@@ -150,10 +152,10 @@ class PGTransport:
                     # The asker has other copies to try, so the messages that it waits for still go out.
                     complaint = str(error).encode(errors="backslashreplace")
                     kind = _FAULT if isinstance(error, BackendError) else _DAMAGE
-                channel.send(piece)()
+                channel.send(piece)
             offset += size
-        channel.send(_MARK.pack(len(complaint), kind))()
-        channel.send(complaint)()
+        channel.send(_MARK.pack(len(complaint), kind))
+        channel.send(complaint)
 
     @contextmanager
     def _buffer(self, size: int) -> Iterator[memoryview]:

@@ -23,13 +23,22 @@ class Peers(Protocol):
 
 
 class Channel(Protocol):
-    """Ordered messages between the two ends of one call, for one thread at each end."""
+    """Ordered messages between the two ends of one call, for one thread at each end.
 
-    def send(self, data: Buffer) -> Callable[[], None]:
-        """Start sending. `data` must stay unchanged until the function that this returns has waited."""
+    A `start_` method returns a function that waits for the message. Until then its buffer is in use.
+    """
+
+    def start_send(self, data: Buffer) -> Callable[[], None]:
+        """Begin to send a message."""
+
+    def start_receive(self, into: memoryview) -> Callable[[], None]:
+        """Begin to receive, in place, the next message, which has exactly this size."""
+
+    def send(self, data: Buffer) -> None:
+        self.start_send(data)()
 
     def receive(self, into: memoryview) -> None:
-        """Wait for the next message, which has exactly this size, and receive it in place."""
+        self.start_receive(into)()
 
 
 Answer = Callable[[int, bytes, Channel], None]
@@ -86,7 +95,7 @@ class Layer(StoreWrapper):
         super().__init__(context.store)
         self.context = context
 
-    def before_write(self, overwrite: bool = False) -> None:
+    def before_write(self, overwrite: bool) -> None:
         """Before a save looks at the store or writes to it."""
 
     def before_commit(self) -> None:

@@ -6,6 +6,7 @@ connections and threads only for the ranks that it deals with, however large the
 
 from __future__ import annotations
 
+import itertools
 import struct
 import threading
 import time
@@ -28,37 +29,28 @@ _LAST_WORDS = 1.0
 """Seconds that threads get to return from gloo after a failure."""
 
 
-class _Line:
-    """Implements `Channel`. It is kept for the next call to the same rank."""
+class _Line(Channel):
+    """A channel, which is kept for the next call to the same rank."""
 
     def __init__(self, link: Link, rank: int, tag: int, operation: Operation) -> None:
         self._link = link
         self._rank = rank
         self._tag = tag
         self._operation = operation
-        self._sending: set[Callable[[], None]] = set()
+        self._pending: set[Callable[[], None]] = set()
 
-    def send(self, data: Buffer) -> Callable[[], None]:
-        sent = self._link.start_send(self._rank, self._tag, data)
-        self._sending.add(sent)
+    def start_send(self, data: Buffer) -> Callable[[], None]:
+        return self._tracked(self._link.start_send(self._rank, self._tag, data))
 
-        def wait() -> None:
-            self._sending.discard(sent)
-            sent()
-            self._operation.tick()
-
-        return wait
-
-    def receive(self, into: memoryview) -> None:
-        self._link.receive(self._rank, self._tag, into)
-        self._operation.tick()
+    def start_receive(self, into: memoryview) -> Callable[[], None]:
+        return self._tracked(self._link.start_receive(self._rank, self._tag, into))
 
     def open(self, request: bytes) -> None:
-        self.send(_OPENING.pack(len(request), request[:_HEAD]))()
-        self.send(request[_HEAD:])()
+        self.send(_OPENING.pack(len(request), request[:_HEAD]))
+        self.send(request[_HEAD:])
 
     def hang_up(self) -> None:
-        self.send(_OPENING.pack(_HANG_UP, b""))()
+        self.send(_OPENING.pack(_HANG_UP, b""))
 
     def next_request(self) -> bytes | None:
         """None once the caller has hung up."""
@@ -70,17 +62,28 @@ class _Line:
         return bytes(head[:length] + rest)
 
     def drain(self) -> None:
-        """Finish the sends that were begun: the other end may hold a buffer for them that others need."""
+        """Finish the messages that were begun: the other end may hold a buffer for them that others need."""
         with suppress(CoordinationError):
-            while self._sending:
-                self._sending.pop()()
+            while self._pending:
+                self._pending.pop()()
+
+    def _tracked(self, arrived: Callable[[], None]) -> Callable[[], None]:
+        self._pending.add(arrived)
+
+        def wait() -> None:
+            self._pending.discard(arrived)
+            arrived()
+            self._operation.tick()
+
+        return wait
 
 
 class Switchboard:
     """One rank's calls in one operation, both ways. Implements `Calls`.
 
     `prefix` is where the notes go on the board, and `connect(caller, callee)` gives the link of two ranks.
-    Switchboards that are open at the same time share links, and have different `number`s.
+    Switchboards that are open at the same time share links, and have different `number`s. `pauses` paces the
+    looks at the board.
     """
 
     def __init__(
@@ -103,7 +106,8 @@ class Switchboard:
         self._idle: dict[int, list[_Line]] = {}
         self._threads: list[IoThread] = []
         self._busy = 0
-        self._closing = False
+        self._admitting = threading.Lock()
+        self._closed = False
 
     @contextmanager
     def listening(self, answer: Answer) -> Iterator[Calls]:
@@ -111,7 +115,7 @@ class Switchboard:
         porter.start()
         try:
             yield self
-            self._operation.watch(partial(self._finish, porter))
+            self._operation.watch(self._finish)
         except BaseException as error:
             # First the reason, so that the ranks whose connection now breaks can report it.
             self._operation.fail(error)
@@ -155,21 +159,25 @@ class Switchboard:
 
     def _admit(self, answer: Answer) -> None:
         """Start a thread for each note. A failure anywhere ends this, and with it every wait on a link."""
-        number = 1
-        while not self._closing:
-            key = f"{self._prefix}/{self._operation.rank}/{number}"
+        for number in itertools.count(1):
             for _ in self._pauses():
-                self._operation.raise_if_failed()
-                if self._closing:
-                    return
-                if self._board.has(key):
-                    break
-            caller, tag = int.from_bytes(self._board.get([key])[0]), self._first_tag + number
-            self._board.delete([key])
-            thread = IoThread(partial(self._guarded, partial(self._attend, answer, caller, tag)))
-            thread.start()
-            self._threads.append(thread)
-            number += 1
+                with self._admitting:
+                    if self._closed:
+                        return
+                    self._operation.raise_if_failed()
+                    if self._take_note(answer, number):
+                        break
+
+    def _take_note(self, answer: Answer, number: int) -> bool:
+        key = f"{self._prefix}/{self._operation.rank}/{number}"
+        if not self._board.has(key):
+            return False
+        caller, tag = int.from_bytes(self._board.get([key])[0]), self._first_tag + number
+        self._board.delete([key])
+        thread = IoThread(partial(self._guarded, partial(self._attend, answer, caller, tag)))
+        thread.start()
+        self._threads.append(thread)
+        return True
 
     def _attend(self, answer: Answer, caller: int, tag: int) -> None:
         line = _Line(self._link(caller, self._operation.rank), caller, tag, self._operation)
@@ -183,20 +191,20 @@ class Switchboard:
             self._operation.fail(error)
             self._sever()
 
-    def _finish(self, porter: IoThread) -> None:
+    def _finish(self) -> None:
         self._operation.raise_if_failed()
         if self._busy:
             raise CoordinationError(f"Could not {self._operation.action}: a transfer was broken off.")
         for lines in self._idle.values():
             for line in lines:
                 line.hang_up()
-        # The porter stays for the first pass, to notice a failure, and has listed every thread by the second.
-        for thread in self._threads:
+        with self._admitting:
+            threads = [*self._threads]
+        for thread in threads:
             thread.join()
-        self._closing = True
-        porter.join()
-        for thread in self._threads:
-            thread.join()
+        # Only now, because the porter is what notices a failure. It need not be awaited: it only sleeps.
+        with self._admitting:
+            self._closed = True
         if self._threads:
             self._board.delete([f"{self._prefix}/{self._operation.rank}"])
         self._operation.tick()

@@ -61,23 +61,15 @@ class Link:
     def send(self, rank: int, tag: int, data: Buffer) -> None:
         self.start_send(rank, tag, data)()
 
-    def start_send(self, rank: int, tag: int, data: Buffer) -> Callable[[], None]:
-        """Returns a function that waits until `data` has left. Gloo drops a send that nobody waits for."""
-        if not len(data):
-            return lambda: None
-        with self._talking_to(rank):
-            work = self._group.send([bytes_as_tensor(data)], self._index[rank], tag)
-
-        def wait() -> None:
-            with self._talking_to(rank):
-                work.wait(_FOREVER)
-
-        return wait
-
     def receive(self, rank: int, tag: int, into: memoryview) -> None:
-        if into.nbytes:
-            with self._talking_to(rank):
-                self._group.recv([bytes_as_tensor(into)], self._index[rank], tag).wait(_FOREVER)
+        self.start_receive(rank, tag, into)()
+
+    def start_send(self, rank: int, tag: int, data: Buffer) -> Callable[[], None]:
+        """Returns a function that waits until `data` has left. Gloo drops a message that nobody waits for."""
+        return self._start(self._group.send, rank, tag, data)
+
+    def start_receive(self, rank: int, tag: int, into: memoryview) -> Callable[[], None]:
+        return self._start(self._group.recv, rank, tag, into)
 
     def sever(self) -> None:
         """End every wait on this link, here and on the other ranks. Gloo does that on any timeout."""
@@ -87,6 +79,18 @@ class Link:
                 with suppress(RuntimeError):
                     probe = bytes_as_tensor(bytearray(1))
                     self._group.recv([probe], index, _SEVER_TAG).wait(timedelta(milliseconds=1))
+
+    def _start(self, method: Callable[..., Any], rank: int, tag: int, buffer: Buffer) -> Callable[[], None]:
+        if not len(buffer):
+            return lambda: None
+        with self._talking_to(rank):
+            work = method([bytes_as_tensor(buffer)], self._index[rank], tag)
+
+        def wait() -> None:
+            with self._talking_to(rank):
+                work.wait(_FOREVER)
+
+        return wait
 
     @contextmanager
     def _talking_to(self, rank: int) -> Iterator[None]:

@@ -1,12 +1,15 @@
 """One rank's live state, read by another as if it were a checkpoint."""
 
-from collections.abc import Sequence
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 from torch import Tensor
-from xxhash import xxh3_64_digest
+from xxhash import xxh3_64
 
 from shardkeep.backend.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
 from shardkeep.backend.layer import Calls, Channel
@@ -21,10 +24,15 @@ from shardkeep.planner.layouts import Boxes
 from shardkeep.state.capture import Capture
 from shardkeep.state.shards import Shard
 
-_CATALOG, _VALUES, _TENSORS = b"c", b"v", b"t"
-_SIZED, _CHECKED = 1, 2
-"""Flags of a request: its answer begins with its size, and ends with its checksum."""
-_MAX_REQUEST = 8 << 20
+_CATALOG, _VALUES, _TENSORS = range(3)
+_AHEAD = 8
+"""Messages under way at once, so that the wire is busy while one is prepared or hashed."""
+_MAX_MESSAGE = 4 << 20
+_SMALL = 256 << 10
+"""Below this, copying tensors together costs less than a message for each."""
+
+_Request = tuple[int, list[bytes], bool]
+"""What is asked for, one part for each message of the answer, and whether a checksum follows them."""
 
 
 class LiveSource:
@@ -36,18 +44,35 @@ class LiveSource:
         data = [capture.leaves[entry.path].data for entry in entries]
         self._values = {index: value for index, value in enumerate(data) if isinstance(value, bytes)}
         self._shards = {index: shards for index, shards in enumerate(data) if not isinstance(shards, bytes)}
+        self.tensors_sent = threading.Event()
         synchronize(shard.tensor for shards in self._shards.values() for shard in shards)
 
     def answer(self, rank: int, request: bytes, channel: Channel) -> None:
-        flags, data = request[0], self._find(request[1:2], request[2:])
-        sends = [channel.send(len(data).to_bytes(8))] if flags & _SIZED else []
-        sends.append(channel.send(data))
-        if flags & _CHECKED:
-            sends.append(channel.send(xxh3_64_digest(data)))
-        for wait in sends:
-            wait()
+        kind, parts, checked = msgspec.msgpack.decode(request, type=_Request)
+        digest = xxh3_64()
+        sending: deque[tuple[Callable[[], None], Buffer]] = deque()
 
-    def _find(self, kind: bytes, body: bytes) -> Buffer:
+        def finish_one() -> None:
+            wait, data = sending.popleft()
+            wait()
+            # Only now, when sending has brought it into the cache.
+            if checked:
+                digest.update(data)
+
+        for part in parts:
+            data = self._find(kind, part)
+            if kind != _TENSORS:
+                channel.send(len(data).to_bytes(8))
+            sending.append((channel.start_send(data), data))
+            if len(sending) == _AHEAD:
+                finish_one()
+        while sending:
+            finish_one()
+        channel.send(digest.digest())
+        if kind == _TENSORS:
+            self.tensors_sent.set()
+
+    def _find(self, kind: int, body: bytes) -> Buffer:
         if kind == _CATALOG:
             return msgspec.msgpack.encode(self._catalog)
         if kind == _VALUES:
@@ -63,55 +88,79 @@ class LiveReader(Reader):
         self._rank = rank
         self._workers = workers
         self._verify = verify
-        self._sizes: list[int] = []
-        self.catalog = msgspec.msgpack.decode(self._watched(_CATALOG), type=Catalog)
+        self.bytes_received = 0
+        self.catalog = msgspec.msgpack.decode(self._ask(_CATALOG, b""), type=Catalog)
         self._indexes = {entry.path: index for index, entry in enumerate(self.catalog.entries)}
-
-    @property
-    def bytes_received(self) -> int:
-        return sum(self._sizes)
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
         return [[DecodedChunk(box, partial(self._decode, e)) for box in self._held(e)] for e, _ in wanted]
 
     def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
-        request = _VALUES + msgspec.msgpack.encode([self._indexes[entry.path] for entry in entries])
-        return [*msgspec.msgpack.decode(self._watched(request), type=list[bytes])]
+        request = msgspec.msgpack.encode([self._indexes[entry.path] for entry in entries])
+        return [*msgspec.msgpack.decode(self._ask(_VALUES, request), type=list[bytes])]
 
     def covers(self, entry: Entry, box: Box) -> bool:
         return sum(shared.numel for shared in self._parts(entry, box)) == box.numel
 
     def fill(self, wanted: Sequence[tuple[Entry, Shard]]) -> None:
         """Receive boxes that it `covers`: small ones in batches, and the others in place."""
-        pulls = (
+        pulls = [
             (self._indexes[entry.path], box, view_of([shard], box))
             for entry, shard in wanted
             for box in self._parts(entry, shard.box)
-        )
-        batches = transfer.batches(pulls, min(self._workers.slab, _MAX_REQUEST))
-        self._workers.run([partial(transfer.pull, self, self._rank, batch, _TENSORS) for batch in batches])
+        ]
+        limit = min(self._workers.slab // 2, _MAX_MESSAGE)
+        small = transfer.batches((pull for pull in pulls if pull[2].nbytes < _SMALL), limit)
+        large = (b for pull in pulls if pull[2].nbytes >= _SMALL for b in transfer.batches([pull], limit))
+        self._workers.run([partial(self._receive, [*small, *large])])
 
-    def ask(self, rank: int, request: bytes, into: memoryview | None = None) -> memoryview:
-        """Implements `Peers`, with a checksum on every answer."""
-        flags = _SIZED * (into is None) | _CHECKED * self._verify
-        word = memoryview(bytearray(8))
-        with self._calls.call(rank, bytes([flags]) + request) as channel:
-            if into is None:
-                channel.receive(word)
-                into = new_buffer(int.from_bytes(word))
-            channel.receive(into)
+    def _receive(self, batches: Sequence[Sequence[transfer.Pull]]) -> None:
+        arriving: deque[tuple[Callable[[], None], memoryview, Sequence[transfer.Pull]]] = deque()
+
+        def finish_one() -> None:
+            wait, data, to_scatter = arriving.popleft()
+            wait()
+            count(data)
+            transfer.scatter(data, to_scatter)
+
+        with self._call(_TENSORS, [transfer.request_for(batch) for batch in batches]) as (channel, count):
+            for batch in batches:
+                view = transfer.in_place(batch)
+                data = view or new_buffer(sum(tensor.nbytes for *_, tensor in batch))
+                arriving.append((channel.start_receive(data), data, () if view else batch))
+                if len(arriving) == _AHEAD:
+                    finish_one()
+            while arriving:
+                finish_one()
+
+    def _ask(self, kind: int, part: bytes) -> memoryview:
+        def ask() -> memoryview:
+            with self._call(kind, [part]) as (channel, count):
+                channel.receive(size := new_buffer(8))
+                channel.receive(answer := new_buffer(int.from_bytes(size)))
+                count(answer)
+            return answer
+
+        return self._workers.run([ask])[0]
+
+    @contextmanager
+    def _call(self, kind: int, parts: list[bytes]) -> Iterator[tuple[Channel, Callable[[memoryview], None]]]:
+        """The channel, and a function for each message that has arrived. Checks their checksum at the end."""
+        digest = xxh3_64()
+
+        def count(data: memoryview) -> None:
+            self.bytes_received += len(data)
             if self._verify:
-                channel.receive(word)
-        if self._verify and word != xxh3_64_digest(into):
+                digest.update(data)
+
+        with self._calls.call(self._rank, msgspec.msgpack.encode((kind, parts, self._verify))) as channel:
+            yield channel, count
+            channel.receive(expected := new_buffer(8))
+        if expected != digest.digest():
             raise CorruptCheckpointError(
                 "A part of the state was damaged on its way from the source. Check the network and the "
                 "memory of both ranks, and that nothing changes the source's state meanwhile."
             )
-        self._sizes.append(len(into))
-        return into
-
-    def _watched(self, request: bytes) -> memoryview:
-        return self._workers.run([partial(self.ask, self._rank, request)])[0]
 
     def _held(self, entry: Entry) -> list[Box]:
         layout = self.catalog.layouts[entry.layout]
@@ -121,4 +170,4 @@ class LiveReader(Reader):
         return [shared for held in self._held(entry) if (shared := held.intersect(box))]
 
     def _decode(self, entry: Entry, box: Box, out: Tensor) -> None:
-        transfer.pull(self, self._rank, [(self._indexes[entry.path], box, out)], _TENSORS)
+        self._receive([[(self._indexes[entry.path], box, out)]])

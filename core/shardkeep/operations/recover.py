@@ -12,7 +12,7 @@ import torch
 
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.group import Coordinator, coordinator_of
-from shardkeep.coordinator.operation import Operation
+from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.coordinator.pair import pair_with
 from shardkeep.engine.live import LiveReader, LiveSource
 from shardkeep.engine.memory import synchronize
@@ -35,8 +35,7 @@ from shardkeep.state.survey import Survey
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_THREADS = 2
-_OPTIONS = ("allow_pickle", "memory_budget", "threads", "verify")
+_OPTIONS = ("allow_pickle", "memory_budget", "verify")
 
 
 def recover(
@@ -103,7 +102,11 @@ def _with_notes(source: int, target: int) -> Iterator[list[str]]:
 
 def _send(operation: Operation, capture: Capture) -> None:
     operation.barrier(capture.steps)
-    with operation.listen(LiveSource(capture).answer):
+    source = LiveSource(capture)
+    with operation.listen(source.answer):
+        # A barrier polls the more slowly the longer it has waited.
+        while not source.tensors_sent.wait(POLL):
+            operation.check()
         operation.barrier()
 
 
@@ -113,7 +116,7 @@ class _Receiver:
     ) -> None:
         self._operation = operation
         self._options = options
-        self._workers = Pool(operation, options, _THREADS)
+        self._workers = Pool(operation, options, concurrency=1)
         self._clock = clock
         self._notes = notes
 
