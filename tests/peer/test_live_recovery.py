@@ -45,24 +45,40 @@ def test_two_ranks_recover_in_place_while_the_others_go_on(ranks, tmp_path):
     ranks.run(3, body)
 
 
-@pytest.mark.parametrize("layout", ["hsdp", "fsdp1_hsdp"])
-def test_a_fresh_replica_gets_the_weights_and_moments_of_the_healthy_one(ranks, layout):
-    def body(rank):
-        def job(seed):
-            model = models.parallelize(models.Net(seed), layout)
-            return {"model": model, "optim": models.adamw(model)}
+def replicas(rank, layout):
+    """A trained job, and this rank's own: ranks 0 and 1 are the healthy replica, and 2 and 3 start afresh."""
+    nets = [models.parallelize(models.Net(seed), layout) for seed in range(2)]
+    trained, fresh = ({"model": net, "optim": models.adamw(net)} for net in nets)
+    models.train(*trained.values(), 2)
+    return trained, trained if rank < 2 else fresh
 
-        trained, fresh = job(0), job(1)
-        models.train(*trained.values(), 2)
-        state = trained if rank < 2 else fresh
+
+def test_a_fresh_hsdp_replica_gets_the_weights_and_moments_of_the_healthy_one(ranks):
+    def local(job):
+        return [
+            {
+                name: t.to_local() if t.ndim else t
+                for name, t in (job["optim"].state[p] | {"weight": p}).items()
+            }
+            for p in job["model"].parameters()
+        ]
+
+    def body(rank):
+        trained, state = replicas(rank, "hsdp")
         sk.recover(state, source=rank % 2, target=rank % 2 + 2, timeout=30)
-        for mine, healthy in zip(state["model"].parameters(), trained["model"].parameters(), strict=True):
-            moments = [job["optim"].state[p] for job, p in ((state, mine), (trained, healthy))]
-            local = [
-                {k: getattr(t, "_local_tensor", t) for k, t in (moment | {"weight": p}).items()}
-                for moment, p in zip(moments, (mine, healthy), strict=True)
-            ]
-            models.assert_same(*local)
+        models.assert_same(local(state), local(trained))
+
+    ranks.run(4, body)
+
+
+def test_fsdp1_recovers_its_weights_and_refuses_its_optimizer(ranks):
+    def body(rank):
+        trained, state = replicas(rank, "fsdp1_hsdp")
+        pair = {"source": rank % 2, "target": rank % 2 + 2, "timeout": 30}
+        with pytest.raises(sk.CheckpointError, match="Cannot recover optim: FSDP1"):
+            sk.recover(state, **pair)
+        sk.recover(state["model"], **pair)
+        models.assert_same([*state["model"].parameters()], [*trained["model"].parameters()])
 
     ranks.run(4, body)
 

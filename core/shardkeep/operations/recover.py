@@ -27,6 +27,7 @@ from shardkeep.reports import LoadReport, Stopwatch
 from shardkeep.state.binding import Binding
 from shardkeep.state.capture import Capture
 from shardkeep.state.optimizer_binding import bind_optimizer
+from shardkeep.state.optimizers import name_parameters
 from shardkeep.state.renaming import Rename, Renamer
 from shardkeep.state.saved import Saved
 from shardkeep.state.shards import Sharder
@@ -100,6 +101,17 @@ def _with_notes(source: int, target: int) -> Iterator[list[str]]:
         raise explained.with_traceback(error.__traceback__) from error.__cause__
 
 
+def _refuse_fsdp1_optimizers(survey: Survey) -> None:
+    """The source would wait in a collective of the whole world, which the other ranks never join."""
+    if any(module.collective for _, module in survey.modules):
+        for path, node in survey.optimizers:
+            if name_parameters(survey, node).fsdp1_module:
+                raise CheckpointError(
+                    f"Cannot recover {dotted(path)}: FSDP1 gives an optimizer's state only when every rank "
+                    "asks for it. Load a checkpoint instead, or use FSDP2."
+                )
+
+
 def _send(operation: Operation, capture: Capture) -> None:
     operation.barrier(capture.steps)
     source = LiveSource(capture)
@@ -129,6 +141,7 @@ class _Receiver:
         allow_unexpected: Iterable[str],
     ) -> LoadReport:
         operation, workers, options = self._operation, self._workers, self._options
+        _refuse_fsdp1_optimizers(survey)
         operation.barrier(survey.steps)
         with operation.listen(lambda rank, request, channel: None) as calls:
             reader = LiveReader(calls, 1 - operation.rank, workers, verify=options["verify"])
