@@ -16,7 +16,7 @@ from shardkeep.backend.layer import Calls, Channel
 from shardkeep.backend.store import Buffer
 from shardkeep.engine import transfer
 from shardkeep.engine.items import view_of
-from shardkeep.engine.memory import new_buffer, synchronize
+from shardkeep.engine.memory import DTYPE_NAMES, bytes_as_tensor, copy, new_buffer, synchronize, tensor_bytes
 from shardkeep.errors import CorruptCheckpointError
 from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.catalog import Catalog, Entry
@@ -121,11 +121,11 @@ class LiveReader(Reader):
             wait, data, to_scatter = arriving.popleft()
             wait()
             count(data)
-            transfer.scatter(data, to_scatter)
+            _scatter(data, to_scatter)
 
-        with self._call(_TENSORS, [transfer.request_for(batch) for batch in batches]) as (channel, count):
+        with self._call(_TENSORS, [*map(_request, batches)]) as (channel, count):
             for batch in batches:
-                view = transfer.in_place(batch)
+                view = tensor_bytes(batch[0][2]) if len(batch) == 1 else None
                 data = view or new_buffer(sum(tensor.nbytes for *_, tensor in batch))
                 arriving.append((channel.start_receive(data), data, () if view else batch))
                 if len(arriving) == _AHEAD:
@@ -171,3 +171,16 @@ class LiveReader(Reader):
 
     def _decode(self, entry: Entry, box: Box, out: Tensor) -> None:
         self._receive([[(self._indexes[entry.path], box, out)]])
+
+
+def _request(batch: Sequence[transfer.Pull]) -> bytes:
+    return msgspec.msgpack.encode([transfer.Ask(i, box, DTYPE_NAMES[t.dtype]) for i, box, t in batch])
+
+
+def _scatter(data: memoryview, batch: Sequence[transfer.Pull]) -> None:
+    start = 0
+    for _, box, tensor in batch:
+        part = data[start : start + tensor.nbytes]
+        aligned = bytearray(part) if start % tensor.element_size() else part
+        copy(tensor, bytes_as_tensor(aligned, tensor.dtype).view(box.sizes))
+        start += tensor.nbytes
