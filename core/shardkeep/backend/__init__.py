@@ -2,6 +2,7 @@
 
 from shardkeep.backend.configuration import Alias, Defaults
 from shardkeep.backend.dequantizer import DequantizerBackend, DequantizerContext, QuantizedWeight, StoredPart
+from shardkeep.backend.events import Event
 from shardkeep.backend.format import (
     Chunk,
     DecodedChunk,
@@ -83,6 +84,7 @@ __all__ = [
     "DequantizerBackend",
     "DequantizerContext",
     "Entry",
+    "Event",
     "Format",
     "FormatBackend",
     "FormatContext",

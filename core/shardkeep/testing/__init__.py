@@ -2,8 +2,15 @@
 
 import pytest
 
-pytest.register_assert_rewrite("shardkeep.testing.store_contract")
+pytest.register_assert_rewrite(
+    *(
+        f"shardkeep.testing.{name}"
+        for name in ("store_contract", "format_contract", "layer_contract", "samples")
+    )
+)
 
+from shardkeep.testing.format_contract import FormatContract  # noqa: E402
+from shardkeep.testing.layer_contract import LayerContract  # noqa: E402
 from shardkeep.testing.store_contract import StoreContract  # noqa: E402
 
-__all__ = ["StoreContract"]
+__all__ = ["FormatContract", "LayerContract", "StoreContract"]
