@@ -1,0 +1,77 @@
+"""The `shardkeep` command. Only the subcommands that read tensors import torch."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import typer
+
+from shardkeep.cli.commands import app
+from shardkeep.cli.exits import Exit, exit_for
+from shardkeep.cli.output import complain
+from shardkeep.errors import CheckpointError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        with _one_line_warnings():
+            code = typer.main.get_command(app).main(arguments, "shardkeep", standalone_mode=False)
+        return int(code or 0)
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except Exception as error:
+        if "--traceback" in arguments:
+            raise
+        # A usage error. Its class is Click's or Typer's own, depending on Typer's version.
+        if hasattr(error, "format_message"):
+            complain("error", f"{error.format_message()} See shardkeep --help.")
+            return Exit.USAGE
+        if isinstance(error, CheckpointError):
+            complain("error", _in_our_terms(str(error)))
+        else:
+            complain("error", f"{type(error).__name__}: {error}. For more, run shardkeep --traceback ...")
+        return exit_for(error)
+    finally:
+        _flush()
+
+
+def _in_our_terms(message: str) -> str:
+    """The library's advice names its keywords."""
+    for keyword, flag in [
+        ("overwrite=True", "--overwrite"),
+        ('options={"allow_pickle": True}', "--option allow_pickle=true"),
+        ('options["storage_options"]', "--option storage_options.NAME=VALUE"),
+    ]:
+        message = message.replace(keyword, flag)
+    return message
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Otherwise Python tries again as it exits, and prints a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain("warning", record.getMessage())
+
+
+@contextmanager
+def _one_line_warnings() -> Iterator[None]:
+    """They too may quote a checkpoint."""
+    handler = _Lines(logging.WARNING)
+    logging.getLogger().addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+            yield
+    finally:
+        logging.getLogger().removeHandler(handler)

@@ -1,0 +1,96 @@
+"""`shardkeep ls`."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from shardkeep.backend.store import ObjectInfo, Store
+from shardkeep.checkpointer.history import Step, Timeline
+from shardkeep.checkpointer.root import Root
+from shardkeep.cli.output import Result, moment, size, table
+from shardkeep.cli.settings import options_from
+from shardkeep.coordinator.operation import Operation
+from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.operations.site import Site
+from shardkeep.registry.target import resolve
+
+
+def run(uri: str, assignments: Sequence[str] | None) -> Result:
+    options = options_from(assignments)
+    root = Root(uri, options)
+    steps = root.list()
+    target = resolve(uri, options)
+    with Operation(f"list {root.uri}", root.timeout) as operation, Site(target, operation) as site:
+        top = operation.watch(lambda: [info.key for info in site.meter.list(recursive=False)])
+        if itself := None if steps else operation.watch(partial(_itself, site)):
+            rows, others = [row_of(itself, Timeline(), root.uri) | {"step": None}], []
+        else:
+            steps = site.workers.run([partial(_measured, site.meter, step) for step in steps])
+            timeline = Timeline.of(steps)
+            rows = [row_of(step, timeline, root.uri_of(step.number)) for step in steps]
+            others = sorted(set(top) - {f"step-{step.number}/" for step in steps})
+    if not rows and not others:
+        raise CheckpointNotFoundError(f"Nothing is at {root.place}. Check the URI.")
+    lines = table([["STEP", "STATUS", "FORMAT", "SIZE", "TIME", "NOTES"], *map(_cells, rows)], right=[0, 3])
+    lines = lines if rows else [f"There are no steps in {root.place}."]
+    if others:
+        lines.append(f"Also there: {', '.join(others[:20])}{', ...' if len(others) > 20 else ''}")
+    return Result({"uri": root.uri, "steps": rows, "others": others}, lines)
+
+
+def row_of(step: Step, timeline: Timeline, uri: str) -> dict[str, Any]:
+    return {
+        "step": step.number,
+        "uri": uri,
+        "status": step.status,
+        "format": step.format or None,
+        "bytes": step.bytes,
+        "time": step.modified or None,
+        "superseded": step.status != "incomplete" and timeline.supersedes(step),
+        "pinned": step.notes.pinned,
+        "metrics": step.notes.metrics,
+    }
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    notes = [flag for flag in ("superseded", "pinned") if row[flag]]
+    notes += [
+        f"{name}={'nan' if value is None else f'{value:.6g}'}" for name, value in row["metrics"].items()
+    ]
+    number = "." if row["step"] is None else str(row["step"])
+    return [
+        number,
+        row["status"],
+        row["format"] or "",
+        size(row["bytes"]),
+        moment(row["time"]),
+        " ".join(notes),
+    ]
+
+
+def _measured(store: Store, step: Step) -> Step:
+    """Where no index told the size and the time, the listing does."""
+    return step if step.modified else _with(step, store.list(f"step-{step.number}/"))
+
+
+def _with(step: Step, listing: Iterable[ObjectInfo]) -> Step:
+    objects = list(listing)
+    modified = max((info.modified for info in objects), default=0.0)
+    return replace(step, bytes=sum(info.size for info in objects), modified=modified)
+
+
+def _itself(site: Site) -> Step | None:
+    """The location as one step, when it is a checkpoint and not a root."""
+    try:
+        site.layer.before_read(whole=False)
+        found = site.detect()
+    except CheckpointNotFoundError:
+        found = None
+    except CorruptCheckpointError:
+        return _with(Step(0, "damaged"), site.meter.list())
+    if found is None:
+        return None
+    single = site.meter.stat("")
+    return _with(Step(0, "committed", found.name), [single] if single else site.meter.list())

@@ -1,0 +1,84 @@
+"""`shardkeep prune`."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from shardkeep.checkpointer.history import Step, Timeline
+from shardkeep.checkpointer.pruning import STALE_AFTER
+from shardkeep.checkpointer.retention import Retention
+from shardkeep.checkpointer.root import Root
+from shardkeep.cli.bar import progress_bar
+from shardkeep.cli.exits import Exit
+from shardkeep.cli.listing import row_of
+from shardkeep.cli.output import Result, complain, counted, moment, size, table
+from shardkeep.cli.settings import options_from
+from shardkeep.errors import CheckpointError, CheckpointNotFoundError, nearest
+from shardkeep.registry.target import resolve
+
+
+def run(uri: str, assignments: Sequence[str] | None, retention: Retention, confirmed: bool) -> Result:
+    options = options_from(assignments)
+    resolve(uri, options, writing=True)  # A read-only store is refused here.
+    root = Root(uri, options)
+    if not root.manageable:
+        raise CheckpointError(
+            f"The {root.format} format cannot tell its objects from others, to delete them."
+        )
+    steps = root.list()
+    if not steps:
+        raise CheckpointNotFoundError(
+            f"There are no steps in {root.place}. Give the folder that holds step-N."
+        )
+    _require_known(retention, steps)
+    # An incomplete save may be one that is being written.
+    before = time.time() - root.options.get("stale_after", STALE_AFTER)
+    stale = [s for s in steps if s.status == "incomplete" and s.modified < before]
+    doomed = [*retention.expired(steps), *(step for step in stale if step.number not in retention.pinned)]
+    actions = {step.number: "would delete" for step in doomed}
+    if confirmed:
+        with progress_bar("Pruning") as progress:
+            progress.expect(len(doomed))
+            for step in doomed:
+                actions[step.number] = _delete(root, step, before)
+                progress.advance(1)
+    timeline = Timeline.of(steps)
+    rows: list[dict[str, Any]] = [
+        row_of(s, timeline, root.uri_of(s.number)) | {"action": actions.get(s.number, "keep")} for s in steps
+    ]
+    gone = [row for row in rows if row["action"] in ("would delete", "deleted")]
+    freed = sum(row["bytes"] for row in gone)
+    amount = f"{counted(len(gone), 'step')} of {len(rows):,} ({size(freed)})"
+    summary = f"Deleted {amount}." if confirmed else f"A dry run: --yes would delete {amount}."
+    lines = table([["STEP", "ACTION", "STATUS", "SIZE", "TIME"], *map(_cells, rows)], right=[0, 3])
+    if foreign := sorted({step.format for step in steps if not step.removable}):
+        lines.append(f"Steps of the format {', '.join(foreign)} are never deleted.")
+    data = {"uri": root.uri, "dry_run": not confirmed, "bytes": freed, "steps": rows}
+    return Result(data, [*lines, summary], Exit.BACKEND if "failed" in actions.values() else Exit.OK)
+
+
+def _require_known(retention: Retention, steps: Sequence[Step]) -> None:
+    """With a slip in either, the steps that the rule was meant to keep would go."""
+    metrics = {name for step in steps for name in step.notes.metrics}
+    if retention.metric is not None and retention.metric not in metrics:
+        raise CheckpointError(
+            f"No step has the metric {retention.metric!r}. {nearest(retention.metric, metrics)}"
+            f"They have: {', '.join(sorted(metrics)) or 'none'}."
+        )
+    if absent := sorted(set(retention.pinned) - {step.number for step in steps}):
+        raise CheckpointError(f"There is no step {absent[0]} to pin. See shardkeep ls.")
+
+
+def _delete(root: Root, step: Step, before: float) -> str:
+    try:
+        if step.status == "incomplete":
+            return "deleted" if root.clear(step, before) else "keep"
+        root.remove(step.number)
+    except CheckpointError as error:
+        complain("error", str(error))
+        return "failed"
+    return "deleted"
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    return [str(row["step"]), row["action"], row["status"], size(row["bytes"]), moment(row["time"])]

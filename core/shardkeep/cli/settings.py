@@ -1,0 +1,78 @@
+"""`--option name=value`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from shardkeep.coordinator.group import alone
+from shardkeep.errors import CheckpointError
+from shardkeep.operations.inspect import LOCAL_TIMEOUT
+from shardkeep.operations.site import Site
+from shardkeep.registry.options import CORE_OPTIONS, suggest
+from shardkeep.registry.target import resolve
+from shardkeep.registry.text import Text
+
+
+def options_from(assignments: Iterable[str] | None) -> dict[str, Any]:
+    """`a.b=1` sets one key of the mapping `a`. Of two assignments to one name, the last counts."""
+    options: dict[str, Any] = {}
+    for assignment in assignments or ():
+        name, equals, text = assignment.partition("=")
+        if not equals or not all(parts := name.split(".")):
+            # It is not shown: it may be a secret whose name was forgotten.
+            raise CheckpointError("An option must be given as name=value, as in --option threads=8.")
+        mapping = options
+        for part in parts[:-1]:
+            inner = mapping.get(part, {})
+            inner = mapping[part] = _guessed(inner.text) if isinstance(inner, Text) else inner
+            if not isinstance(inner, dict):
+                raise CheckpointError(f"Cannot set {name}, since {part} is not a mapping.")
+            mapping = inner
+        mapping[parts[-1]] = Text(text) if mapping is options else _guessed(text)
+    return options
+
+
+def for_each(
+    shared: Sequence[str] | None, *sides: tuple[str, Sequence[str] | None, bool]
+) -> list[dict[str, Any]]:
+    """The options of each URI, given with its own assignments and whether it is written.
+
+    A shared option goes to each URI whose backends have it.
+    """
+    core = {option.name for option in CORE_OPTIONS}
+    wanted = set(options_from(shared))
+    known, results = set(core), []
+    for uri, own, writing in sides:
+        names = core
+        if wanted - core:
+            names = _names(uri, shared or (), own or (), writing)
+            known |= names
+        results.append(options_from([*_among(names, shared or ()), *(own or ())]))
+    if unknown := sorted(wanted - known):
+        raise CheckpointError(f"Unknown option {unknown[0]!r}. {suggest(unknown[0], known)}")
+    return results
+
+
+def _names(uri: str, shared: Sequence[str], own: Sequence[str], writing: bool) -> set[str]:
+    target = resolve(uri, options_from(own), writing=writing)
+    if target.format is None:
+        target = resolve(uri, options_from([*_among(set(target.options), shared), *own]))
+        with alone().begin(f"look at {uri}", LOCAL_TIMEOUT) as operation, Site(target, operation) as site:
+            site.layer.before_read(whole=False)
+            found = operation.watch(site.detect)
+        target = resolve(uri, None).with_format(found)
+    return set(target.options)
+
+
+def _among(names: set[str], assignments: Iterable[str]) -> list[str]:
+    return [item for item in assignments if item.partition("=")[0].partition(".")[0] in names]
+
+
+def _guessed(text: str) -> Any:
+    """Nothing declares the types inside a mapping. A float stays text if it would lose its spelling."""
+    with suppress(ValueError):
+        value = json.loads(text)
+        if not isinstance(value, float) or repr(value) == text:
+            return value
+    return text
