@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar
@@ -156,10 +156,14 @@ class Registry:
         except (Exception, SystemExit) as error:
             record = replace(record, failure=_explained(error))
             self.plugins = [*self.plugins, record]
-            logger.debug("%s", record.absence, exc_info=True)
+            # Nobody asks for a site's defaults or an observer by name, so no error would tell of them.
+            logger.warning("%s", record.absence)
+            logger.debug("The traceback of %s:", record.name, exc_info=True)
 
     def _add(self, record: Plugin, plugin: object) -> None:
         vet_plugin(plugin, self.manager)
+        if not isinstance(plugin, Hashable):
+            plugin = _Hashable(plugin)
         others = self.manager.get_plugins()
         try:
             self.manager.register(plugin, record.name)
@@ -198,6 +202,13 @@ class _Declared:
     @hookimpl
     def shardkeep_backends(self) -> list[Backend]:
         return self._declarations
+
+
+class _Hashable:
+    """pluggy keeps plugins in sets, where a dataclass, say, cannot go."""
+
+    def __init__(self, plugin: object) -> None:
+        vars(self).update({name: getattr(plugin, name) for name in dir(plugin) if name.startswith(GROUP)})
 
 
 def _canonical(distribution: str) -> str:
