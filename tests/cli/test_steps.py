@@ -48,6 +48,7 @@ def test_ls_shows_steps_sizes_times_and_incomplete_saves(run, root):
 
 def test_ls_shows_damage_and_rollbacks(run, root):
     (root / "step-20/shardkeep.json").write_text("{")
+    assert run("ls", root / "step-20").rows[1].startswith(". damaged")
     with sk.Checkpointer(root) as checkpointer:
         checkpointer.restore(dict(STATE), step=30)
         checkpointer.save(35, STATE)

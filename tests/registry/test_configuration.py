@@ -1,7 +1,9 @@
 """Aliases, defaults and the environment."""
 
 import os
+import re
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +27,15 @@ def test_the_call_beats_the_environment_which_beats_a_plugin(install, monkeypatc
     monkeypatch.setenv("SHARDKEEP_THREADS", "2")
     assert option("memory://a") == option("memory://a", given={"threads": None}) == 2
     assert option("memory://a", given={"threads": 3}) == 3
+
+
+def test_the_manuals_site_package_works(install):
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    install("acme-site", re.search(r"# acme_site\.py\n(.*?)```", page, re.DOTALL)[1])
+    target = resolve("hf+team://run-7", None)
+    assert (target.scheme, target.location) == ("s3", "checkpoints/team/run-7")
+    assert target.options["storage_options"] == {"endpoint_url": "https://objects.acme.example"}
+    assert (target.options["threads"], target.options["max_shard_size"]) == (32, 2 * 10**9)
 
 
 def test_the_most_specific_default_wins(tmp_path, monkeypatch):

@@ -86,6 +86,9 @@ def _itself(site: Site) -> Step | None:
     try:
         site.layer.before_read(whole=False)
         found = site.detect()
+        # As for a step, only this index is read. Another format's may be costly, or need torch.
+        if found and found.default:
+            site.open()
     except CheckpointNotFoundError:
         found = None
     except CorruptCheckpointError:
