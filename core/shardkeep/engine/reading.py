@@ -5,8 +5,9 @@ destination. Anything else goes through a scratch buffer. With checksums, ranges
 whole blocks, and a block is hashed right after it is read.
 """
 
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from operator import attrgetter
 
@@ -26,6 +27,7 @@ from shardkeep.planner.keys import dotted
 
 _MAX_BUFFERS = 1024
 _ALIGN = 16
+_SMALL = 32 << 10
 
 
 class Fill(Struct, gc=False):
@@ -61,6 +63,7 @@ class Loader:
         # Only what goes through the scratch buffer takes memory, so a direct read may be larger.
         self._request = store.request_size
         self._scratch = min(store.request_size, workers.slab)
+        self._one_at_a_time = threading.Lock()
         self._spare: list[memoryview] = []
 
     def read(self, reader: Reader, fills: Sequence[Fill]) -> None:
@@ -224,11 +227,13 @@ class Loader:
                 f"{error} It holds {dotted(spans[0].fills[0].entry.path)}. The checkpoint is damaged, or "
                 "was replaced or removed during the read."
             ) from None
-        for span, view in zip(spans, views, strict=True):
-            if self._verify and span.chunk.checksums is not None:
-                self._check(span, view, span.chunk.checksums)
-            if span.into is None and scatter:
-                _scatter(span, view)
+        # Each hash lets go of the GIL. With small spans, threads would do little but hand it around.
+        with self._one_at_a_time if position - spans[0].offset < len(spans) * _SMALL else nullcontext():
+            for span, view in zip(spans, views, strict=True):
+                if self._verify and span.chunk.checksums is not None:
+                    self._check(span, view, span.chunk.checksums)
+                if span.into is None and scatter:
+                    _scatter(span, view)
         if borrowed is not None:
             self._spare.append(borrowed)
 

@@ -15,13 +15,14 @@ from shardkeep.backend.format import Reader
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.collector import collector_paused
 from shardkeep.engine.exchange import Exchange
 from shardkeep.engine.memory import synchronize
 from shardkeep.engine.reading import Loader
 from shardkeep.engine.relay import NoStore, RelayedReader, relay_handler
 from shardkeep.engine.workers import Pool
 from shardkeep.errors import CheckpointError
-from shardkeep.operations.matching import Matching
+from shardkeep.operations.matching import Matching, Outcome
 from shardkeep.operations.site import Site
 from shardkeep.planner.catalog import ALONE, Catalog, Entry
 from shardkeep.planner.keys import dotted, matcher
@@ -57,6 +58,7 @@ class _Opened:
     site: Site | None
 
 
+@collector_paused()
 def load(
     uri: UriLike,
     state: object,
@@ -83,30 +85,9 @@ def load(
             opened = _open_through(reader, stack, operation, uri, options, survey)
         clock.lap("open")
 
-        may_miss = matcher(allow_missing)
-        renamer = Renamer(rename, [path for path, _ in survey.optimizers])
-        saved = Saved(
-            opened.reader,
-            opened.loader,
-            renamer,
-            coordinator.rank,
-            coordinator.size,
-            allow_pickle=opened.options["allow_pickle"],
+        binding, outcome = _match(
+            operation, coordinator, opened, survey, rename, allow_missing, allow_unexpected
         )
-        matching = Matching(survey, saved, opened.uri, may_miss, matcher(allow_unexpected))
-        saved.settle_own(matching.asks_for, survey.markers, opened.options["on_resize"])
-        saved.read_values(
-            [
-                leaf
-                for path, leaf in saved.leaves.items()
-                if leaf.entry.kind == "value" and matching.asks_for(path)
-            ]
-        )
-        binding = Binding(
-            saved, Sharder(coordinator.group_ranks, "load into"), partial(bind_optimizer, survey, may_miss)
-        )
-        binding.bind_root(survey.root)
-        outcome = matching.judge(operation, binding, opened.loader, opened.workers)
         exchange = _plan_reads(operation, coordinator, opened, binding.wants)
         clock.lap("plan")
 
@@ -216,6 +197,30 @@ def _open_through(
     peers = stack.enter_context(operation.serve(everyone, lambda rank, request: b""))
     loader = Loader(NoStore(name), workers, verify=False)
     return _Opened(name, format, RelayedReader(peers, source, workers), loader, workers, resolved, None)
+
+
+def _match(
+    operation: Operation,
+    coordinator: Coordinator,
+    opened: _Opened,
+    survey: Survey,
+    rename: Rename | None,
+    allow_missing: Iterable[str],
+    allow_unexpected: Iterable[str],
+) -> tuple[Binding, Outcome]:
+    """Collective: what the load will do. Raises if the checkpoint does not fit, with nothing changed."""
+    may_miss, options = matcher(allow_missing), opened.options
+    renamer = Renamer(rename, [path for path, _ in survey.optimizers])
+    rank, size = coordinator.rank, coordinator.size
+    saved = Saved(opened.reader, opened.loader, renamer, rank, size, allow_pickle=options["allow_pickle"])
+    matching = Matching(survey, saved, opened.uri, may_miss, matcher(allow_unexpected))
+    saved.settle_own(matching.asks_for, survey.markers, options["on_resize"])
+    values = [(path, leaf) for path, leaf in saved.leaves.items() if leaf.entry.kind == "value"]
+    saved.read_values([leaf for path, leaf in values if matching.asks_for(path)])
+    sharder = Sharder(coordinator.group_ranks, "load into")
+    binding = Binding(saved, sharder, partial(bind_optimizer, survey, may_miss))
+    binding.bind_root(survey.root)
+    return binding, matching.judge(operation, binding, opened.loader, opened.workers)
 
 
 def _plan_reads(

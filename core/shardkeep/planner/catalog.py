@@ -93,7 +93,7 @@ class Catalog(Struct, frozen=True, omit_defaults=True):
             twin = by_path.get(entry.alias) if entry.alias is not None else entry
             sound = (
                 (entry.dtype in ITEMSIZE or (not entry.dtype and entry.kind != "tensor"))
-                and min(entry.shape, default=0) >= 0
+                and (not entry.shape or min(entry.shape) >= 0)
                 and 0 <= entry.layout < len(dimensions)
                 and (entry.kind == "own" or len(entry.shape) in dimensions[entry.layout])
                 and (entry.holders is None or 0 <= entry.holders < len(self.rank_sets))

@@ -178,9 +178,7 @@ class Binding:
             problem = f"has shape {local.shape}, but was saved with shape {entry.shape}"
         elif entry.dtype != local.dtype and not can_cast(entry.dtype, local.dtype):
             problem = f"has dtype {local.dtype}, which cannot hold the saved {entry.dtype}"
-        elif any(
-            not s.tensor.is_contiguous() and torch_private.overlaps_itself(s.tensor) for s in local.shards
-        ):
+        elif local.shards and torch_private.overlaps_itself(local.shards[0].tensor):
             problem = "is an expanded view, whose elements share memory: clone it first"
         if problem:
             self.problems.append(f"{dotted(path)} {problem}")

@@ -71,7 +71,7 @@ def storage_identity(tensor: Tensor) -> int:
 
 def overlaps_itself(tensor: Tensor) -> bool:
     """Whether several elements share one place in memory, as after `expand`."""
-    return bool(torch._debug_has_internal_overlap(tensor) == 1)
+    return not tensor.is_contiguous() and bool(torch._debug_has_internal_overlap(tensor) == 1)
 
 
 def loads_by_copy_alone(module: nn.Module) -> bool:
