@@ -15,7 +15,7 @@ from shardkeep.backend import (
 )
 
 ZIP_MAGIC = b"PK\x03\x04"
-_LEGACY_MAGIC = b"\x80\x02\x8a\x0a"
+LEGACY_MAGIC = b"\x80\x02\x8a\x0a"
 
 
 class TorchFormat(Format):
@@ -33,9 +33,7 @@ class TorchFormat(Format):
 
 
 def _detect(store: Store, listing: Mapping[str, ObjectInfo]) -> bool:
-    return (
-        "" in listing and listing[""].size >= 4 and store.read_range("", 0, 4) in (ZIP_MAGIC, _LEGACY_MAGIC)
-    )
+    return "" in listing and listing[""].size >= 4 and store.read_range("", 0, 4) in (ZIP_MAGIC, LEGACY_MAGIC)
 
 
 @hookimpl

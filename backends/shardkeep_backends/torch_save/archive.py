@@ -1,5 +1,6 @@
 """Opening `torch.save` data in a store without reading its tensors, and then reading boxes of them."""
 
+import io
 import pickle
 import re
 import zipfile
@@ -56,6 +57,33 @@ def load_archive(context: FormatContext, key: str, start: int, size: int, *, pat
         raise window.error or _explain(error, context.store.where(key)) from error
 
 
+def load_bytes(data: bytes, where: str, *, allow_pickle: bool) -> Any:
+    """What was saved in a small archive that is in memory, with its checksums checked."""
+    try:
+        if data.startswith(ZIP_MAGIC) and (failing := failing_records(io.BytesIO(data), len(data))):
+            raise ValueError(f"its record {failing[0]} fails its checksum")
+        return torch.load(io.BytesIO(data), "cpu", weights_only=not allow_pickle)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise _explain(error, where) from error
+
+
+def failing_records(file: Window | io.BytesIO, slab: int) -> list[str]:
+    """The records of an archive that don't match their CRCs, which `torch.load` never looks at."""
+    failing = []
+    with zipfile.ZipFile(file) as archive:
+        # torch.save can be told to leave the CRCs at zero.
+        for member in (member for member in archive.infolist() if member.CRC):
+            try:
+                with archive.open(member) as record:
+                    while record.read(slab):
+                        pass
+            except (zipfile.BadZipFile, EOFError):
+                failing.append(member.filename)
+    return failing
+
+
 def _explain(error: Exception, where: str) -> CheckpointError:
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         return CheckpointError(
@@ -66,15 +94,25 @@ def _explain(error: Exception, where: str) -> CheckpointError:
     return CorruptCheckpointError(f"{where} is damaged, or is not from torch.save ({reason}).")
 
 
-def chunk_of(context: FormatContext, key: str, start: int, tensor: Tensor, box: Box) -> Chunk:
-    """The chunk for a tensor of `load_archive`, which holds `box` of its entry."""
+def storage_offset_of(tensor: Tensor) -> int | None:
+    """Where in its archive the storage of a meta tensor of `load_archive` starts."""
+    # torch's notes on serialization document this attribute, for just this use.
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def chunk_of(
+    context: FormatContext, key: str, start: int, tensor: Tensor, box: Box, *, cast: bool = False
+) -> Chunk:
+    """The chunk for a tensor of `load_archive`, which holds `box` of its entry.
+
+    `cast` says that the entry has another dtype than the tensor.
+    """
     if not tensor.is_meta:
         return DecodedChunk(box, lambda part, out: _copy(out, tensor.detach()[part.within(box)]))
-    # torch's notes on serialization document this attribute, for just this use.
-    offset: int | None = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    offset = storage_offset_of(tensor)
     if offset is None:
         raise CheckpointError(f"{context.store.where(key)} holds a tensor that was saved without its data.")
-    if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+    if tensor.is_contiguous() and not (cast or tensor.is_conj() or tensor.is_neg()):
         return RawChunk(box, key, start + offset + int(tensor.storage_offset()) * tensor.element_size())
     read = partial(_read_strided, context.store, key, start + offset, context.workers.slab)
     return DecodedChunk(box, lambda part, out: read(tensor.detach()[part.within(box)], out))

@@ -15,7 +15,7 @@ from shardkeep.backend import (
     flatten_tree,
     whole,
 )
-from shardkeep_backends.torch_save.archive import chunk_of, load_archive
+from shardkeep_backends.torch_save.archive import chunk_of, failing_records, load_archive
 from shardkeep_backends.torch_save.window import Window
 
 
@@ -41,22 +41,14 @@ class TorchReader(Reader):
         return [self._leaves[entry.path] for entry in entries]
 
     def check(self) -> list[str]:
-        """The archive's CRCs, which `torch.load` never looks at."""
         store = self._context.store
         window = Window(store, "", 0, self._size)
-        if not zipfile.is_zipfile(window):
-            return []
-        damage = []
-        with zipfile.ZipFile(window) as archive:
-            # torch.save can be told to leave the CRCs at zero.
-            for member in (member for member in archive.infolist() if member.CRC):
-                try:
-                    with archive.open(member) as record:
-                        while record.read(self._context.workers.slab):
-                            pass
-                except (zipfile.BadZipFile, EOFError):
-                    damage.append(f"{store.uri} is damaged: its record {member.filename} fails its checksum.")
-        return damage
+        return [
+            f"{store.uri} is damaged: its record {name} fails its checksum."
+            for name in (
+                failing_records(window, self._context.workers.slab) if zipfile.is_zipfile(window) else ()
+            )
+        ]
 
     def close(self) -> None:
         self._leaves = {}
