@@ -43,7 +43,7 @@ from shardkeep.backend.store import (
     StoreContext,
     StoreWrapper,
 )
-from shardkeep.backend.trees import build_tree, flatten_tree
+from shardkeep.backend.trees import build_tree, decode_value, encode_value, flat_leaves, flatten_tree
 from shardkeep.errors import (
     BackendError,
     CheckpointError,
@@ -57,6 +57,7 @@ from shardkeep.errors import (
 from shardkeep.planner.boxes import Box, Shape, any_overlap, whole
 from shardkeep.planner.catalog import Catalog, Container, Entry
 from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.planner.flat_keys import nested_catalog
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.merge import root_in
 from shardkeep.planner.parts import join_parts
@@ -119,11 +120,15 @@ __all__ = [
     "any_overlap",
     "build_tree",
     "bullets",
+    "decode_value",
     "dotted",
+    "encode_value",
+    "flat_leaves",
     "flatten_tree",
     "hookimpl",
     "join_parts",
     "nearest",
+    "nested_catalog",
     "parse_count",
     "parse_flag",
     "parse_seconds",

@@ -3,7 +3,7 @@
 These import torch when they are called.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardkeep.planner.catalog import Catalog
@@ -28,3 +28,40 @@ def build_tree(catalog: Catalog, leaves: Mapping[Path, Any], *, allow_pickle: bo
     from shardkeep.state.plain import build
 
     return build(catalog, leaves, allow_pickle)
+
+
+def encode_value(value: Any, path: Path, *, allow_pickle: bool = False, opaque: bool = False) -> bytes:
+    """One value's encoded bytes. Tensors inside it are copied in. `path` is for messages.
+
+    With `opaque`, `value` is bytes that somebody else serialized: a load refuses them, by key.
+    """
+    from shardkeep.state import values
+
+    return values.encode(values.Opaque(value) if opaque else value, path, allow_pickle=allow_pickle)
+
+
+def decode_value(data: bytes, path: Path, *, allow_pickle: bool = False) -> tuple[Any, bool]:
+    """The inverse of `encode_value`: the value, and whether it is opaque."""
+    from shardkeep.state import values
+
+    value = values.decode(data, path, allow_pickle=allow_pickle, allow_opaque=True)
+    return (bytes(value), True) if type(value) is values.Opaque else (value, False)
+
+
+def flat_leaves(
+    catalog: Catalog,
+    values: Mapping[Path, bytes],
+    groups: Mapping[str, Sequence[tuple[int, Sequence[str] | None]]] | None = None,
+    *,
+    allow_pickle: bool = False,
+) -> dict[str, tuple[Path, Any]]:
+    """The path and leaf under each key that torch.distributed.checkpoint would give this state.
+
+    Each tensor is the `Entry` that has its bytes, also inside a leaf such as a tuple. Per-rank state is
+    left out. Optimizers get both of `get_state_dict`'s layouts; `groups` may give, by key, the size and the
+    `param_names` of each of their groups. `values` are the encoded values. A catalog that is `flattened`
+    already needs none: its values stay entries too.
+    """
+    from shardkeep.state import flattening
+
+    return flattening.flat_leaves(catalog, values, groups or {}, allow_pickle)

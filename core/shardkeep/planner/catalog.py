@@ -74,6 +74,8 @@ class Catalog(Struct, frozen=True, omit_defaults=True):
     layouts: list[Layout] = field(default_factory=lambda: [ALONE])
     rank_sets: list[Runs] = field(default_factory=list)
     world_size: int = 1
+    flattened: bool = False
+    """Whether torch.distributed.checkpoint took the state apart, which loses key types and empty dicts."""
 
     def keys(self) -> list[str]:
         """The dotted key of each entry."""

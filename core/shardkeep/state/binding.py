@@ -14,8 +14,10 @@ from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import can_cast
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import torch_private, values
+from shardkeep.state.flattening import is_hollow
 from shardkeep.state.markers import RNG
 from shardkeep.state.nesting import nest
+from shardkeep.state.refitting import refit
 from shardkeep.state.saved import Saved, Stored
 from shardkeep.state.shards import Local, Sharder, is_sharded
 from shardkeep.state.survey import (
@@ -198,8 +200,13 @@ class Binding:
         """What was saved at `path`, whole. NOTHING, with the key noted as missing, when there is none."""
         found = self._locate(path)
         live = dict(walk(node, ()))
+        flattened = self.saved.catalog.flattened and not isinstance(node, Tensor)
+        model = node if isinstance(node, Tensor) else node.live
         if found is not None:
-            return self.whole(found, path, lambda at, entry: place(entry, live.get(at)), live)
+            value = self.whole(found, path, lambda at, entry: place(entry, live.get(at)), live)
+            return refit(value, model, path) if flattened else value
+        if flattened and is_hollow(model):
+            return NOTHING
         if any(kept[: len(path)] == path for kept in self.saved.kept):
             return NOTHING
         self.missing.append(path)
@@ -215,7 +222,7 @@ class Binding:
             live.extend(value) if isinstance(live, list) else live.update(value)
 
     def _bind_children(self, children: dict[Part, Node], path: Path, changes: dict[Part, Any]) -> None:
-        self.saved.open_up(path)
+        self.saved.open_up((self.saved.catalog.flattened and self.saved.locate(path)) or path)
         for part, child in children.items():
             if isinstance(child, Tensor):
                 self._bind_tensor(child, (*path, part))

@@ -23,6 +23,7 @@ from shardkeep.state.optimizers import (
     hyperparameters,
     name_parameters,
 )
+from shardkeep.state.refitting import nested_optimizer_paths, refit
 from shardkeep.state.saved import Stored
 from shardkeep.state.survey import OptimizerNode, Survey
 
@@ -71,6 +72,7 @@ class _OptimizerBinding:
         self._root = root
         self._saved.open_up(root)
         self._saved.open_up((*root, STATE))
+        self._saved.move(nested_optimizer_paths(root, [at for at, _ in self._saved.under(root)]))
         self._read_listed_groups()
         for position, parameter in enumerate(self._parameters):
             if (name := self._find(parameter)) is None:
@@ -166,6 +168,7 @@ class _OptimizerBinding:
             group = self._binding.whole(at, (*self._path, GROUPS, name), self._hyperparameter)
             if group is NOTHING:
                 return
+            group = hyperparameters(group)
         first, known = self._groups.setdefault(parameter.group, (parameter, group))
         if first is parameter:
             fields = hyperparameters(live).keys() - group.keys()
@@ -186,6 +189,9 @@ class _OptimizerBinding:
 
     def _bind_state(self, position: int, parameter: Parameter, name: Part) -> None:
         at = (*self._root, STATE, name)
+        flattened = self._saved.catalog.flattened
+        if flattened:
+            at = self._saved.locate(at) or at
         live = {} if self._fsdp1 else self._raw[STATE].get(parameter.key, {})
         kept: dict[Path, Tensor] = {
             (field,): value for field, value in live.items() if isinstance(value, Tensor)
@@ -194,7 +200,7 @@ class _OptimizerBinding:
             at, (*self._path, STATE, name), partial(self._allocate, parameter, live), kept
         )
         if state is not NOTHING:
-            self._states[position] = state
+            self._states[position] = refit(state, live, at) if flattened else state
 
     def _allocate(self, parameter: Parameter, live: dict[Any, Any], below: Path, entry: Entry) -> Tensor:
         template: Any = parameter.live

@@ -148,6 +148,12 @@ class Saved:
             self._graft((*path, part), child, leaf.index)
         self._forget_indexes()
 
+    def move(self, paths: Mapping[Path, Path]) -> None:
+        """Give leaves other paths, which print as their old ones do."""
+        if paths:
+            self.leaves = {paths.get(path, path): leaf for path, leaf in self.leaves.items()}
+            self._forget_indexes()
+
     def _add(self, reader: Reader, found: Sequence[tuple[int, Entry, Path]]) -> None:
         catalog = reader.catalog
         by_path = {e.path: e for e in catalog.entries} if any(e.alias for _, e, _ in found) else {}

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from shardkeep.engine.memory import DTYPES
+from shardkeep.engine.memory import DTYPE_NAMES, DTYPES, bytes_as_tensor, host_bytes, to_host
 from shardkeep.errors import CheckpointError, CorruptCheckpointError
 from shardkeep.planner.keys import OddKey, Part, Path, dotted
 
@@ -26,6 +26,10 @@ _INT64 = range(-(1 << 63), 1 << 63)
 _PATHS = {kind.__name__: kind for kind in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
 _FACTORIES = {"none": None, **{kind.__name__: kind for kind in (int, float, list, dict, set)}}
 _FACTORY_NAMES = {factory: name for name, factory in _FACTORIES.items()}
+
+
+class Opaque(bytes):
+    """A value that somebody else serialized, and that only they can read."""
 
 
 def encode(value: Any, path: Path, *, allow_pickle: bool) -> bytes:
@@ -40,9 +44,15 @@ def encode(value: Any, path: Path, *, allow_pickle: bool) -> bytes:
         raise CheckpointError(f"Cannot save {dotted((*path, *error.where))}: {error}") from error.__cause__
 
 
-def decode(data: bytes, path: Path, *, allow_pickle: bool) -> Any:
+def decode(data: bytes, path: Path, *, allow_pickle: bool, allow_opaque: bool = False) -> Any:
     try:
-        return _Decoder(allow_pickle).value(msgspec.json.decode(data))
+        value = _Decoder(allow_pickle).value(msgspec.json.decode(data))
+        if type(value) is Opaque and not allow_opaque:
+            raise _Unsupported(
+                "it is damaged, or a custom DCP planner serialized it. In that case, load it with that "
+                "planner and shardkeep.dcp.StorageReader."
+            )
+        return value
     except _Unsupported as error:
         raise CheckpointError(f"Cannot load {dotted(path)}: {error}") from error.__cause__
     except (ValueError, TypeError, KeyError, RuntimeError, OverflowError, struct.error) as error:
@@ -72,6 +82,11 @@ def _is_utf8(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    dense = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return dense and value.dtype in DTYPE_NAMES and not value.is_meta and not value.is_nested
 
 
 def _base64(data: bytes | bytearray) -> str:
@@ -120,6 +135,12 @@ class _Encoder:
             return {"dtype": str(value).removeprefix("torch.")}
         if kind is torch.device:
             return {"device": str(value)}
+        if kind is Opaque:
+            return {"opaque": _base64(value)}
+        if _is_plain_tensor(value):
+            # Only from DCP, where a tuple is one leaf whatever it holds.
+            data = bytes(host_bytes(to_host(value.detach(), value.dtype)))
+            return {"tensor": [DTYPE_NAMES[value.dtype], list(value.shape), _base64(data)]}
         if isinstance(value, np.dtype) and not value.hasobject:
             return {"numpy_dtype": self.tree(dtype_to_descr(value))}
         if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
@@ -194,6 +215,12 @@ def _array(fields: list[Any]) -> Any:
     return np.frombuffer(bytearray(_bytes(data)), dtype).reshape(shape)
 
 
+def _tensor(fields: list[Any]) -> torch.Tensor:
+    dtype, shape, data = fields
+    flat = bytes_as_tensor(_bytes(data), DTYPES[dtype]) if data else torch.empty(0, dtype=DTYPES[dtype])
+    return flat.view(shape).clone()
+
+
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "int": lambda text: int(text, 16),
     "float": lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
@@ -214,6 +241,8 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "path": lambda parts: _PATHS[parts[0]](parts[1]),
     "dtype": DTYPES.__getitem__,
     "device": torch.device,
+    "opaque": lambda text: Opaque(_bytes(text)),
+    "tensor": _tensor,
     "numpy_dtype": descr_to_dtype,
     "numpy_array": _array,
     "numpy_scalar": lambda fields: _array(fields)[()],

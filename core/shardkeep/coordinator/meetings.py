@@ -1,0 +1,41 @@
+"""A coordinator for one operation, among ranks whose process group is somebody else's secret.
+
+It shares no count of operations with any group's own, so it may run in any thread, beside anything.
+"""
+
+import secrets
+from typing import Any
+
+import torch.distributed as dist
+
+from shardkeep.coordinator.board import Board
+from shardkeep.coordinator.group import Coordinator
+from shardkeep.errors import CoordinationError
+
+
+def announce(name: str) -> None:
+    """On the future rank 0, before any rank attends: start a new meeting under `name`."""
+    Board(_world_store(), 0).put(f"meetings/{name}", secrets.token_hex(16).encode())
+
+
+def attend(name: str, rank: int, size: int) -> Coordinator:
+    """This rank's end of the meeting that was last announced under `name`."""
+    store = _world_store()
+    board, key = Board(store, rank), f"meetings/{name}"
+    if not board.has(key):
+        raise CoordinationError(f"Rank {rank} was given another URI than the rank that coordinates the save.")
+    prefix = f"shardkeep/meeting/{board.get([key])[0].decode()}"
+    return Coordinator(dist.PrefixStore(prefix, store), rank, range(size))
+
+
+def adjourn(name: str, coordinator: Coordinator) -> None:
+    """On rank 0, once every rank has left: a job saves many times, and its store forgets nothing."""
+    board = coordinator.board
+    board.delete([*(f"{board.launch()}/joined/{rank}" for rank in range(coordinator.size)), "launch"])
+    Board(_world_store(), 0).delete([f"meetings/{name}"])
+
+
+def _world_store() -> Any:
+    world: Any = dist.group.WORLD
+    # A client of our own: training may block the group's client for as long as it likes.
+    return world.get_group_store().clone()

@@ -1,0 +1,63 @@
+"""The nesting behind torch.distributed.checkpoint's flat keys."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.keys import Path, dotted
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def spells_integer(key: object) -> bool:
+    return isinstance(key, str) and _INTEGER.fullmatch(key) is not None
+
+
+def recorded_path(key: str, planner_data: object) -> Path:
+    """Where DCP's default planner says that `key` came from. With any other, the key is the whole path."""
+    path = planner_data.get(key) if isinstance(planner_data, dict) else None
+    if isinstance(path, tuple) and path and {type(part) for part in path} <= {str, int}:
+        return path if dotted(path) == key else (key,)
+    return (key,)
+
+
+def nested_catalog(entries: Sequence[Entry], planner_data: object) -> Catalog:
+    """A catalog of entries whose paths are DCP's flat keys, `(key,)`, nested as `planner_data` records.
+
+    Each entry's new path prints as its key did.
+    """
+    order = {key: index for index, key in enumerate(planner_data if isinstance(planner_data, dict) else ())}
+    entries = sorted(entries, key=lambda entry: order.get(entry.path[0], len(order)))
+    paths = [recorded_path(str(entry.path[0]), planner_data) for entry in entries]
+    inner = {path[:length] for path in paths for length in range(1, len(path))}
+    # Ranks can disagree on whether a key is a leaf. Then what lies below it stays flat.
+    if clashes := inner.intersection(paths):
+        paths = [(dotted(p),) if any(p[:n] in clashes for n in range(1, len(p))) else p for p in paths]
+    lengths: dict[Path, int] = {}
+    for path in paths:
+        for depth, part in enumerate(path):
+            if depth and isinstance(part, int):
+                lengths[path[:depth]] = max(lengths.get(path[:depth], 0), part + 1)
+    paths = _with_positions(paths, [path[:-1] for path in lengths if path[-1] == "param_groups"])
+    tops = {top: index for index, top in enumerate(dict.fromkeys(path[0] for path in paths))}
+    nested = [replace(entry, path=path) for entry, path in zip(entries, paths, strict=True)]
+    return Catalog(
+        sorted(nested, key=lambda entry: tops[entry.path[0]]),
+        [Container(path, "list", length) for path, length in lengths.items()],
+        flattened=True,
+    )
+
+
+def _with_positions(paths: list[Path], optimizers: list[Path]) -> list[Path]:
+    """`Optimizer.state_dict` numbers its state, and `load_state_dict` silently ignores "0" for 0."""
+    for root in optimizers:
+        state, depth = (*root, "state"), len(root) + 1
+        names = {p[depth] for p in paths if p[:depth] == state and len(p) > depth}
+        if all(map(spells_integer, names)):
+            paths = [
+                (*state, int(str(p[depth])), *p[depth + 1 :]) if p[:depth] == state and len(p) > depth else p
+                for p in paths
+            ]
+    return paths

@@ -1,0 +1,112 @@
+"""State as torch.distributed.checkpoint flattens it: one leaf for each dotted key.
+
+It opens every mapping, and every list that holds a mapping or a tensor. All else is one leaf, even a
+tuple of tensors. On the way, keys become strings, mappings lose their types, and empty ones vanish.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from shardkeep.errors import CheckpointError
+from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.keys import Path, dotted
+from shardkeep.state import values
+from shardkeep.state.optimizers import GROUPS, MEMBERSHIP
+from shardkeep.state.plain import build
+
+Groups = Sequence[tuple[int, Sequence[str] | None]]
+"""The number of parameters in each of an optimizer's groups, and its `param_names`, if it has them."""
+
+
+def flat_leaves(
+    catalog: Catalog, encoded: Mapping[Path, bytes], groups: Mapping[str, Groups], allow_pickle: bool
+) -> dict[str, tuple[Path, Any]]:
+    """See `backend.flat_leaves`."""
+    by_path = {entry.path: entry for entry in catalog.entries}
+    entries = [entry for entry in catalog.entries if entry.kind != "own"]
+    if catalog.flattened:
+        lists = {container.path for container in catalog.containers if container.kind == "list"}
+        return _by_key(
+            (
+                tuple(p if e.path[:n] in lists else str(p) for n, p in enumerate(e.path)),
+                by_path[e.alias or e.path],
+            )
+            for e in entries
+        )
+    leaves = {e.path: encoded[e.path] if e.kind == "value" else by_path[e.alias or e.path] for e in entries}
+    inner = {entry.path[:length] for entry in entries for length in range(len(entry.path))}
+    containers = [container for container in catalog.containers if container.path in inner]
+    tree = build(replace(catalog, entries=entries, containers=containers), leaves, allow_pickle)
+    for container in containers:
+        if container.kind == "optimizer":
+            node = tree
+            for part in container.path:
+                node = node[values.from_part(part)]
+            node[GROUPS] = _regrouped(node[GROUPS], groups.get(dotted(container.path), ()))
+            node |= _by_parameter(node[GROUPS])
+    return _by_key(_leaves(tree, ()))
+
+
+def _by_key(leaves: Iterable[tuple[Path, Any]]) -> dict[str, tuple[Path, Any]]:
+    flat: dict[str, tuple[Path, Any]] = {}
+    for path, leaf in leaves:
+        if (key := dotted(path)) in flat:
+            raise CheckpointError(
+                f"torch.distributed.checkpoint flattens two keys of this state to {key}. Rename one."
+            )
+        flat[key] = path, leaf
+    return flat
+
+
+def is_hollow(node: Any) -> bool:
+    """Whether flattening leaves no trace of this object."""
+    return next(_leaves(node, ()), None) is None
+
+
+def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    children: Iterable[tuple[str | int, Any]]
+    if isinstance(node, Mapping):
+        children = ((str(key), child) for key, child in node.items())
+    elif _opens(node):
+        children = enumerate(node)
+    else:
+        yield path, node
+        return
+    for part, child in children:
+        yield from _leaves(child, (*path, part))
+
+
+def _opens(node: Any) -> bool:
+    return isinstance(node, list) and any(isinstance(x, Mapping | Tensor | Entry) or _opens(x) for x in node)
+
+
+def _regrouped(merged: list[dict[str, Any]], live: Groups) -> list[dict[str, Any]]:
+    """A catalog can't tell neighbouring groups with equal hyperparameters apart. The live optimizer can."""
+    members = [(name, group) for group in merged for name in group["params"]]
+    if sum(size for size, _ in live) != len(members):
+        return merged
+    remaining = iter(members)
+    groups = []
+    for size, names in live:
+        taken = list(islice(remaining, size))
+        if not taken or taken[0][1] is not taken[-1][1]:
+            return merged
+        listed = ([name for name, _ in taken], names)
+        groups.append(taken[0][1] | {f: list(v) for f, v in zip(MEMBERSHIP, listed, strict=True) if v})
+    return groups
+
+
+def _by_parameter(groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """The keys of `flatten_optimizer_state_dict=True`. Those of the state print alike in both layouts."""
+    return {
+        f"{GROUPS}.{name}.{field}": value
+        for group in groups
+        for name in group["params"]
+        if isinstance(name, str) and not name.isdigit()
+        for field, value in group.items()
+        if field != "params"
+    }
