@@ -1,0 +1,244 @@
+"""Writing a folder that stock `dcp.load` reads: each rank's shards, the values, and then `.metadata`."""
+
+import pickle
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint import metadata as stock
+
+from shardkeep.backend import (
+    BackendError,
+    Box,
+    Buffer,
+    CheckpointExistsError,
+    Entry,
+    FormatContext,
+    ObjectExistsError,
+    Path,
+    RawChunk,
+    SaveJob,
+    WriteItem,
+    Writer,
+    decode_value,
+    dotted,
+    flat_leaves,
+    whole,
+)
+from shardkeep_backends.dcp import folder, ledger, metadata
+from shardkeep_backends.dcp.data_files import Blob, DataFile
+from shardkeep_backends.dcp.metadata import Place
+from shardkeep_backends.torch_save.streaming import pickle_tree, stream_tree
+
+_MIN_FILE = 32 << 20
+_MAX_FILE = 2 << 30
+_DCP_VERSION = "1.0.0"
+
+Places = dict[str, list[tuple[Box, Place]]]
+
+_decode_receipt = msgspec.msgpack.Decoder(list[DataFile]).decode
+
+
+def describe(state: object) -> Mapping[str, Any]:
+    """How the optimizers' parameters are grouped, which DCP's keys show and a catalog does not."""
+
+    def find(node: object, path: Path) -> Iterator[tuple[str, Any]]:
+        if isinstance(node, torch.optim.Optimizer):
+            groups = getattr(node, "param_groups", ())
+            yield dotted(path), [(len(group["params"]), group.get("param_names")) for group in groups]
+        elif isinstance(node, Mapping | list):
+            for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+                yield from find(child, (*path, str(key)))
+
+    return {"optimizer_groups": dict(find(state, ()))}
+
+
+class DcpWriter(Writer):
+    might_be_committed = False
+
+    def __init__(self, context: FormatContext, job: SaveJob) -> None:
+        self._context = context
+        self._store = context.store
+        self._job = job
+        self._allow_pickle = context.options["allow_pickle"]
+        self._id = ""
+        self._files: list[DataFile] = []
+        self._replaced: list[str] = []
+        self._leaves: dict[str, tuple[Path, Any]] = {}
+        """On rank 0: the state under DCP's keys."""
+
+    def prepare(self) -> bytes:
+        return secrets.token_hex(16).encode()
+
+    def write(self, ticket: bytes) -> bytes:
+        self._id = ticket.decode()
+        job = self._job
+        values, blobs = self._flattened_values() if job.catalog.flattened else self._whole_values()
+        shards = [item for item in job.items if item.entry.kind == "tensor"]
+        tasks = []
+        for number, items in enumerate(_split(shards, self._context.workers.threads)):
+            small = (values, blobs) if number == 0 else ([], [])
+            if items or any(small):
+                self._files.append(file := DataFile(folder.data_key(self._id, job.rank, number)))
+                tasks.append(partial(self._store.put, file.key, file.content(job, items, *small)))
+        self._context.workers.run(tasks)
+        return msgspec.msgpack.encode(self._files)
+
+    def _flattened_values(self) -> tuple[list[tuple[int, bytes]], list[Blob]]:
+        """Each value is one of DCP's leaves already, so the rank that has it writes it."""
+        job = self._job
+        if job.rank == 0:
+            self._leaves = flat_leaves(job.catalog, {})
+        values = [
+            (item.index, b"".join(map(bytes, job.stream([item]))))
+            for item in job.items
+            if item.entry.kind == "value"
+        ]
+        blobs: dict[bytes, Blob] = {}
+        for index, data in values:
+            path = job.catalog.entries[index].path
+            blobs.setdefault(data, ([], partial(self._archive_of_encoded, data, path)))[0].append(
+                dotted(path)
+            )
+        return values, list(blobs.values())
+
+    def _whole_values(self) -> tuple[list[tuple[int, bytes]], list[Blob]]:
+        """DCP cuts values up in its own way, across entries, so rank 0 takes them all."""
+        job = self._job
+        if job.rank != 0:
+            return [], []
+        entries = job.catalog.entries
+        values = [(index, job.fetch_value(e)) for index, e in enumerate(entries) if e.kind == "value"]
+        encoded = {entries[index].path: data for index, data in values}
+        groups = job.attachments.get("optimizer_groups")
+        self._leaves = flat_leaves(job.catalog, encoded, groups, allow_pickle=self._allow_pickle)
+        blobs: dict[bytes | str, Blob] = {}
+        for key, (_, leaf) in self._leaves.items():
+            if not isinstance(leaf, Entry):
+                pickled, tensors = pickle_tree(leaf)
+                archive = partial(stream_tree, leaf, job, self._context.workers.slab)
+                blobs.setdefault(key if tensors else pickled, ([], archive))[0].append(key)
+        return values, list(blobs.values())
+
+    def _archive_of_encoded(self, data: bytes, path: Path) -> Iterable[Buffer]:
+        value, opaque = decode_value(data, path, allow_pickle=self._allow_pickle)
+        return [value] if opaque else stream_tree(value, self._job, self._context.workers.slab)
+
+    def commit(self, receipts: Sequence[bytes]) -> None:
+        store, job = self._store, self._job
+        files = [file for receipt in receipts for file in _decode_receipt(receipt)]
+        if store.shared and job.world_size > 1:
+            self._require_visible(files)
+        data = pickle.dumps(self._metadata(files), protocol=4)
+        if "planner_data" in job.attachments:
+            # What a custom planner adds must not make a checkpoint that we then refuse.
+            metadata.parse(data, store.where(metadata.KEY), allow_pickle=self._allow_pickle)
+        if job.overwrite and (old := folder.committed(self._context)):
+            self._replaced = old[1]
+        self.might_be_committed = True
+        try:
+            store.put(metadata.KEY, [data], size=len(data), exclusive=not job.overwrite)
+        except ObjectExistsError:
+            # A retried request finds its own first attempt.
+            if (winner := folder.committed(self._context)) is None or winner[0] != self._id:
+                self.might_be_committed = False
+                raise CheckpointExistsError(
+                    f"{store.uri} gained a checkpoint from another job while this one was saving. "
+                    "Choose another URI, or pass overwrite=True."
+                ) from None
+
+    def tidy(self) -> None:
+        self._store.delete(self._replaced)
+        cutoff = time.time() - self._context.options["stale_after"]
+        if any(info.modified < cutoff for info in self._store.list(recursive=False) if info.size):
+            for save in folder.holdings(self._context).leftovers:
+                if max(info.modified for info in save) < cutoff:
+                    self._store.delete([info.key for info in save])
+
+    def discard(self) -> None:
+        self._store.delete([file.key for file in self._files])
+
+    def _require_visible(self, files: Sequence[DataFile]) -> None:
+        sizes = {info.key: info.size for info in self._store.list(recursive=False)}
+        for file in files:
+            if file.size != sizes.get(file.key) and file.size != getattr(
+                self._store.stat(file.key), "size", -1
+            ):
+                raise BackendError(
+                    f"The rank that commits cannot see {self._store.where(file.key)}, which another wrote. "
+                    "Every rank must reach the same storage at this URI. Nothing was committed."
+                )
+
+    def _metadata(self, files: Sequence[DataFile]) -> stock.Metadata:
+        job = self._job
+        chunks: list[list[RawChunk]] = [[] for _ in job.catalog.entries]
+        shards: dict[Path, list[tuple[Box, Place]]] = {}
+        places: Places = {}
+        for file in files:
+            for index, chunk, place in file.shards:
+                chunks[index].append(chunk)
+                shards.setdefault(job.catalog.entries[index].path, []).append((chunk.box, place))
+            for index, chunk in file.values:
+                chunks[index].append(chunk)
+            places |= {key: [(whole(()), place)] for keys, place in file.blobs for key in keys}
+        entries = []
+        for key, (_, leaf) in self._leaves.items():
+            if key in places:
+                entries.append(Entry((key,), kind="value"))
+            else:
+                entries.append(Entry((key,), leaf.dtype, leaf.shape))
+                places[key] = shards.get(leaf.path, [])
+        result = _stock_metadata(entries, places)
+        paths = {key: path for key, (path, _) in self._leaves.items()}
+        result.planner_data = job.attachments.get("planner_data", paths)
+        result.storage_meta = stock.StorageMeta(save_id=self._id)
+        exact = ledger.Ledger(
+            ledger.digest(entries, places), time.time(), job.catalog, chunks, dict(job.notes)
+        )
+        setattr(result, metadata.LEDGER, ledger.seal(exact))
+        return result
+
+
+def _stock_metadata(entries: Sequence[Entry], places: Places) -> stock.Metadata:
+    result = stock.Metadata({}, storage_data={}, version=_DCP_VERSION)
+    for entry in entries:
+        key = str(entry.path[0])
+        if entry.kind == "value":
+            result.state_dict_metadata[key] = stock.BytesStorageMetadata()
+        else:
+            result.state_dict_metadata[key] = stock.TensorStorageMetadata(
+                stock.TensorProperties(getattr(torch, entry.dtype)),
+                torch.Size(entry.shape),
+                [
+                    stock.ChunkStorageMetadata(torch.Size(b.offsets), torch.Size(b.sizes))
+                    for b, _ in places[key]
+                ],
+            )
+        for number, (box, place) in enumerate(places[key]):
+            index = (
+                stock.MetadataIndex(key)
+                if entry.kind == "value"
+                else stock.MetadataIndex(key, box.offsets, number)
+            )
+            # The class is private, but its name is part of the format: every `.metadata` spells it.
+            result.storage_data[index] = filesystem._StorageInfo(place.key, place.offset, place.length)
+    return result
+
+
+def _split(items: Sequence[WriteItem], threads: int) -> list[list[WriteItem]]:
+    """The items of each file: at least one file, and enough to keep the threads busy."""
+    target = min(max(sum(item.nbytes for item in items) // threads, _MIN_FILE), _MAX_FILE)
+    files: list[list[WriteItem]] = [[]]
+    size = 0
+    for item in items:
+        if size >= target:
+            files.append([])
+            size = 0
+        files[-1].append(item)
+        size += item.nbytes
+    return files
