@@ -1,0 +1,80 @@
+"""Between the bytes that DCP's planners make of a Python value, and our encoding of it.
+
+The default planner unpickles whatever bytes it is given, so it only gets bytes that are known to be safe.
+"""
+
+import io
+import pickle
+import tarfile
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from shardkeep.errors import CheckpointError
+from shardkeep.planner.keys import Path, dotted
+from shardkeep.state import values
+from shardkeep.state.values import Opaque
+
+PLANNER_DATA = "dcp_planner_data"
+"""The note that keeps a custom planner's `Metadata.planner_data`, encoded."""
+
+
+def from_planner(data: bytes, path: Path, *, allow_pickle: bool) -> bytes:
+    """Our encoding of what `SavePlanner.resolve_data` returned."""
+    if _is_torch_archive(data):
+        # This process has just pickled it, so there is nobody to distrust.
+        value = torch.load(io.BytesIO(data), "cpu", weights_only=False)
+    else:
+        _require_inert(data, path, allow_pickle)
+        value = Opaque(data)
+    return values.encode(value, path, allow_pickle=allow_pickle)
+
+
+def for_planner(value: Any, path: Path, *, allow_pickle: bool) -> io.BytesIO:
+    """A decoded value as `LoadPlanner.load_bytes` takes it."""
+    if type(value) is Opaque:
+        _require_inert(value, path, allow_pickle)
+        return io.BytesIO(value)
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return file
+
+
+def _require_inert(data: bytes, path: Path, allow_pickle: bool) -> None:
+    """Refuse bytes in any of the three forms that `torch.load` would unpickle."""
+    if not allow_pickle and (_is_torch_archive(data) or _is_pickle(data) or _is_tar(data)):
+        raise CheckpointError(
+            f"A custom planner serializes {dotted(path)} as a pickle, and unpickling can run code. "
+            'If you trust it, pass options={"allow_pickle": True} when saving and when loading.'
+        )
+
+
+def _is_torch_archive(data: bytes) -> bool:
+    return data.startswith(b"PK\x03\x04") and b".pkl" in data.lower()
+
+
+def _is_tar(data: bytes) -> bool:
+    with suppress(tarfile.TarError), tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
+        return archive.next() is not None
+    return False
+
+
+def _is_pickle(data: bytes) -> bool:
+    try:
+        _Sniffer(io.BytesIO(data), encoding="utf-8").load()
+    except _Imports:
+        return True
+    except Exception:
+        return False
+    return True
+
+
+class _Imports(Exception):
+    pass
+
+
+class _Sniffer(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise _Imports

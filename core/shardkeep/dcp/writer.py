@@ -1,0 +1,194 @@
+"""`StorageWriter`: DCP plans the save, and our engine writes and commits it."""
+
+import logging
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+import xxhash
+from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from shardkeep.backend.format import Format
+from shardkeep.coordinator import meetings
+from shardkeep.coordinator.group import alone
+from shardkeep.dcp.deferral import DeferredFormat
+from shardkeep.dcp.payloads import PLANNER_DATA
+from shardkeep.dcp.shares import Share, merge
+from shardkeep.errors import CheckpointError, CoordinationError
+from shardkeep.operations.save import write
+from shardkeep.operations.site import Site
+from shardkeep.planner.keys import dotted
+from shardkeep.planner.ranks import describe
+from shardkeep.registry.target import Target, resolve
+from shardkeep.registry.uri import UriLike, parse
+from shardkeep.reports import Stopwatch
+from shardkeep.state import values
+
+logger = logging.getLogger("shardkeep")
+
+_NONCE = secrets.token_hex(8)
+_destinations: set[str] = set()
+"""Digests of where this process has coordinated a save."""
+
+
+@dataclass(frozen=True)
+class _Seat:
+    """A rank's place in a save. A planner that caches plans hands out an old one, so it names no save."""
+
+    host: str
+    """The coordinating process."""
+    rank: int
+    size: int
+
+
+class StorageWriter(dcp.StorageWriter):
+    """The `storage_writer` of `dcp.save` or `dcp.async_save`, for any store and format.
+
+    It writes the format that `uri` names, by default the native one, and commits it atomically. A
+    `checkpoint_id` in the call takes the place of `uri`. As with DCP's own writer, a checkpoint that is
+    there is replaced, unless `overwrite` is False. `timeout` and `options` are those of `shardkeep.save`.
+
+    A bad URI or option raises `CheckpointError` here. DCP wraps later errors in its `CheckpointException`.
+    """
+
+    def __init__(
+        self,
+        uri: UriLike | None = None,
+        *,
+        overwrite: bool = True,
+        timeout: float = 600,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._uri: UriLike | None = None
+        self._overwrite = overwrite
+        self._timeout = timeout
+        self._options = options
+        self._rank = 0
+        self._pending: tuple[ExitStack, Site, DeferredFormat] | None = None
+        """On the coordinator, between `write_data` and `finish`."""
+        self.reset(uri)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pending": None}
+
+    @property
+    def checkpoint_id(self) -> UriLike | None:
+        return self._uri
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: UriLike) -> bool:
+        with suppress(CheckpointError):
+            return bool(parse(checkpoint_id))
+        return False
+
+    def reset(self, checkpoint_id: UriLike | None = None) -> None:
+        if checkpoint_id is not None:
+            self._uri = checkpoint_id
+            self._target()
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self._uri)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise CheckpointError(
+                "With use_collectives=False DCP has no moment at which the checkpoint is complete. Leave it "
+                "out, or call shardkeep.save(uri, state, collective=False)."
+            )
+        self._rank = kwargs.get("rank", 0)
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return replace(plan, storage_data=self._destination())
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        host, size = f"{_NONCE}-{os.getpid()}", len(plans)
+        ours = self._destination()
+        # Cached plans name an earlier save's destination, so only a first sight of one counts.
+        known = _destinations | {None, ours}
+        others = [rank for rank, p in enumerate(plans) if p.storage_data not in known]
+        if others:
+            raise CoordinationError(f"Every rank must save to {self._uri}, unlike {describe(others)}.")
+        _destinations.add(ours)
+        if size > 1:
+            meetings.announce(f"{host}/{ours}")
+        # The coordinator is our rank 0, whichever it is in DCP's group.
+        return [
+            replace(plan, storage_data=_Seat(host, (rank - self._rank) % size, size))
+            for rank, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        seat = plan.storage_data
+        if not isinstance(seat, _Seat):
+            raise CheckpointError(
+                "The planner's finish_plan must keep the plan's storage_data. With enable_plan_caching, "
+                "it may have cached a plan for another kind of storage_writer."
+            )
+        meeting = f"{seat.host}/{self._destination()}"
+        coordinator = meetings.attend(meeting, seat.rank, seat.size) if seat.size > 1 else alone()
+        with ExitStack() as stack:
+            leaving = stack.enter_context(ExitStack())
+            operation = stack.enter_context(coordinator.begin("save", self._timeout))
+            site = stack.enter_context(Site(self._target(), operation))
+            operation.action = f"save {site.label}"
+            share = Share(plan, planner, seat.rank, site.options)
+            job = share.job(operation.agree(share.listing(), merge), self._overwrite, site.workers.slab)
+            format = DeferredFormat(site.format())
+            write(operation, site, format, job, Stopwatch())
+            if seat.rank == 0:
+                if seat.size > 1:
+                    leaving.callback(meetings.adjourn, meeting, coordinator)
+                self._pending = stack.pop_all(), site, format
+        done: Future[list[WriteResult]] = Future()
+        done.set_result([WriteResult(item.index, _size(item), None) for item in plan.items])
+        return done
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        if self._pending is None:
+            raise CoordinationError("finish must follow write_data, on the rank that coordinates the save.")
+        (stack, site, format), self._pending = self._pending, None
+        with stack:
+            format.commit(site, lambda: _keep_planner_data(metadata.planner_data, site, format))
+
+    def _target(self) -> Target:
+        if self._uri is None:
+            raise CheckpointError("Give StorageWriter a URI, or pass checkpoint_id to the call.")
+        target = resolve(self._uri, self._options, writing=True)
+        if target.layer:
+            raise CheckpointError(
+                f"The {target.layer.name} layer needs every rank after the commit, where DCP calls only "
+                "one. Use shardkeep.save or shardkeep.async_save for it."
+            )
+        return target
+
+    def _destination(self) -> str:
+        target = self._target()
+        names = (target.format and target.format.name, target.scheme, target.location.rstrip("/"))
+        return xxhash.xxh3_128_hexdigest(ascii(names).encode())
+
+
+def _size(item: dcp.WriteItem) -> int:
+    data = item.tensor_data
+    return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0
+
+
+def _keep_planner_data(data: Any, site: Site, format: DeferredFormat) -> None:
+    """The default planner's data is the nesting of the keys, which the catalog has already."""
+    if data is None or (isinstance(data, dict) and all(_is_path(path, key) for key, path in data.items())):
+        return
+    if type(format.inner).holdings is Format.holdings:
+        logger.warning("The %s format has no place for the planner's planner_data.", site.format_name)
+        return
+    encoded = values.encode(data, ("Metadata.planner_data",), allow_pickle=site.options["allow_pickle"])
+    format.job.notes = {PLANNER_DATA: encoded.decode()}
+    format.job.attachments = {"planner_data": data}
+
+
+def _is_path(path: object, key: object) -> bool:
+    return isinstance(path, tuple) and dotted(path) == key
