@@ -39,7 +39,7 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 class HubStore(Store):
     def __init__(self, context: StoreContext) -> None:
         try:
-            import huggingface_hub
+            import huggingface_hub.constants
         except ImportError as error:
             raise BackendError('hf:// needs huggingface_hub: pip install "shardkeep[hf]".') from error
         self.uri = f"hf://{context.location}"

@@ -1,6 +1,9 @@
 """The hf:// store, through huggingface_hub, against a Hub of our own."""
 
+import json
 import socket
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -127,3 +130,8 @@ def test_the_hub_is_read_only(hub, uri):
 def test_a_conversion_from_the_hub_brings_the_side_files(hub, tmp_path):
     sk.convert("hf://org/model", f"hf+file://{tmp_path}/out", src_options=options(hub))
     assert names_in(tmp_path / "out") == ["model.safetensors", "tokenizer.json"]
+
+
+def test_the_hub_works_in_a_process_that_has_imported_nothing_else(hub):
+    settings = f"storage_options={json.dumps(hub.settings, default=str)}"
+    subprocess.run([sys.executable, "-m", "shardkeep", "ls", "hf://org/model", "-o", settings], check=True)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from shardkeep.backend.format import Format, Writer
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.collector import collector_paused
 from shardkeep.engine.fingerprint import fingerprint
 from shardkeep.engine.gathering import Gatherer
 from shardkeep.engine.items import items_of, items_of_part
@@ -43,6 +44,7 @@ class Planned:
     """With `collective=False`: the id of the save, and this rank's summary."""
 
 
+@collector_paused()
 def save(
     uri: UriLike,
     state: object,
