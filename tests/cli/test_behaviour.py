@@ -102,7 +102,7 @@ def test_a_closed_pipe_is_no_error(tmp_path):
     os.close(reading)
     done = subprocess.run([*COMMAND, "inspect", tmp_path], stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
-    assert done.returncode == 141 and b"pipe" not in done.stderr.lower()
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 @pytest.mark.parametrize(

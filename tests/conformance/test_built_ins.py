@@ -29,6 +29,10 @@ class TestTorch(FormatContract):
     checksums = True
 
 
+class TestDcp(FormatContract):
+    format_name = named("dcp")
+
+
 class TestPeer(LayerContract):
     layer_name = named("peer")
     survives_a_lost_object = True

@@ -5,6 +5,7 @@ import sys
 import uuid
 
 import pytest
+import torch
 
 import shardkeep as sk
 from shardkeep.backend import FormatBackend, StoreBackend, register_plugin
@@ -81,6 +82,17 @@ def test_a_failure_is_named_whatever_the_entry_point_is_called(install, caplog, 
     assert "acme-store:main (version 1.2) failed to load. ModuleNotFoundError" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "source", ["import acme_sdk", declaring("[DequantizerBackend('acme', lambda _: __import__('acme_sdk'))]")]
+)
+def test_a_dequantizer_that_fails_to_import_is_named(install, tmp_path, source):
+    sk.save(f"hf+file://{tmp_path}/model", {"weight": torch.ones(2)})
+    (tmp_path / "model/config.json").write_text('{"quantization_config": {"quant_method": "acme"}}')
+    install("acme-quant", source)
+    with pytest.raises(sk.BackendError, match=r"acme-quant:main .* 'acme_sdk'"):
+        sk.read(tmp_path / "model")
+
+
 def test_a_broken_plugins_scheme_does_not_pass_to_fsspec(install, tmp_path):
     install("acme-local", "import acme_sdk", ["local"])
     with pytest.raises(sk.BackendError, match="acme-local:local"):
@@ -154,7 +166,7 @@ def test_a_plugin_can_be_registered_in_process_for_a_while():
 def test_importing_and_finding_plugins_imports_nothing_heavy():
     code = (
         "import sys, shardkeep, shardkeep.backend; from shardkeep.registry.plugins import registry\n"
-        "assert {'hf', 'hfq', 'native'} <= {format.name for format in registry().formats()}\n"
+        "assert registry().plugins and not registry().absences()\n"
         "heavy = {'torch', 'numpy', 'botocore', 's3fs', 'gcsfs', 'aiohttp', 'fsspec', 'huggingface_hub'}\n"
         "assert not heavy & set(sys.modules), heavy & set(sys.modules)"
     )

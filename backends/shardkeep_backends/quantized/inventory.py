@@ -85,13 +85,17 @@ def _dequantizer(context: FormatContext, config: Mapping[str, Any]) -> Dequantiz
         found = [backend for backend in known if backend.name.lower() == name.lower()]
         if len(found) > 1:
             owners = " and ".join(getattr(backend.weights, "__module__", "?") for backend in found)
-            raise BackendError(f"{owners} each provide the dequantizer {name!r}. Uninstall all but one.")
+            raise BackendError(
+                f"{owners} each provide the dequantizer {name!r}. Remove one, or disable it with "
+                f"SHARDKEEP_DISABLE_PLUGINS=DISTRIBUTION:{name}."
+            )
         if found:
             return found[0]
     scheme = f"the scheme {method!r}" if method else f"a scheme that its {KEY} does not name"
     raise BackendError(
         f"{uri} is quantized with {scheme}, and no plugin provides a dequantizer for it. "
-        f"Known: {', '.join(sorted(backend.name for backend in known))}. {_AS_STORED}"
+        f"Known: {', '.join(sorted(backend.name for backend in known))}. "
+        + " ".join([*context.absent_plugins(), _AS_STORED])
     )
 
 

@@ -46,6 +46,12 @@ class FormatContext:
     open_store: Callable[[str], Store]
     """The store at another URI, such as one that an option names. The caller closes it."""
 
+    def absent_plugins(self) -> list[str]:
+        """A sentence on each plugin that failed to load or is disabled, for when an extension is missing."""
+        from shardkeep.registry.plugins import registry
+
+        return registry().absences()
+
 
 class RawChunk(Struct, frozen=True, gc=False):
     """A box of an entry, stored row-major and little-endian at `offset` of the object `key`.

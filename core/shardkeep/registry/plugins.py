@@ -7,12 +7,14 @@ import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import wraps
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar
 
 import pluggy
 
 from shardkeep.backend.configuration import Alias
+from shardkeep.backend.dequantizer import DequantizerBackend
 from shardkeep.backend.plugin import Backend, FormatBackend, LayerBackend, StoreBackend, hookimpl
 from shardkeep.errors import BackendError
 from shardkeep.registry import hooks
@@ -122,7 +124,7 @@ class Registry:
             return defaults[0][1]
         if defaults:
             raise _contested("the default format", [(plugin, backend.name) for plugin, backend in defaults])
-        raise BackendError(" ".join(["No plugin provides the default format.", *self._absences()]))
+        raise BackendError(" ".join(["No plugin provides the default format.", *self.absences()]))
 
     def formats(self) -> list[FormatBackend]:
         """All formats, in the order that detection tries them."""
@@ -187,9 +189,9 @@ class Registry:
         if own:
             raise BackendError(" ".join([f"The {kind} {name!r} cannot be used.", *own]))
         known = suggest(name, [claimed for _, claimed, _ in standing])
-        raise BackendError(" ".join([f"No plugin provides the {kind} {name!r}.", known, *self._absences()]))
+        raise BackendError(" ".join([f"No plugin provides the {kind} {name!r}.", known, *self.absences()]))
 
-    def _absences(self) -> list[str]:
+    def absences(self) -> list[str]:
         return [plugin.absence for plugin in self.plugins if plugin.absence]
 
 
@@ -242,6 +244,9 @@ def _guarded(plugin: Plugin, declaration: Backend) -> Backend:
 
         return call
 
+    if isinstance(declaration, DequantizerBackend):
+        weights = declaration.weights
+        return replace(declaration, weights=wraps(weights)(late(lambda context: list(weights(context)))))
     if isinstance(declaration, StoreBackend) and declaration.accepts:
         declaration = replace(declaration, accepts=late(declaration.accepts, asking=True))
     if isinstance(declaration, FormatBackend):
