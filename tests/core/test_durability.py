@@ -218,3 +218,14 @@ def test_a_reader_written_from_the_docs_alone(ranks, tmp_path):
     assert torch.equal(rebuilt, full)
     assert chunks["z",].shape == (2, 16)
     assert json.loads(chunks["step",].numpy().tobytes()) == {"tuple": [1]}
+
+
+def test_an_overwrite_leaves_no_other_formats_checkpoint_behind(tmp_path):
+    for name in ("dcp", "hf"):
+        sk.save(f"{name}+file://{tmp_path}/{name}", {"w": torch.zeros(2)})
+    sk.save(tmp_path / "dcp", {"w": torch.ones(2)}, overwrite=True)
+    assert all(name.startswith("shardkeep") for name in files(tmp_path / "dcp"))
+    with pytest.raises(
+        sk.CheckpointExistsError, match="hf checkpoint, which the native format cannot replace"
+    ):
+        sk.save(tmp_path / "hf", {"w": torch.ones(2)}, overwrite=True)

@@ -323,3 +323,17 @@ def test_a_relaunch_on_the_same_store_ignores_the_dead_launchs_messages(ranks, t
         works(tmp_path)
 
     ranks.run(2, body)
+
+
+def test_a_key_value_store_that_stops_answering_ends_in_an_error(ranks, tmp_path):
+    def body(rank):
+        from shardkeep.coordinator.group import coordinator_of
+
+        class Silent:
+            def __getattr__(self, name):
+                return lambda *arguments: time.sleep(60)
+
+        coordinator_of(None).board.store = Silent()
+        fails(sk.CoordinationError, "lost the job's key-value store", sk.save, tmp_path, {}, timeout=1)
+
+    ranks.run(2, body)

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardkeep as sk
 from support.faults import faulty
-from support.models import CPU, Net, adamw, assert_same, gathered, parallelize, train
+from support.models import CPU, Net, adamw, assert_same, fsdp1, gathered, parallelize, train
 
 
 def size_of(root):
@@ -232,3 +232,24 @@ def test_a_rank_reads_only_the_headers_that_it_needs(ranks, tmp_path):
 
     expected = [{f"{rank:05}-0-state.safetensors"} for rank in range(4)]
     assert ranks.run(4, body) == [expected[0] | {"shardkeep.json"}, *expected[1:]]
+
+
+def test_fsdp1_optimizers_on_a_part_of_the_world(ranks, tmp_path):
+    def body(rank):
+        group = dist.new_group([1, 2])
+        if rank == 0:
+            return
+
+        def state(seed, use_orig_params):
+            model = fsdp1(Net(seed), process_group=group, use_orig_params=use_orig_params)
+            train(model, optimizer := adamw(model), 1)
+            return {"model": model, "optim": optimizer}
+
+        saved, target = state(0, True), state(1, True)
+        sk.save(tmp_path / "original", saved, group=group)
+        sk.load(tmp_path / "original", target, group=group)
+        assert train(*target.values(), 2) == train(*saved.values(), 2)
+        with pytest.raises(sk.CheckpointError, match="use_orig_params=True"):
+            sk.save(tmp_path / "flat", state(0, False), group=group)
+
+    ranks.run(3, body)

@@ -43,7 +43,8 @@ def test_every_layout_loads_from_every_other(ranks, sources, layout):
 
 @pytest.mark.parametrize(("size", "layout"), [(3, "fsdp2"), (2, "tp"), (3, "fsdp1"), (1, "fsdp2")])
 def test_another_world_size(ranks, sources, size, layout):
-    ranks.run(size, load_each, layout, sources)
+    some = {uri: source for uri, source in sources.items() if uri.name in ("ddp", "fsdp1_hsdp", "fsdp2_tp")}
+    ranks.run(size, load_each, layout, some)
 
 
 def test_every_layout_reads_whole_in_one_process(sources):

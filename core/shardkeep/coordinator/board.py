@@ -8,8 +8,10 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
+from shardkeep.coordinator.courier import Courier
 from shardkeep.errors import CoordinationError
 
 T = TypeVar("T")
@@ -17,6 +19,7 @@ T = TypeVar("T")
 _PIECE = 4 << 20
 """A TCPStore refuses values over 8 MiB."""
 _BATCH = 1024
+_LEAST_PATIENCE = 5.0
 _LAUNCH = "shardkeep/launch"
 
 
@@ -25,6 +28,9 @@ class Board:
 
     def __init__(self, store: Any, rank: int) -> None:
         self.store = store
+        self.patience = 600.0
+        """Seconds to wait for the store itself: the timeout of the latest operation."""
+        self._courier = Courier()
         self._rank = rank
         self._launch = ""
         self._lock = threading.Lock()
@@ -94,8 +100,8 @@ class Board:
 
     def _call(self, method: Callable[..., Any], *arguments: object) -> Any:
         try:
-            return method(*arguments)
-        except RuntimeError as error:
+            return self._courier.call(partial(method, *arguments), max(self.patience, _LEAST_PATIENCE))
+        except (RuntimeError, TimeoutError) as error:
             reason = str(error).partition("\n")[0]
             raise CoordinationError(
                 f"Rank {self._rank} lost the job's key-value store ({reason}). The process that hosts it, "

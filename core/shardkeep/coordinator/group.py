@@ -48,6 +48,7 @@ class Coordinator:
         """Start an operation. Ranks must start their collective ones in the same order."""
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        self.board.patience = timeout
         if self.size == 1 or not collective:
             return Operation(action, timeout)
         from shardkeep.coordinator.rounds import GroupOperation
@@ -91,7 +92,9 @@ class Coordinator:
 
         name = purpose + xxhash.xxh3_64_hexdigest(repr(ranks).encode())
         with self._lock:
-            self._links = {key: slot for key, slot in self._links.items() if key[0] >= epoch}
+            # A background save may still be using the links from before the last failure.
+            live = sorted({epoch, *(known for known, _ in self._links)})[-2:]
+            self._links = {key: slot for key, slot in self._links.items() if key[0] in (epoch, *live)}
             building, built = self._links.setdefault((epoch, name), (threading.Lock(), []))
         with building:
             if not built:

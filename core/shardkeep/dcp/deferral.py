@@ -5,13 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from shardkeep.backend.format import Format, Reader, SaveJob, Writer
-from shardkeep.backend.plugin import FormatBackend
 from shardkeep.errors import CheckpointError
 from shardkeep.operations.site import Site
 
 logger = logging.getLogger("shardkeep")
-
-_STOCK_MARKER = ".metadata"
 
 
 class DeferredFormat(Format):
@@ -34,7 +31,6 @@ class DeferredFormat(Format):
         started = False
         try:
             before()
-            replaced = site.operation.watch(site.detect) if self.job.overwrite else None
             started = True
             site.operation.watch(lambda: writer.commit(self._writer.receipts))
         except Exception:
@@ -43,20 +39,10 @@ class DeferredFormat(Format):
                     site.workers.clean_up(writer.discard)
             raise
         try:
+            site.workers.clean_up(site.remove_replaced)
             site.workers.clean_up(writer.tidy)
-            site.workers.clean_up(lambda: self._remove_other(site, replaced))
         except CheckpointError as error:
             logger.warning("%s is saved, but part of what it replaces remains: %s", site.store.uri, error)
-
-    def _remove_other(self, site: Site, replaced: FormatBackend | None) -> None:
-        """Remove a folder that DCP's own writer would have replaced, or stock code would go on loading it."""
-        ours = site.target.format
-        if replaced and ours and (replaced.family or replaced.name) != (ours.family or ours.name):
-            with suppress(NotImplementedError):
-                holdings = replaced.factory(self.context).holdings()
-                if _STOCK_MARKER in holdings.markers:
-                    site.store.delete(holdings.markers)
-                    site.store.delete(holdings.data)
 
 
 class _DeferredWriter(Writer):

@@ -167,7 +167,7 @@ def write(operation: Operation, site: Site, format: Format, job: Job, clock: Sto
     def commit(receipts: list[bytes]) -> bytes:
         operation.seal()
         operation.watch(lambda: publish(receipts))
-        _tidy(site, writer)
+        _tidy(site, writer.tidy)
         return b""
 
     if site.target.layer:
@@ -218,7 +218,9 @@ def write_part(
 ) -> bool:
     """Returns whether this part completed the checkpoint."""
     operation.watch(lambda: site.require_room(job.overwrite))
-    return operation.watch(lambda: format.write_part(job, save_id, summary))
+    if committed := operation.watch(lambda: format.write_part(job, save_id, summary)):
+        _tidy(site)
+    return committed
 
 
 def _fingerprints(site: Site, capture: Capture) -> Callable[[Entry], bytes] | None:
@@ -231,9 +233,10 @@ def _wait_for_devices(capture: Capture) -> None:
     synchronize(shard.tensor for data in remote if not isinstance(data, bytes) for shard in data)
 
 
-def _tidy(site: Site, writer: Writer) -> None:
+def _tidy(site: Site, *tasks: Callable[[], None]) -> None:
     try:
-        site.workers.clean_up(writer.tidy)
+        for task in (site.remove_replaced, *tasks):
+            site.workers.clean_up(task)
     except CheckpointError as error:
         logger.warning(
             "%s is saved, but what it replaces could not all be removed: %s", site.store.uri, error

@@ -1,10 +1,11 @@
 """A URI opened for one operation: its store, layer, threads and format."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
-from shardkeep.backend.format import Format, FormatContext, Reader
+from shardkeep.backend.format import Format, FormatContext, Holdings, Reader
 from shardkeep.backend.layer import Layer, LayerContext
 from shardkeep.backend.plugin import FormatBackend
 from shardkeep.backend.store import ObjectInfo, Store
@@ -27,6 +28,7 @@ class Site:
         self.layer = target.layer.factory(context) if target.layer else Layer(context)
         self.store = ReplayStore(self.layer if target.layer else self.meter)
         self._reader: Reader | None = None
+        self._replaced: Holdings | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -60,16 +62,17 @@ class Site:
 
     def format(self) -> Format:
         assert self.target.format is not None
-        return self.target.format.factory(
-            FormatContext(self.store, self.options, self.workers, registry().provided, self._open_store)
-        )
+        return self.target.format.factory(self._context())
+
+    def _context(self) -> FormatContext:
+        return FormatContext(self.store, self.options, self.workers, registry().provided, self._open_store)
 
     def detect(self) -> FormatBackend | None:
         """The format of what is there, if anything is."""
         return self._detect(self._listing())
 
     def require_room(self, overwrite: bool) -> None:
-        """Refuse to save over a checkpoint unasked, or behind one that loads would go on finding."""
+        """Refuse to save over a checkpoint unasked, or beside one that some reader would go on finding."""
         found, ours = self.detect(), self.target.format
         assert ours is not None
         if found and not overwrite:
@@ -77,15 +80,22 @@ class Site:
                 f"{self.store.uri} already holds a {found.name} checkpoint. "
                 "Choose another URI, or pass overwrite=True."
             )
-        if (
-            found
-            and (found.family or found.name) != (ours.family or ours.name)
-            and found.priority >= ours.priority
-        ):
-            raise CheckpointExistsError(
-                f"{self.store.uri} holds a {found.name} checkpoint, which the {ours.name} format "
-                "cannot replace. Choose another URI, or remove that checkpoint first."
-            )
+        if found is None or (found.family or found.name) == (ours.family or ours.name):
+            return
+        if found.priority < ours.priority:
+            with suppress(NotImplementedError):
+                self._replaced = found.factory(self._context()).holdings()
+                return
+        raise CheckpointExistsError(
+            f"{self.store.uri} holds a {found.name} checkpoint, which the {ours.name} format "
+            "cannot replace. Choose another URI, or remove that checkpoint first."
+        )
+
+    def remove_replaced(self) -> None:
+        """After a commit: remove the checkpoint of another format that `require_room` found."""
+        if self._replaced:
+            self.store.delete(self._replaced.markers)
+            self.store.delete(self._replaced.data)
 
     def open(self, *, together: bool = False) -> Reader:
         """Open the checkpoint. With `together` this is collective, and only rank 0 asks the store."""

@@ -50,6 +50,7 @@ class Capture:
         self._survey = Survey(state)
         self.steps = self._survey.steps
         self._sharder = Sharder(group_ranks, "save")
+        self._members = group_ranks.keys()
         self._allow_pickle = allow_pickle
         self._dtype = dtype
         self._per_rank = per_rank
@@ -79,7 +80,7 @@ class Capture:
         return Catalog(self._entries, shared, [ALONE, *self._layouts])
 
     def _take_form(self, named: NamedOptimizer, path: Path) -> None:
-        self._forms[id(named.node)] = saved_form(self._survey, named, path)
+        self._forms[id(named.node)] = saved_form(self._survey, named, path, self._members)
 
     def _add(self, node: Node, path: Path, buffer: bool = False) -> None:
         if isinstance(node, Tensor):

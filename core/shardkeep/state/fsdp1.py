@@ -1,13 +1,14 @@
 """FSDP1, whose state can only be reached through calls that run collectives."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from shardkeep.errors import CheckpointError
 from shardkeep.state import torch_private
 
 
@@ -40,10 +41,36 @@ def sharded(module: nn.Module) -> Iterator[Any]:
             yield FullyShardedDataParallel
 
 
-def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+def _group_for_optimizer(module: nn.Module, members: Collection[int]) -> Any:
+    """The group over which torch should compare optimizer keys, when the global ranks `members` save.
+
+    Its default is the world. With flat parameters it also broadcasts from global rank 0, whatever the group.
+    """
+    import torch.distributed as dist
+
+    wrapper: Any = next(filter(torch_private.is_fsdp1, module.modules()))
+    if not any(map(torch_private.flat_parameter_names, module.parameters())):
+        return wrapper.process_group
+    sharding, replicas = (
+        dist.get_process_group_ranks(wrapper.process_group),
+        torch_private.fsdp1_replicas(wrapper),
+    )
+    if len(members) == len(sharding) * replicas == dist.get_world_size():
+        return None
+    if 0 in sharding and (replicas == 1 or len(members) == len(sharding)):
+        return wrapper.process_group
+    raise CheckpointError(
+        "torch cannot gather the optimizer of an FSDP1 module with flat parameters on a part of the world. "
+        "Wrap the module with use_orig_params=True, or save on every rank of a module that spans the world."
+    )
+
+
+def optimizer_state(module: nn.Module, optimizer: Optimizer, members: Collection[int]) -> dict[str, Any]:
     """The optimizer's state dict by parameter name, sharded as the module's is."""
     with sharded(module) as fsdp:
-        state: dict[str, Any] = fsdp.optim_state_dict(module, optimizer)
+        state: dict[str, Any] = fsdp.optim_state_dict(
+            module, optimizer, group=_group_for_optimizer(module, members)
+        )
     return state
 
 

@@ -4,7 +4,7 @@ The saved form is `{"state": {name: ...}, "param_groups": {name: hyperparameters
 depends on the order of parameters or groups, so it merges across pipeline stages and reshards.
 """
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,12 +99,12 @@ def alike(first: Any, second: Any) -> bool:
         return bool(first == second)
 
 
-def saved_form(survey: Survey, named: NamedOptimizer, path: Path) -> Branch:
-    """The optimizer as a tree to flatten. For FSDP1 this runs collectives."""
+def saved_form(survey: Survey, named: NamedOptimizer, path: Path, members: Collection[int]) -> Branch:
+    """The optimizer as a tree to flatten. For FSDP1 this runs collectives among the global ranks `members`."""
     raw = named.node.raw
     states = dict(raw[STATE])
     if module := named.fsdp1_module:
-        gathered = fsdp1.optimizer_state(module.module, named.node.live)[STATE]
+        gathered = fsdp1.optimizer_state(module.module, named.node.live, members)[STATE]
         by_name = {module.unwrap(name): state for name, state in gathered.items() if isinstance(name, str)}
         found = {p.name: by_name.get(str(p.paths[0][-1])) for p in named.parameters if p.paths}
     else:

@@ -48,6 +48,12 @@ def is_managed_by_fsdp1(parameter: Tensor) -> bool:
     return getattr(parameter, "_fsdp_flattened", False) or flat_parameter_names(parameter) is not None
 
 
+def fsdp1_replicas(wrapper: Any) -> int:
+    """How many copies of its shards an FSDP1 wrapper keeps under HSDP."""
+    across = getattr(wrapper, "_inter_node_pg", None)
+    return 1 if across is None else int(across.size())
+
+
 def sharded_tensor_like(template: Any, dtype: torch.dtype) -> Tensor:
     """An uninitialised ShardedTensor with the template's shards. Runs no collective."""
     import copy

@@ -1,0 +1,50 @@
+"""Calls to the job's key-value store that can be given up on.
+
+A store's client blocks for as long as TCP keeps trying, which is many minutes once a link is cut.
+"""
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+_Errand = tuple[Callable[[], Any], "Future[Any]"]
+
+
+class Courier:
+    """Makes calls one at a time in a thread of its own."""
+
+    def __init__(self) -> None:
+        self._errands: queue.SimpleQueue[_Errand | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._started = False
+        self._overdue: Future[Any] | None = None
+
+    def call(self, errand: Callable[[], Any], patience: float) -> Any:
+        """The errand's result. Raises `TimeoutError` after `patience`, or at once while one is overdue."""
+        with self._lock:
+            if not self._started:
+                threading.Thread(
+                    target=_run, args=(self._errands,), name="shardkeep-board", daemon=True
+                ).start()
+                weakref.finalize(self, self._errands.put, None).atexit = False
+                self._started = True
+        if self._overdue is None or self._overdue.done():
+            result: Future[Any] = Future()
+            self._errands.put((errand, result))
+            try:
+                return result.result(patience)
+            except TimeoutError:
+                self._overdue = result
+        raise TimeoutError(f"no answer for {patience:g} s")
+
+
+def _run(errands: "queue.SimpleQueue[_Errand | None]") -> None:
+    while (errand := errands.get()) is not None:
+        call, result = errand
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
