@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
+PLUGINS := $(wildcard plugins/*)
 BIN := $(abspath $(VENV))/bin
 
 .PHONY: test lint demo bench
@@ -11,7 +12,7 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy core backends $(addsuffix /src,$(PLUGINS))
 	$(BIN)/lint-imports
 
 demo: $(VENV)/.base
@@ -25,6 +26,7 @@ $(VENV)/.base: pyproject.toml requirements-torch.txt
 	$(BIN)/pip install -r requirements-torch.txt -e .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.base $(wildcard requirements-*.txt)
+$(VENV)/.dev: $(VENV)/.base $(wildcard requirements-*.txt plugins/*/pyproject.toml)
 	$(BIN)/pip install -r requirements-dev.txt -e '.[s3,gcs,hf]'
+	$(BIN)/pip install --no-deps $(addprefix -e ,$(PLUGINS))
 	touch $@

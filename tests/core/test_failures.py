@@ -284,6 +284,7 @@ def test_a_store_that_hangs_ends_in_an_error(ranks, tmp_path):
         works(tmp_path)
 
     ranks.run(2, body)
+    ranks.close()  # The call that hangs is still there.
 
 
 def test_a_slow_save_that_keeps_moving_outlasts_the_timeout(ranks, tmp_path):
@@ -337,3 +338,4 @@ def test_a_key_value_store_that_stops_answering_ends_in_an_error(ranks, tmp_path
         fails(sk.CoordinationError, "lost the job's key-value store", sk.save, tmp_path, {}, timeout=1)
 
     ranks.run(2, body)
+    ranks.close()  # The call that hangs is still there.

@@ -100,7 +100,7 @@ def alike(first: Any, second: Any) -> bool:
 
 
 def saved_form(survey: Survey, named: NamedOptimizer, path: Path, members: Collection[int]) -> Branch:
-    """The optimizer as a tree to flatten. For FSDP1 this runs collectives among the global ranks `members`."""
+    """The optimizer as a tree to flatten. FSDP1 runs collectives here, among the global ranks `members`."""
     raw = named.node.raw
     states = dict(raw[STATE])
     if module := named.fsdp1_module:
