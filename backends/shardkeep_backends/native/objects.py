@@ -20,6 +20,7 @@ from shardkeep.backend import (
     Store,
     WriteItem,
     dotted,
+    whole,
 )
 from shardkeep_backends.native.manifest import DataObject, damaged
 from shardkeep_backends.safetensors_header import (
@@ -122,7 +123,10 @@ def _contents(
     for slot, (path, offsets) in zip(slots.values(), _decode_places(metadata[_CHUNKS]), strict=True):
         begin, end = slot.data_offsets
         checksums = table[used : (used := used + -(-(end - begin) // block))]
-        chunk = RawChunk(Box(offsets, slot.shape[: len(offsets)]), key, start + begin, checksums, block)
+        sizes = slot.shape[: len(offsets)]
+        chunk = RawChunk(
+            Box(offsets, sizes) if any(offsets) else whole(sizes), key, start + begin, checksums, block
+        )
         contents.setdefault(path, []).append((chunk, end - begin))
     if used != len(table):
         raise ValueError("its table of checksums has the wrong length")

@@ -101,9 +101,13 @@ class Loader:
         """
         users: dict[tuple[str, int], tuple[RawChunk, list[Fill]]] = {}
         work: list[tuple[Callable[[], None], Sequence[Fill]]] = []
+        spans: list[_Span] = []
         for fill, chunks in zip(fills, located, strict=True):
             if len(chunks) != 1 or chunks[0].box != fill.box:
                 self._require_cover(fill, chunks)
+            elif isinstance(chunk := chunks[0], RawChunk) and (span := self._as_it_is(chunk, fill)):
+                spans.append(span)
+                continue
             for chunk in chunks:
                 if isinstance(chunk, RawChunk):
                     users.setdefault((chunk.key, chunk.offset), (chunk, []))[1].append(fill)
@@ -111,7 +115,6 @@ class Loader:
                     itemsize = max(fill.tensor.element_size(), ITEMSIZE[fill.entry.dtype])
                     slabs = shared.slabs(self._workers.slab // itemsize)
                     work += [(partial(_decode, chunk, box, fill), [fill]) for box in slabs]
-        spans: list[_Span] = []
         for chunk, its_fills in users.values():
             self._add_spans(spans, chunk, its_fills)
         for batch in self._coalesce(spans):
@@ -140,14 +143,16 @@ class Loader:
                 f"{fill.box.numel} are needed (offsets {fill.box.offsets}, sizes {fill.box.sizes})."
             )
 
+    def _as_it_is(self, chunk: RawChunk, fill: Fill) -> _Span | None:
+        """The one span for a chunk that is the fill, byte for byte, and no larger than a request."""
+        view = tensor_bytes(fill.tensor) if fill.tensor.dtype is DTYPES[fill.entry.dtype] else None
+        if view is None or len(view) > self._request:
+            return None
+        return _Span(chunk.key, chunk.offset, len(view), chunk, 0, (fill,), view)
+
     def _add_spans(self, spans: list[_Span], chunk: RawChunk, fills: list[Fill]) -> None:
         fill = fills[0]
         direct = len(fills) == 1 and fill.tensor.is_cpu and fill.tensor.dtype == DTYPES[fill.entry.dtype]
-        if direct and fill.box == chunk.box:
-            view = tensor_bytes(fill.tensor)
-            if view is not None and len(view) <= self._request:
-                spans.append(_Span(chunk.key, chunk.offset, len(view), chunk, 0, fills, view))
-                return
         itemsize = ITEMSIZE[fill.entry.dtype]
         block = chunk.block if self._verify and chunk.checksums is not None else itemsize
         step, window = (max(size // block, 1) * block for size in (self._request, self._scratch))
@@ -248,6 +253,8 @@ class Loader:
     def _check(self, span: _Span, view: memoryview, checksums: Sequence[int]) -> None:
         block = span.chunk.block
         index = span.start // block
+        if span.size <= block and xxh3_64_intdigest(view) == checksums[index]:
+            return
         for start in range(0, span.size, block):
             if xxh3_64_intdigest(view[start : start + block]) != checksums[index]:
                 raise CorruptCheckpointError(

@@ -46,7 +46,7 @@ def is_sharded(tensor: Tensor) -> bool:
     )
 
 
-def memory_of(tensor: Tensor) -> Hashable:
+def memory_of(tensor: Tensor, shape: Shape | None = None) -> Hashable:
     """A label that is equal for tensors that are the same elements in the same memory."""
     if type(tensor) in _ORDINARY:
         if tensor.layout is not torch.strided or tensor.is_nested:
@@ -60,7 +60,7 @@ def memory_of(tensor: Tensor) -> Hashable:
             if simple
             else (tensor.device, tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg())
         )
-        return place, tensor.dtype, tensor.shape, view
+        return place, tensor.dtype, shape or tuple(tensor.shape), view
     if torch_private.is_dtensor(tensor):
         distributed: Any = tensor
         return memory_of(_local_of(distributed)), distributed.placements, tensor.shape
@@ -81,12 +81,14 @@ class Sharder:
         try:
             if not is_sharded(tensor):
                 tensor = _dense(tensor)
-                shape = tuple(tensor.shape)
+                # Tensors of one shape share their box, and with it the tuple of their sizes.
+                box = whole(tuple(tensor.shape))
+                shape = box.sizes
                 device = "cpu" if tensor.is_cpu else tensor.device.type
                 if 0 in shape:
                     return Local(DTYPE_NAMES[tensor.dtype], shape, device, None, (), None)
-                shards = (Shard(whole(shape), tensor),)
-                return Local(DTYPE_NAMES[tensor.dtype], shape, device, None, shards, memory_of(tensor))
+                shards = (Shard(box, tensor),)
+                return Local(DTYPE_NAMES[tensor.dtype], shape, device, None, shards, memory_of(tensor, shape))
             if torch_private.is_dtensor(tensor):
                 return self._dtensor(tensor, path)
             if torch_private.is_sharded_tensor(tensor):
