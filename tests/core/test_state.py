@@ -84,6 +84,19 @@ def test_a_tensor_larger_than_the_budget_stays_within_it(ranks, tmp_path):
     assert max(ranks.run(1, body)[0]) < 32 << 20
 
 
+def test_many_strided_tensors_of_many_sizes_stay_within_the_budget(ranks, tmp_path):
+    def body(rank):
+        from benchmarks.harness import peak_memory
+
+        state = {f"w{n}": torch.full((512, 300 + 40 * n), n).t() for n in range(48)}
+        sk.save(tmp_path / "imports", {"w": state["w0"]})
+        peak = peak_memory(lambda: sk.save(tmp_path / "all", state, options={"memory_budget": "32MiB"}))
+        assert_same(sk.read(tmp_path / "all"), state)
+        return peak
+
+    assert ranks.run(1, body)[0] < 32 << 20
+
+
 def tied_model(seed, tie=True):
     torch.manual_seed(seed)
     model = nn.ModuleDict({"embed": nn.Embedding(500, 64), "head": nn.Linear(64, 500, bias=False)})

@@ -7,7 +7,15 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from shardkeep.backend.format import WriteItem
 from shardkeep.backend.store import Buffer
-from shardkeep.engine.memory import DTYPES, host_bytes, tensor_bytes, to_host
+from shardkeep.engine.memory import (
+    DTYPES,
+    bytes_as_tensor,
+    copy,
+    host_bytes,
+    new_buffer,
+    tensor_bytes,
+    to_host,
+)
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.dtypes import ITEMSIZE
 
@@ -33,6 +41,7 @@ def stream(
     small = min(_SMALL, block) if checksums is not None else _SMALL
     batch: list[Buffer] = []
     batched = 0
+    scratch: memoryview | None = None
     for item in items:
         if not item.nbytes:
             continue
@@ -50,13 +59,25 @@ def stream(
             yield b"".join(batch)
             batch, batched = [], 0
         if item.nbytes > small:
-            slabs = item.box.slabs(slab // ITEMSIZE[item.entry.dtype or "uint8"])
-            views = (
-                iter([view]) if view is not None else (host_bytes(item_tensor(item, box)) for box in slabs)
-            )
+            if view is None and scratch is None and isinstance(item.data, Tensor):
+                # One buffer for all: the allocator would keep freed ones of many sizes, past the budget.
+                scratch = new_buffer(slab)
+            views = iter([view]) if view is not None else _slabs(item, slab, scratch)
             yield from _hashed(views, checksums, block if checksums is not None else _BUFFER)
     if batch:
         yield b"".join(batch)
+
+
+def _slabs(item: WriteItem, slab: int, scratch: memoryview | None) -> Iterator[memoryview]:
+    """The bytes of a tensor item that can't be written from its own memory."""
+    dtype = item.entry.dtype
+    for box in item.box.slabs(slab // ITEMSIZE[dtype]):
+        if scratch is None or not isinstance(item.data, Tensor):
+            yield host_bytes(item_tensor(item, box))
+            continue
+        view = scratch[: box.numel * ITEMSIZE[dtype]]
+        copy(bytes_as_tensor(view, DTYPES[dtype]).view(box.sizes), item.data.detach()[box.within(item.box)])
+        yield view
 
 
 def _view(item: WriteItem) -> memoryview | None:
