@@ -1,6 +1,8 @@
 """Tensor memory as bytes, and copies that work for every dtype and device."""
 
+import contextlib
 import ctypes
+import math
 import mmap
 import sys
 from collections.abc import Iterable
@@ -25,6 +27,7 @@ _OPAQUE = {
 } - {torch.uint8}
 _PLAIN = (Tensor, torch.nn.Parameter)
 _HUGE_PAGE = 2 << 20
+_MAPPED = 256 << 10
 _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
@@ -71,6 +74,18 @@ def allocate(shape: Shape, dtype: torch.dtype) -> Tensor:
         length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
         _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def allocate_briefly(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """Like `allocate`, for a tensor that is soon dropped. The allocator would keep its memory, per thread."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _MAPPED:
+        return allocate(shape, dtype)
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if _madvise:
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return bytes_as_tensor(memoryview(mapping), dtype).view(shape)
 
 
 def new_buffer(size: int) -> memoryview:

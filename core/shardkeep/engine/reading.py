@@ -18,7 +18,15 @@ from xxhash import xxh3_64_intdigest
 
 from shardkeep.backend.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
 from shardkeep.backend.store import ObjectNotFoundError, ObjectTooShortError, Store
-from shardkeep.engine.memory import DTYPES, allocate, bytes_as_tensor, copy, new_buffer, tensor_bytes
+from shardkeep.engine.memory import (
+    DTYPES,
+    allocate,
+    allocate_briefly,
+    bytes_as_tensor,
+    copy,
+    new_buffer,
+    tensor_bytes,
+)
 from shardkeep.errors import CorruptCheckpointError
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Entry
@@ -74,7 +82,7 @@ class Loader:
         return self.read_boxes(reader, [(entry, box, dtype)])[0]
 
     def read_boxes(self, reader: Reader, wanted: Sequence[tuple[Entry, Box, str]]) -> list[Tensor]:
-        fills = [Fill(entry, box, allocate(box.sizes, DTYPES[dtype])) for entry, box, dtype in wanted]
+        fills = [Fill(entry, box, allocate_briefly(box.sizes, DTYPES[dtype])) for entry, box, dtype in wanted]
         self.read(reader, [fill for fill in fills if fill.box.numel])
         return [fill.tensor for fill in fills]
 
