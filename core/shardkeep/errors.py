@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import Self
 
 
 class CheckpointError(Exception):
     """The base of every Shardkeep error. Raised as itself for bad arguments and unsavable state."""
+
+    @classmethod
+    def listing(cls, heading: str, findings: Sequence[str]) -> Self:
+        """An error whose message is `heading`, and then each finding on a line of its own."""
+        return cls(heading + bullets(findings))
 
 
 class CheckpointNotFoundError(CheckpointError):

@@ -11,7 +11,7 @@ from shardkeep.backend import (
     CorruptCheckpointError,
     Format,
     FormatBackend,
-    Path,
+    KeyPath,
     RawChunk,
     Reader,
     Writer,
@@ -24,7 +24,7 @@ INDEX = "flat.json"
 DATA = re.compile(r"flat-[0-9a-f]{32}-\d+\.bin")
 BLOCK = 1 << 20
 
-Piece = tuple[Path, Box, str, int, list[int]]
+Piece = tuple[KeyPath, Box, str, int, list[int]]
 """An entry's path, a box of it, and that box's object, offset and checksums."""
 
 

@@ -81,8 +81,8 @@ def test_prune_is_a_dry_run_unless_confirmed(run, root):
     ("rules", "doomed"),
     [
         ([], [15]),
-        (["--keep-every", 20, "--pin", 15], [30]),
-        (["--keep-best", 2, "--metric", "loss", "--mode", "max", "--pin", 30], [15, 20]),
+        (["--keep-every", 20, "--pinned", 15], [30]),
+        (["--keep-best", 2, "--metric", "loss", "--mode", "max", "--pinned", 30], [15, 20]),
         (["-o", "stale_after=0.001"], [15, 60]),
     ],
 )
@@ -92,7 +92,11 @@ def test_prune_follows_the_checkpointers_rules(run, root, rules, doomed):
 
 def test_prune_deletes_nothing_on_a_slip(run, root):
     before = files(root)
-    for rules in (["--keep-best", 1, "--metric", "los"], ["--keep-last", 0], ["--keep-last", 1, "--pin", 31]):
+    for rules in (
+        ["--keep-best", 1, "--metric", "los"],
+        ["--keep-last", 0],
+        ["--keep-last", 1, "--pinned", 31],
+    ):
         assert run("prune", root, *rules, "--yes").code == 2
     assert files(root) == before
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 import xxhash
 from msgspec import Struct, field
 
-from shardkeep.backend import Buffer, Entry, RawChunk, SaveJob, Shape, WriteItem, whole
+from shardkeep.backend import Box, Buffer, Entry, RawChunk, SaveJob, Shape, WriteItem
 from shardkeep_backends.dcp.ledger import BLOCK
 from shardkeep_backends.dcp.metadata import Place
 from shardkeep_backends.torch_save.streaming import ALIGNMENT, pickle_tree, stream_archive
@@ -59,7 +59,7 @@ class DataFile(Struct, array_like=True):
     ) -> Iterator[Buffer]:
         for index, data in values:
             sums = [xxhash.xxh3_64_intdigest(data[at : at + BLOCK]) for at in range(0, len(data), BLOCK)]
-            self.values.append((index, RawChunk(whole((len(data),)), self.key, self.size, sums, BLOCK)))
+            self.values.append((index, RawChunk(Box.whole((len(data),)), self.key, self.size, sums, BLOCK)))
             yield data
         for keys, produce in blobs:
             start = self.size

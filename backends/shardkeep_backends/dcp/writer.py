@@ -19,16 +19,15 @@ from shardkeep.backend import (
     CheckpointExistsError,
     Entry,
     FormatContext,
+    KeyPath,
     ObjectExistsError,
-    Path,
     RawChunk,
     SaveJob,
     WriteItem,
     Writer,
     decode_value,
     dotted,
-    flat_leaves,
-    whole,
+    to_dcp_keys,
 )
 from shardkeep_backends.dcp import folder, ledger, metadata
 from shardkeep_backends.dcp.data_files import Blob, DataFile
@@ -47,7 +46,7 @@ _decode_receipt = msgspec.msgpack.Decoder(list[DataFile]).decode
 def describe(state: object) -> Mapping[str, Any]:
     """How the optimizers' parameters are grouped, which DCP's keys show and a catalog does not."""
 
-    def find(node: object, path: Path) -> Iterator[tuple[str, Any]]:
+    def find(node: object, path: KeyPath) -> Iterator[tuple[str, Any]]:
         if isinstance(node, torch.optim.Optimizer):
             groups = getattr(node, "param_groups", ())
             yield dotted(path), [(len(group["params"]), group.get("param_names")) for group in groups]
@@ -69,7 +68,7 @@ class DcpWriter(Writer):
         self._id = ""
         self._files: list[DataFile] = []
         self._replaced: list[str] = []
-        self._leaves: dict[str, tuple[Path, Any]] = {}
+        self._leaves: dict[str, tuple[KeyPath, Any]] = {}
         """On rank 0: the state under DCP's keys."""
 
     def prepare(self) -> bytes:
@@ -93,7 +92,7 @@ class DcpWriter(Writer):
         """Each value is one of DCP's leaves already, so the rank that has it writes it."""
         job = self._job
         if job.rank == 0:
-            self._leaves = flat_leaves(job.catalog, {})
+            self._leaves = to_dcp_keys(job.catalog, {})
         values = [
             (item.index, b"".join(map(bytes, job.stream([item]))))
             for item in job.items
@@ -116,7 +115,7 @@ class DcpWriter(Writer):
         values = [(index, job.fetch_value(e)) for index, e in enumerate(entries) if e.kind == "value"]
         encoded = {entries[index].path: data for index, data in values}
         groups = job.attachments.get("optimizer_groups")
-        self._leaves = flat_leaves(job.catalog, encoded, groups, allow_pickle=self._allow_pickle)
+        self._leaves = to_dcp_keys(job.catalog, encoded, groups, allow_pickle=self._allow_pickle)
         blobs: dict[bytes | str, Blob] = {}
         for key, (_, leaf) in self._leaves.items():
             if not isinstance(leaf, Entry):
@@ -125,7 +124,7 @@ class DcpWriter(Writer):
                 blobs.setdefault(key if tensors else pickled, ([], archive))[0].append(key)
         return values, list(blobs.values())
 
-    def _archive_of_encoded(self, data: bytes, path: Path) -> Iterable[Buffer]:
+    def _archive_of_encoded(self, data: bytes, path: KeyPath) -> Iterable[Buffer]:
         value, opaque = decode_value(data, path, allow_pickle=self._allow_pickle)
         return [value] if opaque else stream_tree(value, self._job, self._context.workers.slab)
 
@@ -177,7 +176,7 @@ class DcpWriter(Writer):
     def _metadata(self, files: Sequence[DataFile]) -> stock.Metadata:
         job = self._job
         chunks: list[list[RawChunk]] = [[] for _ in job.catalog.entries]
-        shards: dict[Path, list[tuple[Box, Place]]] = {}
+        shards: dict[KeyPath, list[tuple[Box, Place]]] = {}
         places: Places = {}
         for file in files:
             for index, chunk, place in file.shards:
@@ -185,7 +184,7 @@ class DcpWriter(Writer):
                 shards.setdefault(job.catalog.entries[index].path, []).append((chunk.box, place))
             for index, chunk in file.values:
                 chunks[index].append(chunk)
-            places |= {key: [(whole(()), place)] for keys, place in file.blobs for key in keys}
+            places |= {key: [(Box.whole(()), place)] for keys, place in file.blobs for key in keys}
         entries = []
         for key, (_, leaf) in self._leaves.items():
             if key in places:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, bullets, dotted
+from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, dotted
 from shardkeep_backends.hf import names
 from shardkeep_backends.hf.headers import Shape, can_store
 from shardkeep_backends.safetensors_header import METADATA
@@ -61,12 +61,13 @@ def named_tensors(catalog: Catalog) -> dict[str, Entry]:
         elif named.setdefault(name, entry) is not entry:
             problems.append(f"two keys would both be named {name}")
     if values:
-        raise CheckpointError(
+        raise CheckpointError.listing(
             "A Hugging Face folder holds only tensors. Save the model alone, or give convert a subtree such "
-            f'as "model". These are Python values:{bullets(values)}'
+            'as "model". These are Python values:',
+            values,
         )
     if problems:
-        raise CheckpointError(f"Safetensors cannot hold all of this state:{bullets(problems)}")
+        raise CheckpointError.listing("Safetensors cannot hold all of this state:", problems)
     if not named:
         raise CheckpointError("The state has no tensors, so there is nothing to export.")
     return named
@@ -107,7 +108,7 @@ def split_by_map(
     """The files that the user chose. A map from another checkpoint's index may name more tensors."""
     places = {omitted[name]: file for name, file in weight_map.items() if name in omitted} | dict(weight_map)
     if absent := [name for name in groups if name not in places]:
-        raise CheckpointError(f"The option weight_map gives no file for these tensors:{bullets(absent)}")
+        raise CheckpointError.listing("The option weight_map gives no file for these tensors:", absent)
     # Numbers that no tensor uses would leave gaps in the series.
     numbers = sorted({file for name in groups if isinstance(file := places[name], int)})
     numbered = {number: names.numbered(at, len(numbers)) for at, number in enumerate(numbers, 1)}

@@ -7,7 +7,7 @@ from itertools import chain
 
 import msgspec
 
-from shardkeep.backend import CheckpointError, WriteItem, dotted, whole
+from shardkeep.backend import Box, CheckpointError, WriteItem, dotted
 from shardkeep_backends.hf import names
 from shardkeep_backends.hf.documents import write_document
 from shardkeep_backends.hf.headers import SHAPES, SHARDING, make_header
@@ -57,7 +57,7 @@ class RankShardWriter(FolderWriter):
         if self.job.rank == 0:
             # No rank holds a piece of an empty tensor, but its name and shape must be kept.
             empty = ((name, entry) for name, entry in self.tensors.items() if not entry.nbytes)
-            shards += [(name, WriteItem(entry, whole(entry.shape), 0, b"", 0)) for name, entry in empty]
+            shards += [(name, WriteItem(entry, Box.whole(entry.shape), 0, b"", 0)) for name, entry in empty]
         return shards
 
     def _split(self, shards: list[tuple[str, WriteItem]]) -> list[Shards]:

@@ -9,6 +9,7 @@ import msgspec
 
 from shardkeep.backend import (
     ITEMSIZE,
+    Box,
     CheckpointError,
     CheckpointExistsError,
     Entry,
@@ -16,7 +17,6 @@ from shardkeep.backend import (
     SaveJob,
     Writer,
     dotted,
-    whole,
 )
 from shardkeep_backends.hf import names
 from shardkeep_backends.hf.companions import Companions
@@ -151,7 +151,7 @@ class HfWriter(FolderWriter):
 
     def outputs(self, name: str, entry: Entry) -> Sequence[Output]:
         """What is written for one tensor of the state, all in one file. The same on every rank."""
-        slabs = partial(whole(entry.shape).slabs, self.piece_size // ITEMSIZE[entry.dtype])
+        slabs = partial(Box.whole(entry.shape).slabs, self.piece_size // ITEMSIZE[entry.dtype])
         return [Output(name, entry.dtype, entry.shape, lambda: (Piece(entry, box) for box in slabs()))]
 
     def prepare(self) -> bytes:

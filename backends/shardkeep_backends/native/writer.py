@@ -10,6 +10,7 @@ import msgspec
 
 from shardkeep.backend import (
     BackendError,
+    Box,
     CheckpointExistsError,
     Entry,
     FormatContext,
@@ -18,7 +19,6 @@ from shardkeep.backend import (
     Store,
     WriteItem,
     Writer,
-    whole,
 )
 from shardkeep_backends.native import manifest
 from shardkeep_backends.native.bundles import bundle
@@ -56,7 +56,9 @@ class NativeWriter(Writer):
         by_rank = {job.rank: list(job.items)}
         for own in job.own:
             catalog = msgspec.json.encode(own.catalog)
-            listing = WriteItem(Entry((), kind="value"), whole((len(catalog),)), len(catalog), catalog, -1)
+            listing = WriteItem(
+                Entry((), kind="value"), Box.whole((len(catalog),)), len(catalog), catalog, -1
+            )
             by_rank[own.rank] = sorted(
                 [listing, *by_rank.get(own.rank, ()), *own.items], key=lambda item: item.index
             )

@@ -17,7 +17,7 @@ from shardkeep.backend.format import (
     WriteItem,
     Writer,
 )
-from shardkeep.backend.layer import Calls, Channel, Layer, LayerContext, LayerWorkers, Peers, Team
+from shardkeep.backend.layer import Calls, Channel, Layer, LayerContext, Team
 from shardkeep.backend.plugin import (
     API_VERSION,
     Backend,
@@ -43,7 +43,14 @@ from shardkeep.backend.store import (
     StoreContext,
     StoreWrapper,
 )
-from shardkeep.backend.trees import build_tree, decode_value, encode_value, flat_leaves, flatten_tree
+from shardkeep.backend.trees import (
+    build_tree,
+    decode_value,
+    encode_value,
+    flatten_tree,
+    from_dcp_keys,
+    to_dcp_keys,
+)
 from shardkeep.errors import (
     BackendError,
     CheckpointError,
@@ -51,16 +58,12 @@ from shardkeep.errors import (
     CheckpointNotFoundError,
     CoordinationError,
     CorruptCheckpointError,
-    bullets,
-    nearest,
 )
-from shardkeep.planner.boxes import Box, Shape, any_overlap, whole
+from shardkeep.planner.boxes import Box, Shape
 from shardkeep.planner.catalog import Catalog, Container, Entry
 from shardkeep.planner.dtypes import ITEMSIZE
-from shardkeep.planner.flat_keys import nested_catalog
-from shardkeep.planner.keys import Path, dotted
-from shardkeep.planner.merge import root_in
-from shardkeep.planner.parts import join_parts
+from shardkeep.planner.keys import Path as KeyPath
+from shardkeep.planner.keys import dotted
 
 __all__ = [
     "API_VERSION",
@@ -90,18 +93,16 @@ __all__ = [
     "FormatBackend",
     "FormatContext",
     "Holdings",
+    "KeyPath",
     "Layer",
     "LayerBackend",
     "LayerContext",
-    "LayerWorkers",
     "ObjectExistsError",
     "ObjectInfo",
     "ObjectNotFoundError",
     "ObjectTooShortError",
     "Option",
     "OwnState",
-    "Path",
-    "Peers",
     "QuantizedWeight",
     "RawChunk",
     "Reader",
@@ -117,24 +118,30 @@ __all__ = [
     "Workers",
     "WriteItem",
     "Writer",
-    "any_overlap",
     "build_tree",
-    "bullets",
     "decode_value",
     "dotted",
     "encode_value",
-    "flat_leaves",
     "flatten_tree",
+    "from_dcp_keys",
     "hookimpl",
-    "join_parts",
-    "nearest",
-    "nested_catalog",
     "parse_count",
     "parse_flag",
     "parse_seconds",
     "parse_size",
     "parse_text",
     "register_plugin",
-    "root_in",
-    "whole",
+    "to_dcp_keys",
 ]
+
+# Former names, until the last built-in backend has moved to the present ones.
+from shardkeep.backend.trees import to_dcp_keys as flat_leaves
+from shardkeep.errors import bullets, nearest
+from shardkeep.planner.boxes import any_overlap, whole
+from shardkeep.planner.flat_keys import nested_catalog
+from shardkeep.planner.keys import Path
+from shardkeep.planner.merge import root_in
+from shardkeep.planner.parts import join_parts
+
+__all__ += ["Path", "any_overlap", "bullets", "flat_leaves", "join_parts", "nearest", "nested_catalog"]
+__all__ += ["root_in", "whole"]

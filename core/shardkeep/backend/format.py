@@ -12,7 +12,8 @@ from msgspec import Struct
 from shardkeep.backend.store import Buffer, ObjectInfo, Store
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog, Entry
-from shardkeep.planner.keys import Path
+from shardkeep.planner.keys import Path as KeyPath
+from shardkeep.planner.parts import join_parts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,6 +33,9 @@ class Workers(Protocol):
 
     def tick(self) -> None:
         """Report progress. Raises if the operation has failed elsewhere. Store calls do this too."""
+
+    def clean_up(self, task: Callable[[], object]) -> None:
+        """Run a task whose failure is its own, even after the operation has failed. It must not use `run`."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ class Reader(ABC):
         """Damage that reading every entry would not show, as one sentence for each object."""
         return []
 
-    def tied(self, path: Path) -> bool:
+    def tied(self, path: KeyPath) -> bool:
         """Whether a tensor absent from the catalog may be left to a twin that shares its memory."""
         return False
 
@@ -264,3 +268,11 @@ class Format(ABC):
         their summaries to `join_parts` for the whole catalog, and commits.
         """
         raise NotImplementedError
+
+    @staticmethod
+    def join_parts(summaries: Sequence[bytes]) -> Catalog:
+        """The whole catalog, from the `summary` of every rank's `write_part`, in rank order.
+
+        Raises `CheckpointError` when what the ranks wrote does not add up to one state.
+        """
+        return join_parts(summaries)

@@ -1,6 +1,6 @@
 """The layer interface: extra copies, kept by wrapping a store."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -61,18 +61,8 @@ class Team(Protocol):
     def agree(self, message: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
         """Collective: rank 0 passes every rank's message to `decide`, and all get the result."""
 
-    def serve(self, ranks: Iterable[int], handler: Handler) -> AbstractContextManager[Peers]:
-        """Collective over `ranks`: answer each other's requests until all have left the block."""
-
     def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
         """Collective: take calls and make them. An `agree` must come between the last call and the end."""
-
-
-class LayerWorkers(Workers, Protocol):
-    """The engine's threads. A hook blocks only inside these calls, where the timeout can see it."""
-
-    def clean_up(self, task: Callable[[], object]) -> None:
-        """Run a task whose failure is its own, even after the operation has failed. It must not use `run`."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +71,7 @@ class LayerContext:
 
     store: Store
     options: Mapping[str, Any]
-    workers: LayerWorkers
+    workers: Workers
     team: Team
 
 
@@ -89,6 +79,7 @@ class Layer(StoreWrapper):
     """A store with collective steps. Each is called on every rank, in the same order.
 
     Until the first step it shows this rank's location as it is. `close` follows the last, even a failed one.
+    A step blocks only inside `workers` or `team`, where the timeout can see it.
     """
 
     def __init__(self, context: LayerContext) -> None:

@@ -157,7 +157,9 @@ def prune(
     keep_best: Annotated[int | None, Option(min=1, metavar="N", help="Keep the N best by --metric.")] = None,
     metric: Annotated[str | None, Option(metavar="NAME", help="A metric saved with the steps.")] = None,
     mode: Annotated[str, Option(metavar="min|max", help="Which end of the metric is best.")] = "min",
-    pin: Annotated[list[int] | None, Option(metavar="STEP", help="Keep this step. May be repeated.")] = None,
+    pinned: Annotated[
+        list[int] | None, Option(metavar="STEP", help="Keep this step. May be repeated.")
+    ] = None,
     yes: Annotated[bool, Option("--yes", help="Delete. Without it, only say what would go.")] = False,
     option: Options = None,
     json: Json = False,
@@ -172,7 +174,7 @@ def prune(
         keep_best=keep_best,
         metric=metric,
         mode=mode,  # type: ignore[arg-type]
-        pinned=pin or (),
+        pinned=pinned or (),
     )
     _finish(pruning.run(uri, option, retention, yes), json)
 

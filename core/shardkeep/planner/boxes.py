@@ -15,6 +15,16 @@ class Box(Struct, frozen=True, array_like=True, gc=False, order=True, cache_hash
     offsets: Shape
     sizes: Shape
 
+    @staticmethod
+    def whole(shape: Shape) -> "Box":
+        """The box that covers a tensor of this shape."""
+        return whole(shape)
+
+    @staticmethod
+    def any_overlap(boxes: Iterable["Box"]) -> bool:
+        """Whether two of the boxes share an element."""
+        return any_overlap(boxes)
+
     @property
     def numel(self) -> int:
         return prod(self.sizes)
