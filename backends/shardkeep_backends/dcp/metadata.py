@@ -22,7 +22,6 @@ from shardkeep.backend import (
     FormatContext,
     ObjectNotFoundError,
     Shape,
-    whole,
 )
 
 KEY = ".metadata"
@@ -161,13 +160,13 @@ def _index(root: Any) -> Index:
             key.encode()
         if type(item).__name__ == "BytesStorageMetadata":
             entries.append(Entry((key,), kind="value"))
-            places[key] = [(whole(()), stored[key, None])]
+            places[key] = [(Box.whole(()), stored[key, None])]
             continue
         shape, properties = _shape(item.state["size"]), item.state["properties"].state
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
         boxes = [Box(_shape(c.state["offsets"]), _shape(c.state["sizes"])) for c in item.state["chunks"]]
         boxes = [box for box in boxes if box.numel]
-        if dtype not in ITEMSIZE or any(whole(shape).intersect(box) != box for box in boxes):
+        if dtype not in ITEMSIZE or any(Box.whole(shape).intersect(box) != box for box in boxes):
             raise ValueError(f"{key} has an impossible dtype or chunk")
         entries.append(Entry((key,), dtype, shape))
         places[key] = [(box, stored[key, box.offsets]) for box in boxes]

@@ -13,9 +13,8 @@ from shardkeep.backend import (
     ObjectInfo,
     RawChunk,
     Reader,
-    any_overlap,
     dotted,
-    nested_catalog,
+    from_dcp_keys,
 )
 from shardkeep_backends.dcp.ledger import Ledger
 from shardkeep_backends.dcp.metadata import KEY, Index, damaged
@@ -62,7 +61,7 @@ class LedgerReader(_DcpReader):
 class StockReader(_DcpReader):
     def __init__(self, context: FormatContext, index: Index) -> None:
         super().__init__(context, index)
-        self.catalog = nested_catalog(index.entries, index.planner_data)
+        self.catalog = from_dcp_keys(index.entries, index.planner_data)
         self._disjoint: set[str] = set()
         self._seen: list[ObjectInfo | None] = []
 
@@ -71,7 +70,7 @@ class StockReader(_DcpReader):
         asks = []
         for entry, box in wanted:
             places = self._index.places[key := dotted(entry.path)]
-            if key not in self._disjoint and any_overlap(held for held, _ in places):
+            if key not in self._disjoint and Box.any_overlap(held for held, _ in places):
                 raise damaged(self._context.store.where(KEY), f"the chunks of {key} overlap")
             self._disjoint.add(key)
             asks.append([(entry, held, place) for held, place in places if held.intersect(box)])

@@ -16,9 +16,6 @@ from shardkeep.backend import (
     FormatContext,
     RawChunk,
     Store,
-    any_overlap,
-    bullets,
-    whole,
 )
 from shardkeep_backends.hf import names
 from shardkeep_backends.hf.discovery import Listing, Weights, find_weights, list_folder, look_up
@@ -88,7 +85,7 @@ def _refuse(store: Store, problems: list[str]) -> None:
     if len(problems) == 1:
         raise CorruptCheckpointError(problems[0])
     if problems:
-        raise CorruptCheckpointError(f"The checkpoint at {store.uri} is damaged:{bullets(problems)}")
+        raise CorruptCheckpointError.listing(f"The checkpoint at {store.uri} is damaged:", problems)
 
 
 def _metadata(store: Store, header: Header, key: str, kind: type[T]) -> T:
@@ -107,7 +104,7 @@ def _tensors(store: Store, weights: Weights, headers: Sequence[Header]) -> dict[
         for name, (dtype, shape, offset) in header.tensors.items():
             # Where a tensor is in two files, the index says which one counts.
             if weights.weight_map.get(name, header.key) == header.key:
-                box = Box(places[name].saved_offsets, shape) if name in places else whole(shape)
+                box = Box(places[name].saved_offsets, shape) if name in places else Box.whole(shape)
                 if len(box.offsets) != len(shape) or min(box.offsets, default=0) < 0:
                     raise damaged(store, header.key, f"it puts {name} at the offsets {box.offsets}")
                 pieces.setdefault(name, []).append((dtype, RawChunk(box, header.key, offset)))
@@ -134,7 +131,7 @@ def _joined(pieces: list[tuple[str, RawChunk]], shape: Shape | None) -> StoredTe
     boxes = [chunk.box for _, chunk in pieces]
     files = ", ".join(chunk.key for _, chunk in pieces[:4]) + (", ..." if len(pieces) > 4 else "")
     alike = all(other == dtype and len(c.box.sizes) == len(first.box.sizes) for other, c in pieces)
-    if not alike or any_overlap(boxes):
+    if not alike or Box.any_overlap(boxes):
         return f"is stored more than once, in {files}. Remove the stale files, or give the URI of one file."
     ends = tuple(max(box.offsets[d] + box.sizes[d] for box in boxes) for d in range(len(first.box.sizes)))
     covered = sum(box.numel for box in boxes)

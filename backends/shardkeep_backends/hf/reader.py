@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardkeep.backend import Box, Catalog, Chunk, CorruptCheckpointError, Entry, Path, Reader
+from shardkeep.backend import Box, Catalog, Chunk, CorruptCheckpointError, Entry, KeyPath, Reader
 from shardkeep_backends.hf.discovery import Listing, look_up
 from shardkeep_backends.hf.folder import Folder
 from shardkeep_backends.hf.headers import Shape
@@ -35,7 +35,7 @@ class HfReader(Reader):
         if self._before is not None and self._look() != self._before:
             raise self._changed()
 
-    def tied(self, path: Path) -> bool:
+    def tied(self, path: KeyPath) -> bool:
         return True
 
     def attachments(self) -> Mapping[str, Any]:

@@ -12,15 +12,14 @@ from shardkeep.backend import (
     Buffer,
     CheckpointError,
     CorruptCheckpointError,
+    KeyPath,
     ObjectNotFoundError,
     ObjectTooShortError,
-    Path,
     RawChunk,
     SaveJob,
     Store,
     WriteItem,
     dotted,
-    whole,
 )
 from shardkeep_backends.native.manifest import DataObject, damaged
 from shardkeep_backends.safetensors_header import (
@@ -39,9 +38,9 @@ _TABLE = "__checksums__"
 _CHUNKS = "shardkeep.chunks"
 _BLOCK = "shardkeep.block"
 
-_decode_places = msgspec.json.Decoder(list[tuple[Path, tuple[int, ...]]]).decode
+_decode_places = msgspec.json.Decoder(list[tuple[KeyPath, tuple[int, ...]]]).decode
 
-Contents = dict[Path, list[tuple[RawChunk, int]]]
+Contents = dict[KeyPath, list[tuple[RawChunk, int]]]
 """The chunks of each path in one object, each with its size in bytes."""
 
 
@@ -125,7 +124,7 @@ def _contents(
         checksums = table[used : (used := used + -(-(end - begin) // block))]
         sizes = slot.shape[: len(offsets)]
         chunk = RawChunk(
-            Box(offsets, sizes) if any(offsets) else whole(sizes), key, start + begin, checksums, block
+            Box(offsets, sizes) if any(offsets) else Box.whole(sizes), key, start + begin, checksums, block
         )
         contents.setdefault(path, []).append((chunk, end - begin))
     if used != len(table):

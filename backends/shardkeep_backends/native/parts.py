@@ -12,15 +12,15 @@ from msgspec.structs import replace
 from shardkeep.backend import (
     CheckpointError,
     CheckpointExistsError,
+    Format,
     FormatContext,
+    KeyPath,
     ObjectNotFoundError,
-    Path,
     SaveJob,
-    join_parts,
-    root_in,
 )
 from shardkeep_backends.native import manifest
 from shardkeep_backends.native.manifest import DataObject, Manifest
+from shardkeep_backends.native.positions import Positions
 from shardkeep_backends.native.writer import NativeWriter
 
 logger = logging.getLogger("shardkeep")
@@ -28,7 +28,7 @@ logger = logging.getLogger("shardkeep")
 
 class _Part(Struct):
     summary: bytes
-    objects: list[tuple[DataObject, list[Path]]]
+    objects: list[tuple[DataObject, list[KeyPath]]]
     """With the paths that each holds: their positions in the whole catalog are not known yet."""
 
 
@@ -77,11 +77,11 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
 
 
 def _join(attempt: str, parts: list[_Part]) -> Manifest:
-    catalog = join_parts([part.summary for part in parts])
-    positions = {entry.path: position for position, entry in enumerate(catalog.entries)}
+    catalog = Format.join_parts([part.summary for part in parts])
+    positions = Positions(catalog)
     objects = []
     for part in parts:
         for record, paths in part.objects:
-            held = [positions[root_in(positions, path) or path] for path in paths] or [0]
+            held = [positions[path] for path in paths] or [0]
             objects.append(replace(record, first=min(held), last=max(held)))
     return Manifest(attempt, time.time(), catalog, objects)

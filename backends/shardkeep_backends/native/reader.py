@@ -20,10 +20,10 @@ from shardkeep.backend import (
     RawChunk,
     Reader,
     dotted,
-    root_in,
 )
 from shardkeep_backends.native.manifest import VERSION, DataObject, Manifest, damaged
 from shardkeep_backends.native.objects import Contents, read_contents
+from shardkeep_backends.native.positions import Positions
 
 Source = tuple[Box | None, int]
 """A box and the rank that wrote it. None is all that the rank wrote of an entry."""
@@ -35,7 +35,7 @@ class NativeReader(Reader):
         self._store = context.store
         self._workers = context.workers
         self._manifest = manifest
-        self._positions = {entry.path: position for position, entry in enumerate(self.catalog.entries)}
+        self._positions = Positions(self.catalog)
         self._objects: dict[int, list[tuple[str, DataObject]]] = {}
         for key, record in manifest.keyed():
             self._objects.setdefault(record.rank, []).append((key, record))
@@ -94,9 +94,7 @@ class NativeReader(Reader):
         places: list[tuple[int, str, Box | None]] = []
         needed: dict[str, DataObject] = {}
         for number, (entry, sources) in enumerate(asks):
-            position = self._positions.get(entry.path)
-            if position is None:
-                position = self._positions.get(root_in(self._positions, entry.path) or (), -1)
+            position = self._positions[entry.path]
             for box, rank in sources:
                 for key, record in self._objects.get(rank, ()):
                     if record.first <= position <= record.last:

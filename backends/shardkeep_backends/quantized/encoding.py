@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardkeep.backend import ITEMSIZE, Box, CheckpointError, Entry, Shape, Workers, whole
+from shardkeep.backend import ITEMSIZE, Box, CheckpointError, Entry, Shape, Workers
 from shardkeep_backends.hf.outputs import Piece
 from shardkeep_backends.quantized.grids import cells, region
 from shardkeep_backends.quantized.threads import alone, tile_size
@@ -24,7 +24,7 @@ class Encoder:
         self._entry = entry
         self._block = block
         self._workers = workers
-        self._grid = cells(whole(entry.shape), block)
+        self._grid = cells(Box.whole(entry.shape), block)
         self._scales = torch.empty(self._grid.sizes, dtype=torch.float32, device="cpu")
 
     def pieces(self, size: int) -> Iterator[Piece]:

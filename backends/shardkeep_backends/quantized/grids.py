@@ -1,6 +1,6 @@
 """Geometry between a weight and the grids that it is stored as."""
 
-from shardkeep.backend import Box, QuantizedWeight, Shape, StoredPart, whole
+from shardkeep.backend import Box, QuantizedWeight, Shape, StoredPart
 
 
 def cells(box: Box, cell: Shape) -> Box:
@@ -29,12 +29,12 @@ def stored_box(weight: QuantizedWeight, part: StoredPart, box: Box) -> Box:
 
 
 def grid_shape(weight: QuantizedWeight, part: StoredPart) -> Shape:
-    return stored_box(weight, part, whole(weight.shape)).sizes
+    return stored_box(weight, part, Box.whole(weight.shape)).sizes
 
 
 def reshaped(box: Box, old: Shape, new: Shape) -> Box | None:
     """The same elements once their tensor is reshaped, or None if they are then not a box."""
-    start, stop = box.span(whole(old))
-    first, last = (next(whole(new).run(at, at + 1)).offsets for at in (start, stop - 1))
+    start, stop = box.span(Box.whole(old))
+    first, last = (next(Box.whole(new).run(at, at + 1)).offsets for at in (start, stop - 1))
     result = Box(first, tuple(max(b - a + 1, 0) for a, b in zip(first, last, strict=True)))
     return result if result.numel == box.numel else None

@@ -17,7 +17,6 @@ from shardkeep.backend import (
     QuantizedWeight,
     Shape,
     StoredPart,
-    bullets,
 )
 from shardkeep_backends.hf.folder import Folder
 from shardkeep_backends.quantized.declaration import KEY, declared
@@ -63,9 +62,10 @@ def take_inventory(context: FormatContext, folder: Folder) -> Inventory:
     problems += [problem for name, entry in rest.items() if (problem := _stray(name, entry))]
     if problems:
         more = [f"and {len(problems) - _MOST_PROBLEMS} more"] * (len(problems) > _MOST_PROBLEMS)
-        raise CorruptCheckpointError(
+        raise CorruptCheckpointError.listing(
             f"The tensors of {uri} do not fit the {dequantizer.name} scheme. Check that config.json and "
-            f"all the files are from one checkpoint. {_AS_STORED}{bullets(problems[:_MOST_PROBLEMS] + more)}"
+            f"all the files are from one checkpoint. {_AS_STORED}",
+            problems[:_MOST_PROBLEMS] + more,
         )
     hidden = [name for name in stored if name in omitted and name not in used]
     return Inventory(dequantizer.name, {weight.name: weight for weight in found}, hidden)

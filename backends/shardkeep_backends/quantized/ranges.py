@@ -15,7 +15,6 @@ from shardkeep.backend import (
     RawChunk,
     Store,
     Workers,
-    whole,
 )
 from shardkeep_backends.hf.folder import Folder
 
@@ -50,7 +49,7 @@ def read_small(folder: Folder, workers: Workers, names: Sequence[str]) -> list[b
     tensors = [folder.tensors[name] for name in names]
     results = [np.empty((*tensor.shape, ITEMSIZE[tensor.dtype]), np.uint8) for tensor in tensors]
     wanted = [
-        (chunk, name, result[chunk.box.within(whole(tensor.shape))])
+        (chunk, name, result[chunk.box.within(Box.whole(tensor.shape))])
         for name, tensor, result in zip(names, tensors, results, strict=True)
         for chunk in tensor.chunks
         if chunk.box.numel

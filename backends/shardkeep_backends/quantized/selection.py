@@ -3,10 +3,11 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
-from shardkeep.backend import CheckpointError, Entry, bullets, dotted, nearest
+from shardkeep.backend import CheckpointError, Entry, dotted
 from shardkeep_backends.quantized.roles import is_codes, is_weight_scale
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -36,9 +37,10 @@ def embeddings_and_heads(state: object) -> list[str]:
 def choose(entries: Mapping[str, Entry], special: Collection[str], options: Mapping[str, Any]) -> list[str]:
     """The names to quantize, of all that the state has. `special` is every rank's `embeddings_and_heads`."""
     if coded := [name for name, entry in entries.items() if is_codes(name, entry) or is_weight_scale(name)]:
-        raise CheckpointError(
+        raise CheckpointError.listing(
             "The state is already quantized. To write it as it is, use hf+ in place of hfq+. To quantize it "
-            f"anew, convert from hfq+. These are codes or their scales:{bullets(coded[:20])}"
+            "anew, convert from hfq+. These are codes or their scales:",
+            coded[:20],
         )
     forced, spared = (_matching(entries, option, options[option]) for option in ("quantize", "unquantized"))
     tied = {n for name, entry in entries.items() if entry.alias for n in (name, dotted(entry.alias))}
@@ -80,9 +82,9 @@ def _matching(names: Collection[str], option: str, patterns: Sequence[str]) -> s
     for pattern in patterns:
         found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
         if not found:
+            hint = "".join(f"Did you mean {name!r}? " for name in get_close_matches(pattern, names, n=1))
             raise CheckpointError(
-                f"{pattern!r}, in the option {option}, matches no tensor. {nearest(pattern, names)}"
-                "Nothing was written."
+                f"{pattern!r}, in the option {option}, matches no tensor. {hint}Nothing was written."
             )
         matched |= found
     return matched

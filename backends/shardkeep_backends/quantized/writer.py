@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from shardkeep.backend import CheckpointError, Entry, FormatContext, SaveJob, whole
+from shardkeep.backend import Box, CheckpointError, Entry, FormatContext, SaveJob
 from shardkeep_backends.hf import names
 from shardkeep_backends.hf.outputs import Output, named_tensors
 from shardkeep_backends.hf.writer import HfWriter
@@ -70,7 +70,7 @@ class Fp8Writer(HfWriter):
         block = in_matrix(entry.shape, *self._block)
         # Made by the one rank that writes this weight, when its turn comes.
         encoder = cache(lambda: Encoder(name, entry, block, self.context.workers))
-        grid = cells(whole(entry.shape), block).sizes
+        grid = cells(Box.whole(entry.shape), block).sizes
         return [
             Output(name, "float8_e4m3fn", entry.shape, lambda: encoder().pieces(self.piece_size)),
             Output(name + SCALE_SUFFIX, "float32", grid, result=lambda: encoder().scales()),

@@ -13,7 +13,6 @@ from shardkeep.backend import (
     RawChunk,
     Reader,
     flatten_tree,
-    whole,
 )
 from shardkeep_backends.torch_save.archive import chunk_of, failing_records, load_archive
 from shardkeep_backends.torch_save.window import Window
@@ -35,7 +34,7 @@ class TorchReader(Reader):
         self.catalog, self._leaves = flatten_tree(tree, allow_pickle=context.options["allow_pickle"])
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
-        return [[chunk_of(self._context, "", 0, self._leaves[e.path], whole(e.shape))] for e, _ in wanted]
+        return [[chunk_of(self._context, "", 0, self._leaves[e.path], Box.whole(e.shape))] for e, _ in wanted]
 
     def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
         return [self._leaves[entry.path] for entry in entries]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardkeep.backend import ITEMSIZE, Buffer, Entry, SaveJob, whole
+from shardkeep.backend import ITEMSIZE, Box, Buffer, Entry, SaveJob
 
 ALIGNMENT = 64
 """Of each tensor in the archive, so that it can be mapped."""
@@ -35,7 +35,7 @@ def stream_tree(tree: Any, job: SaveJob, slab: int) -> Iterator[Buffer]:
     def bytes_of(tensor: Entry | Tensor) -> Iterator[Buffer]:
         parts: Iterable[Tensor]
         if isinstance(tensor, Entry):
-            boxes = whole(tensor.shape).slabs(slab // ITEMSIZE[tensor.dtype])
+            boxes = Box.whole(tensor.shape).slabs(slab // ITEMSIZE[tensor.dtype])
             parts = (job.fetch([(tensor, box)])[0] for box in boxes)
         else:
             parts = (

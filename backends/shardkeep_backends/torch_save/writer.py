@@ -13,7 +13,7 @@ from shardkeep.backend import (
     CheckpointExistsError,
     Entry,
     FormatContext,
-    Path,
+    KeyPath,
     SaveJob,
     Writer,
     build_tree,
@@ -51,7 +51,7 @@ class TorchWriter(Writer):
 
     def _tree(self) -> dict[Any, Any]:
         catalog, allow_pickle = self._job.catalog, self._context.options["allow_pickle"]
-        leaves: dict[Path, Any] = {entry.path: entry for entry in catalog.entries}
+        leaves: dict[KeyPath, Any] = {entry.path: entry for entry in catalog.entries}
         checked = set()
         for entry in catalog.entries:
             if entry.alias is not None:
