@@ -89,7 +89,9 @@ class Binding:
     def steps(self) -> deque[Callable[[], None]]:
         """The actions, in runs. The first run has no collectives; each other starts with one."""
         runs: list[list[Action]] = [[]]
-        for action in sorted(self.actions, key=lambda action: action.last):
+        # Handed over: actions refer to this object, and that cycle would keep the tensors alive.
+        actions, self.actions = self.actions, []
+        for action in sorted(actions, key=lambda action: action.last):
             if action.collective:
                 runs.append([])
             runs[-1].append(action)
