@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from shardkeep.planner.casting import converted
 from shardkeep.planner.catalog import ALONE, Catalog, Container, Entry
-from shardkeep.planner.dtypes import FLOATS
 from shardkeep.planner.keys import Path
 from shardkeep.planner.layouts import Layout
 from shardkeep.state import values
@@ -116,7 +116,7 @@ class Capture:
         local = self._sharder.split(tensor, path)
         if local is None:
             return
-        dtype = self._dtype if self._dtype and local.dtype in FLOATS else local.dtype
+        dtype = converted(path, local.dtype, local.shape, self._dtype)
         if dtype != local.dtype:
             self.cast.append(path)
         layout = 0 if local.layout is None else self._layouts.setdefault(local.layout, len(self._layouts) + 1)

@@ -8,8 +8,8 @@ from shardkeep.backend.format import Reader
 from shardkeep.engine.memory import DTYPES, allocate
 from shardkeep.engine.reading import Fill, Loader
 from shardkeep.planner.boxes import whole
+from shardkeep.planner.casting import converted
 from shardkeep.planner.catalog import Container, Entry
-from shardkeep.planner.dtypes import FLOATS
 from shardkeep.planner.keys import Part, Path
 from shardkeep.state import values
 
@@ -61,7 +61,7 @@ def read_leaves(
     for entry in entries:
         source = by_path[entry.alias] if entry.alias else entry
         if source.kind == "tensor" and source.path not in loaded:
-            name = dtype if dtype and source.dtype in FLOATS else source.dtype
+            name = converted(source.path, source.dtype, source.shape, dtype)
             tensor = loaded[source.path] = allocate(source.shape, DTYPES[name])
             if tensor.numel():
                 fills.append(Fill(source, whole(source.shape), tensor))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardkeep.engine.memory import DTYPE_NAMES, DTYPES
+from shardkeep.planner.casting import COUNTERS
 from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import FLOATS
 from shardkeep.planner.keys import Part, Path, dotted
@@ -27,8 +28,6 @@ from shardkeep.state.refitting import nested_optimizer_paths, refit
 from shardkeep.state.saved import Stored
 from shardkeep.state.survey import OptimizerNode, Survey
 
-_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
-"""Scalars of torch's optimizers, which must not follow a parameter that happens to be a scalar too."""
 _ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"})
 
 
@@ -207,7 +206,8 @@ class _OptimizerBinding:
         if self._fsdp1 and parameter.paths:
             template = self._fsdp1.state.get(str(parameter.paths[0][-1]), template)
         field = below[0] if len(below) == 1 else None
-        follows = entry.shape == tuple(template.shape) and (bool(entry.shape) or field not in _COUNTERS)
+        # A counter must not follow a parameter that happens to be a scalar too.
+        follows = entry.shape == tuple(template.shape) and (bool(entry.shape) or field not in COUNTERS)
         dtype = DTYPES[entry.dtype]
         if follows and entry.dtype in FLOATS and DTYPE_NAMES[template.dtype] in FLOATS:
             # State that had its parameter's dtype keeps doing so. Master copies keep their own.
