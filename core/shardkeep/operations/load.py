@@ -95,11 +95,14 @@ def load(
         tensors = [shard.tensor for want in binding.wants for shard in want.local.shards]
         synchronize(tensors)
         exchange.run()
-        operation.watch(opened.reader.confirm)
         synchronize(tensors)
         # Reads bypass autograd, which must still notice that these tensors have changed.
         torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
-        # No rank hands values to its objects until every rank has read without an error.
+        operation.barrier()
+        # Only the rank that opened the checkpoint knows what it was like, and only now have all read it.
+        if operation.rank == (reader or 0) or operation.size == 1:
+            operation.watch(opened.reader.confirm)
+        # No rank hands values to its objects until all have read one checkpoint without an error.
         operation.barrier()
         if opened.site:
             opened.site.layer.after_read()
