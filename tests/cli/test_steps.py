@@ -69,7 +69,7 @@ def test_ls_takes_one_checkpoint_a_read_only_store_or_nothing(run, root):
 def test_prune_is_a_dry_run_unless_confirmed(run, root):
     (root / "step-30/notes.txt").write_text("Somebody else's.")
     before, rules = files(root), ["--keep-last", 1, "--keep-best", 1, "--metric", "loss"]
-    assert steps_with(run("prune", root, *rules, "--json"), action="would delete") == [15, 30, 40]
+    assert steps_with(run("prune", root, *rules, "--json"), action="would_delete") == [15, 30, 40]
     assert run("prune", root, *rules).rows[-1].startswith("A dry run: --yes would delete 3 steps of 8 (1")
     assert files(root) == before
     assert steps_with(run("prune", root, *rules, "--yes", "--json"), action="deleted") == [15, 30, 40]
@@ -87,7 +87,7 @@ def test_prune_is_a_dry_run_unless_confirmed(run, root):
     ],
 )
 def test_prune_follows_the_checkpointers_rules(run, root, rules, doomed):
-    assert steps_with(run("prune", root, *rules, "--json"), action="would delete") == doomed
+    assert steps_with(run("prune", root, *rules, "--json"), action="would_delete") == doomed
 
 
 def test_prune_deletes_nothing_on_a_slip(run, root):

@@ -133,15 +133,3 @@ __all__ = [
     "register_plugin",
     "to_dcp_keys",
 ]
-
-# Former names, until the last built-in backend has moved to the present ones.
-from shardkeep.backend.trees import to_dcp_keys as flat_leaves
-from shardkeep.errors import bullets, nearest
-from shardkeep.planner.boxes import any_overlap, whole
-from shardkeep.planner.flat_keys import nested_catalog
-from shardkeep.planner.keys import Path
-from shardkeep.planner.merge import root_in
-from shardkeep.planner.parts import join_parts
-
-__all__ += ["Path", "any_overlap", "bullets", "flat_leaves", "join_parts", "nearest", "nested_catalog"]
-__all__ += ["root_in", "whole"]

@@ -35,7 +35,7 @@ def run(uri: str, assignments: Sequence[str] | None, retention: Retention, confi
     before = time.time() - root.options.get("stale_after", STALE_AFTER)
     stale = [s for s in steps if s.status == "incomplete" and s.modified < before]
     doomed = [*retention.expired(steps), *(step for step in stale if step.number not in retention.pinned)]
-    actions = {step.number: "would delete" for step in doomed}
+    actions = {step.number: "would_delete" for step in doomed}
     if confirmed:
         with progress_bar("Pruning") as progress:
             progress.expect(len(doomed))
@@ -46,7 +46,7 @@ def run(uri: str, assignments: Sequence[str] | None, retention: Retention, confi
     rows: list[dict[str, Any]] = [
         row_of(s, timeline, root.uri_of(s.number)) | {"action": actions.get(s.number, "keep")} for s in steps
     ]
-    gone = [row for row in rows if row["action"] in ("would delete", "deleted")]
+    gone = [row for row in rows if row["action"] in ("would_delete", "deleted")]
     freed = sum(row["bytes"] for row in gone)
     amount = f"{counted(len(gone), 'step')} of {len(rows):,} ({size(freed)})"
     summary = f"Deleted {amount}." if confirmed else f"A dry run: --yes would delete {amount}."
@@ -66,7 +66,7 @@ def _require_known(retention: Retention, steps: Sequence[Step]) -> None:
             f"They have: {', '.join(sorted(metrics)) or 'none'}."
         )
     if absent := sorted(set(retention.pinned) - {step.number for step in steps}):
-        raise CheckpointError(f"There is no step {absent[0]} to pin. See shardkeep ls.")
+        raise CheckpointError(f"There is no step {absent[0]} to keep. See shardkeep ls.")
 
 
 def _delete(root: Root, step: Step, before: float) -> str:
@@ -81,4 +81,10 @@ def _delete(root: Root, step: Step, before: float) -> str:
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
-    return [str(row["step"]), row["action"], row["status"], size(row["bytes"]), moment(row["time"])]
+    return [
+        str(row["step"]),
+        row["action"].replace("_", " "),
+        row["status"],
+        size(row["bytes"]),
+        moment(row["time"]),
+    ]
