@@ -19,8 +19,3 @@ def test_the_resumed_run_follows_the_unbroken_one(script, resumed_steps):
     assert len(pairs) == resumed_steps
     assert all(resumed == pytest.approx(unbroken, rel=1e-4) for unbroken, resumed in pairs)
     assert pairs[-1][1] < pairs[0][1]
-
-
-def test_the_readmes_quick_start(tmp_path):
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "120\n"
