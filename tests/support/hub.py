@@ -31,7 +31,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
         api = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?", path)
-        repo, kind, revision, *name = (api or re.fullmatch(r"/(.+?)/(resolve)/([^/]+)/(.+)", path)).groups()
+        if not (route := api or re.fullmatch(r"/(.+?)/(resolve)/([^/]+)/(.+)", path)):
+            return self.reply(404)
+        repo, kind, revision, *name = route.groups()
         if repo not in self.server.revisions:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         if (found := self.server.revisions[repo].get(unquote(revision or "main"))) is None:
