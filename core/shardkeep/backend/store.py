@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep.backend.spool import spool_file
-from shardkeep.errors import CheckpointExistsError, CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.errors import (
+    BackendError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+)
 
 Buffer = bytes | bytearray | memoryview
 
@@ -18,6 +23,10 @@ class ObjectNotFoundError(CheckpointNotFoundError):
 
 class ObjectExistsError(CheckpointExistsError):
     """An exclusive `put` found the key taken, and wrote nothing."""
+
+
+class ObjectNotStoredError(BackendError):
+    """A `put` failed, and it is certain that the key is as it was and will stay so."""
 
 
 class ObjectTooShortError(CorruptCheckpointError):
@@ -32,6 +41,8 @@ class ObjectInfo:
     size: int
     modified: float
     """Seconds since the epoch."""
+    version: str = ""
+    """Differs when the content does, such as an ETag. For a store whose times are too coarse to show that."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,8 @@ class Store(ABC):
         If `data` raises, nothing is stored and that exception passes through. With `exclusive`, a
         key that is taken raises `ObjectExistsError`. When `data` is also an `os.PathLike`, it is a
         complete local file, which may be read more than once, or by its path.
+
+        After any other failure the object may be there, unless the error is `ObjectNotStoredError`.
         """
 
     @contextmanager
