@@ -1,13 +1,14 @@
 """The header of a safetensors file: 8 bytes of length, then JSON that places each tensor."""
 
 from collections.abc import Mapping
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from shardkeep_backends.limits import MAX_DIMENSIONS
 
 PREFIX = 8
-MAX_HEADER = 100_000_000
-"""The limit of the safetensors library."""
 METADATA = "__metadata__"
 
 CODES = {
@@ -25,13 +26,16 @@ CODES = {
 }
 """Safetensors' name for each dtype whose shape it writes as torch does."""
 
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+
 
 class Slot(Struct, gc=False):
     """One tensor. The offsets count from the end of the header."""
 
     dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
+    shape: Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS + 1)]
+    """The native format may add a dimension for the bytes of an element."""
+    data_offsets: tuple[Count, Count]
 
 
 _decode_items = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -50,6 +54,12 @@ def decode_header(text: bytes | bytearray | memoryview) -> tuple[dict[str, Slot]
     try:
         items = _decode_items(text)
         metadata = msgspec.json.decode(items.pop(METADATA, b"null"), type=dict[str, str] | None)
-        return {name: _decode_slot(item) for name, item in items.items()}, metadata or {}
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
+    slots = {}
+    try:
+        for name, item in items.items():
+            slots[name] = _decode_slot(item)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"{name[:200]}: {error}") from None
+    return slots, metadata or {}

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from heapq import nlargest
 from typing import Self
+
+_MOST_COMPARED = 500
 
 
 class CheckpointError(Exception):
@@ -45,5 +48,14 @@ def bullets(lines: Sequence[str]) -> str:
 
 def nearest(name: object, known: Iterable[str]) -> str:
     """A sentence that names the closest known name, or nothing when none is close."""
-    found = get_close_matches(str(name), known, n=1)
+    text, candidates = str(name), list(known)
+    if len(candidates) > _MOST_COMPARED:
+        # difflib takes half a minute over a large model's keys. Shared triples of characters preselect.
+        triples = {text[start : start + 3] for start in range(len(text) - 2)}
+        candidates = nlargest(
+            _MOST_COMPARED,
+            candidates,
+            key=lambda other: 3 * sum(map(other.__contains__, triples)) - abs(len(other) - len(text)),
+        )
+    found = get_close_matches(text, candidates, n=1)
     return f"Did you mean {found[0]!r}? " if found else ""

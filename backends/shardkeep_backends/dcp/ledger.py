@@ -6,14 +6,17 @@ commits with it.
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 import xxhash
 from msgspec import Struct
 
-from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, RawChunk, Store
+from shardkeep.backend import ITEMSIZE, Box, Catalog, Entry, RawChunk, Store
 from shardkeep_backends.dcp.metadata import KEY, Index, Place, damaged
+from shardkeep_backends.envelopes import newer
+from shardkeep_backends.limits import MAX_DIMENSIONS, stays_inside
 
 logger = logging.getLogger("shardkeep")
 
@@ -46,14 +49,20 @@ def unseal(index: Index, store: Store) -> Ledger | None:
     if index.ledger is None:
         return None
     where, body = store.where(KEY), index.ledger[_DIGEST:]
-    if not body or xxhash.xxh3_64_digest(body) != index.ledger[:_DIGEST]:
+    intact = xxhash.xxh3_64_digest(bytes([_VERSION]) + body[1:]) == index.ledger[:_DIGEST]
+    # A body that is intact under our own number shows that only the number has been damaged.
+    if body and body[0] > _VERSION and not intact:
+        raise newer(where, body[0], _VERSION)
+    if not body or body[0] != _VERSION or not intact:
         raise damaged(where, "it fails its checksum")
-    if body[0] != _VERSION:
-        raise CheckpointError(f"{where} was written by a newer release. Upgrade Shardkeep.")
     try:
-        return msgspec.msgpack.decode(body[1:], type=Ledger)
-    except msgspec.DecodeError as error:
+        ledger = msgspec.msgpack.decode(body[1:], type=Ledger)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise damaged(where, str(error)) from None
+    keys = {chunk.key for chunks in ledger.chunks for chunk in chunks}
+    if outside := sorted(key for key in keys if not stays_inside(key)):
+        raise damaged(where, f"the file {outside[0][:200]!r} lies outside the checkpoint")
+    return ledger
 
 
 def of(index: Index, store: Store) -> Ledger | None:
@@ -70,15 +79,29 @@ def of(index: Index, store: Store) -> Ledger | None:
     entries = ledger.catalog.entries
     if len(entries) != len(ledger.chunks) or not all(map(_fit, entries, ledger.chunks)):
         raise damaged(store.where(KEY), "its chunks do not fit its entries")
+    spans = sorted(
+        (chunk.key, chunk.offset, chunk.box.numel * ITEMSIZE.get(entry.dtype, 1))
+        for entry, chunks in zip(entries, ledger.chunks, strict=True)
+        for chunk in chunks
+    )
+    for (key, start, size), (other, later, _) in pairwise(spans):
+        if key == other and start + size > later:
+            raise damaged(store.where(KEY), f"its chunks share byte {later} of {key}")
     return ledger
 
 
 def _fit(entry: Entry, chunks: Sequence[RawChunk]) -> bool:
-    dimensions = len(entry.shape) if entry.kind == "tensor" else 1
-    return (entry.kind == "tensor" or len(chunks) == 1) and all(
-        len(chunk.box.offsets) == len(chunk.box.sizes) == dimensions
-        and min(chunk.offset, *chunk.box.offsets, *chunk.box.sizes, 0) == 0
+    storable = entry.kind == "tensor" or (entry.kind == "value" and len(chunks) == 1)
+    if not storable or len(entry.shape) > MAX_DIMENSIONS:
+        return False
+    shape = entry.shape if entry.kind == "tensor" else chunks[0].box.sizes[:1] or (0,)
+    full = Box.whole(shape)
+    return all(
+        len(chunk.box.offsets) == len(chunk.box.sizes) == len(shape)
+        and (chunk.box == full or full.intersect(chunk.box) == chunk.box)
+        and chunk.box.numel > 0
+        and 0 <= chunk.offset < 1 << 62
         and chunk.block == BLOCK
         and len(chunk.checksums or ()) == -(-chunk.box.numel * ITEMSIZE.get(entry.dtype, 1) // BLOCK)
         for chunk in chunks
-    )
+    ) and (len(chunks) < 2 or not Box.any_overlap(chunk.box for chunk in chunks))

@@ -7,7 +7,9 @@ import collections
 import io
 import pathlib
 import pickle
+import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
@@ -23,13 +25,15 @@ from shardkeep.backend import (
     ObjectNotFoundError,
     Shape,
 )
+from shardkeep_backends.limits import MAX_DIMENSIONS, MAX_METADATA, stays_inside
+from shardkeep_backends.pickles import screen
 
 KEY = ".metadata"
 RANK_LOCAL_KEY = "__0.metadata"
 LEDGER = "shardkeep"
 """The attribute of the pickled `Metadata` that holds our ledger. DCP passes it over."""
-_MAX_SIZE = 16 << 30
 
+_VERSION = re.compile(r"(\d{1,9})(\.\d{1,9}){0,2}")
 _DCP = "torch.distributed.checkpoint"
 _RECORDS = {
     f"{_DCP}.metadata": (
@@ -82,7 +86,7 @@ class Index:
 def read(context: FormatContext) -> Index:
     store = context.store
     try:
-        data = store.read(KEY, limit=_MAX_SIZE)
+        data = store.read(KEY, limit=MAX_METADATA)
     except ObjectNotFoundError:
         if store.stat(RANK_LOCAL_KEY):
             raise CheckpointError(
@@ -98,7 +102,13 @@ def read(context: FormatContext) -> Index:
 
 def parse(data: bytes | bytearray, where: str, *, allow_pickle: bool) -> Index:
     try:
+        if not allow_pickle:
+            screen(data)
         return _index(_Unpickler(data, allow_pickle).load())
+    except _Newer as version:
+        raise CheckpointError(
+            f"{where} has DCP's format version {version}, and this release reads 1.x. Upgrade Shardkeep."
+        ) from None
     except _NotAllowed as name:
         raise CheckpointError(
             f"{where} names {name}, which is no part of DCP's metadata, and unpickling that can run code. "
@@ -115,6 +125,10 @@ def damaged(where: str, reason: str) -> CorruptCheckpointError:
 
 
 class _NotAllowed(Exception):
+    pass
+
+
+class _Newer(Exception):
     pass
 
 
@@ -150,10 +164,19 @@ class _Unpickler(pickle.Unpickler):
 
 def _index(root: Any) -> Index:
     fields = root.state
+    if (found := _VERSION.match(_typed(fields.get("version"), str | None) or "")) and int(found[1]) > 1:
+        raise _Newer(found[0])
     stored = {
         (index.state["fqn"], index.state.get("offset")): _place(info.state)
         for index, info in fields["storage_data"].items()
     }
+    files = sorted({place.key for place in stored.values()})
+    if outside := [key for key in files if not stays_inside(key)]:
+        raise ValueError(f"the file {outside[0]!r} lies outside the checkpoint")
+    # Tied keys may share an archive. Any other sharing would let few bytes stand for very many.
+    for one, other in pairwise(sorted(set(stored.values()))):
+        if one.key == other.key and one.offset + one.length > other.offset:
+            raise ValueError(f"two archives overlap at byte {other.offset} of {one.key}")
     entries, places = [], {}
     for key, item in fields["state_dict_metadata"].items():
         if not _typed(key, str).isascii():
@@ -170,11 +193,13 @@ def _index(root: Any) -> Index:
             raise ValueError(f"{key} has an impossible dtype or chunk")
         entries.append(Entry((key,), dtype, shape))
         places[key] = [(box, stored[key, box.offsets]) for box in boxes]
+        if len(boxes) > 1 and len({place for _, place in places[key]}) < len(boxes):
+            raise ValueError(f"the chunks of {key} overlap, or share an archive")
     about = getattr(fields.get("storage_meta"), "state", None) or {}
     return Index(
         entries,
         places,
-        sorted({place.key for place in stored.values()}),
+        files,
         fields.get("planner_data"),
         _typed(fields.get("version"), str | None),
         _typed(about.get("save_id"), str | None),
@@ -184,13 +209,13 @@ def _index(root: Any) -> Index:
 
 def _place(info: dict[str, Any]) -> Place:
     key = _typed(info["relative_path"], str)
-    if {"", ".", ".."}.intersection(key.split("/")) or "\0" in key:
-        raise ValueError(f"the file {key!r} lies outside the checkpoint")
-    offset, length = _shape((info["offset"], info["length"]))
+    offset, length, _ = _shape((info["offset"], info["length"], info["offset"] + info["length"]))
     return Place(key, offset, length, tuple(_typed(t, str) for t in info.get("transform_descriptors") or ()))
 
 
 def _shape(numbers: Any) -> Shape:
+    if len(numbers) > MAX_DIMENSIONS:
+        raise ValueError(f"a tensor has {len(numbers)} dimensions, where the limit is {MAX_DIMENSIONS}")
     if not all(type(number) is int and 0 <= number < 1 << 63 for number in numbers):
         raise ValueError("a size or offset is not a count")
     return tuple(numbers)

@@ -8,7 +8,7 @@ from typing import Any
 from shardkeep.backend import CheckpointError, CorruptCheckpointError, FormatContext
 from shardkeep_backends.hf import names
 from shardkeep_backends.hf.discovery import Listing
-from shardkeep_backends.hf.documents import read_document, write_document
+from shardkeep_backends.hf.documents import encode_document, read_document, write_document
 from shardkeep_backends.hf.side_files import SideFile, open_sources
 
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
@@ -48,8 +48,12 @@ class Companions:
         made = {names.CONFIG: config, names.GENERATION_CONFIG: generation}
         return {name: document for name, document in made.items() if document is not None}
 
+    def keys(self, config: Config) -> list[str]:
+        """Every file that may be written beside the weights."""
+        return [*self.documents(config), *self._files]
+
     def tasks(self, config: Config, *, quantized: bool) -> list[Callable[[], None]]:
-        """The writes. Each file to copy is first seen to be readable.
+        """The writes. Each file to copy is first seen to be readable, and each document to be within limits.
 
         Files that describe quantized weights go only with those very weights.
         """
@@ -58,6 +62,8 @@ class Companions:
         stale = [key for key in _QUANTIZATION_FILES if key in self._listing and not quantized]
         self._context.workers.run([file.require_content for file in files.values()])
         made = [pair for pair in self.documents(config).items() if pair != (names.CONFIG, self._present)]
+        for name, document in made:
+            encode_document(store, name, document)
         return [
             partial(store.delete, stale),
             *(partial(write_document, store, name, document) for name, document in made),

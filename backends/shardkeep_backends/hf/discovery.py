@@ -125,7 +125,9 @@ def read_index(store: Store, folder: str, name: str) -> Weights:
     weight_map = read_document(store, key).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(store, key, 'it has no "weight_map" from tensors to files')
-    placed = {tensor: _key_of(store, key, folder, file) for tensor, file in weight_map.items()}
+    files = {str(file): file for file in weight_map.values()}
+    keys = {text: _key_of(store, key, folder, file) for text, file in files.items()}
+    placed = {tensor: keys[str(file)] for tensor, file in weight_map.items()}
     return Weights(sorted(set(placed.values())), key, placed)
 
 
@@ -134,12 +136,12 @@ def _listed_shards(store: Store, folder: str) -> Weights:
     files = read_document(store, key).get("files")
     if not isinstance(files, list) or not files:
         raise damaged(store, key, 'it has no list of "files"')
-    return Weights([_key_of(store, key, folder, file) for file in files], key)
+    return Weights(list(dict.fromkeys(_key_of(store, key, folder, file) for file in files)), key)
 
 
 def _key_of(store: Store, index: str, folder: str, file: object) -> str:
     if not isinstance(file, str) or not names.stays_inside(file.removeprefix("./")):
-        raise damaged(store, index, f"it names {file!r}, which is not a file within the folder")
+        raise damaged(store, index, f"it names {repr(file)[:200]}, which is not a file within the folder")
     return folder + file.removeprefix("./")
 
 

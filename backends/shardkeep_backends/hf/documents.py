@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
-from shardkeep.backend import Buffer, CorruptCheckpointError, Store
+from shardkeep.backend import Buffer, CheckpointError, CorruptCheckpointError, Store
+from shardkeep_backends.limits import MAX_DOCUMENT, MAX_DOCUMENT_DEPTH, require_readable
 
 LFS_POINTER = b"version https://git-lfs"
-_MAX_SIZE = 256 << 20
+_TOO_DEEP = f"it is nested too deeply: the limit is {MAX_DOCUMENT_DEPTH} levels"
 
 
 def damaged(store: Store, key: str, why: object) -> CorruptCheckpointError:
@@ -30,17 +31,38 @@ def refuse_placeholder(store: Store, key: str, start: Buffer) -> None:
 
 def read_document(store: Store, key: str) -> dict[str, Any]:
     """A JSON object, in any Unicode encoding. Configurations may hold `Infinity`, so this takes it too."""
-    data = store.read(key, limit=_MAX_SIZE)
+    data = store.read(key, limit=MAX_DOCUMENT)
     refuse_placeholder(store, key, data)
     try:
         document = json.loads(data)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise damaged(store, key, _TOO_DEEP) from None
+    except ValueError as error:
         raise damaged(store, key, f"it is not JSON ({error})" if data.strip() else "it is empty") from None
     if not isinstance(document, dict):
         raise damaged(store, key, "it does not hold a JSON object")
+    if _is_too_deep(document):
+        raise damaged(store, key, _TOO_DEEP)
     return document
 
 
-def write_document(store: Store, key: str, document: Any, *, exclusive: bool = False) -> None:
+def encode_document(store: Store, key: str, document: Any) -> bytes:
+    """Raises for a document that `read_document` would refuse."""
+    if _is_too_deep(document):
+        raise CheckpointError(f"Cannot write {store.where(key)}: {_TOO_DEEP}.")
     data = (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()
+    require_readable(len(data), MAX_DOCUMENT, store.where(key))
+    return data
+
+
+def write_document(store: Store, key: str, document: Any, *, exclusive: bool = False) -> None:
+    data = encode_document(store, key, document)
     store.put(key, [data], size=len(data), exclusive=exclusive)
+
+
+def _is_too_deep(document: Any) -> bool:
+    level = [document]
+    for _ in range(MAX_DOCUMENT_DEPTH):
+        items = (item for node in level for item in (node.values() if type(node) is dict else node))
+        level = [item for item in items if type(item) in (dict, list)]
+    return bool(level)

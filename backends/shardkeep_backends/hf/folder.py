@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from shardkeep.backend import (
     Box,
+    CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
     FormatContext,
@@ -21,6 +22,8 @@ from shardkeep_backends.hf import names
 from shardkeep_backends.hf.discovery import Listing, Weights, find_weights, list_folder, look_up
 from shardkeep_backends.hf.documents import damaged, read_document
 from shardkeep_backends.hf.headers import SHAPES, SHARDING, TIED, Header, Shape, read_header
+from shardkeep_backends.limits import MAX_DIMENSIONS
+from shardkeep_backends.safetensors_header import Count
 
 T = TypeVar("T")
 
@@ -49,8 +52,11 @@ class Folder:
     """The names that our own export left out, each with its twin."""
 
 
+_Counts = Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS)]
+
+
 class _Place(Struct):
-    saved_offsets: Shape
+    saved_offsets: _Counts
 
 
 def open_folder(context: FormatContext) -> Folder:
@@ -91,7 +97,7 @@ def _refuse(store: Store, problems: list[str]) -> None:
 def _metadata(store: Store, header: Header, key: str, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(header.metadata.get(key, "{}"), type=kind)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise damaged(store, header.key, f"its {key} is not valid ({error})") from None
 
 
@@ -99,13 +105,19 @@ def _tensors(store: Store, weights: Weights, headers: Sequence[Header]) -> dict[
     pieces: dict[str, list[tuple[str, RawChunk]]] = {name: [] for name in weights.weight_map}
     shapes: dict[str, Shape] = {}
     for header in headers:
+        version = header.metadata.get("DCP_VERSION", "1.0")
+        if version.partition(".")[0] != "1":
+            raise CheckpointError(
+                f"{store.where(header.key)} has DCP_VERSION {version[:20]}, and this release reads 1.x. "
+                "Upgrade Shardkeep."
+            )
         places = _metadata(store, header, SHARDING, dict[str, _Place])
-        shapes |= _metadata(store, header, SHAPES, dict[str, Shape])
+        shapes |= _metadata(store, header, SHAPES, dict[str, _Counts])
         for name, (dtype, shape, offset) in header.tensors.items():
             # Where a tensor is in two files, the index says which one counts.
             if weights.weight_map.get(name, header.key) == header.key:
                 box = Box(places[name].saved_offsets, shape) if name in places else Box.whole(shape)
-                if len(box.offsets) != len(shape) or min(box.offsets, default=0) < 0:
+                if len(box.offsets) != len(shape):
                     raise damaged(store, header.key, f"it puts {name} at the offsets {box.offsets}")
                 pieces.setdefault(name, []).append((dtype, RawChunk(box, header.key, offset)))
     tensors, problems = {}, []

@@ -6,9 +6,9 @@ from math import prod
 
 from shardkeep.backend import ITEMSIZE, CheckpointError, Store
 from shardkeep_backends.hf.documents import damaged, refuse_placeholder
+from shardkeep_backends.limits import MAX_HEADER
 from shardkeep_backends.safetensors_header import (
     CODES,
-    MAX_HEADER,
     PREFIX,
     Slot,
     decode_header,
@@ -62,8 +62,10 @@ def read_header(store: Store, key: str, size: int) -> Header:
     if size <= PREFIX:
         raise damaged(store, key, f"it has only {size} bytes")
     length = int.from_bytes(start[:PREFIX], "little")
-    if length > MAX_HEADER or not start[PREFIX:].lstrip().startswith(b"{"):
+    if not start[PREFIX:].lstrip().startswith(b"{"):
         raise damaged(store, key, "it does not start as a safetensors file does")
+    if length > MAX_HEADER:
+        raise damaged(store, key, f"its header has {length} bytes, where the limit is {MAX_HEADER}")
     base = PREFIX + length
     if base > size:
         raise damaged(store, key, f"it is truncated, at byte {size} of its header")
@@ -91,6 +93,6 @@ def _as_torch(store: Store, key: str, name: str, slot: Slot) -> tuple[str, Shape
     dtype, shape = _DTYPES.get(slot.dtype), slot.shape
     if dtype is None:
         raise CheckpointError(f"{name} in {store.where(key)} has the dtype {slot.dtype}, which torch lacks.")
-    if any(not 0 <= n < 1 << 63 for n in shape) or (dtype == _PAIRS and (not shape or shape[-1] % 2)):
+    if dtype == _PAIRS and (not shape or shape[-1] % 2):
         raise damaged(store, key, f"{name} has the impossible shape {shape}")
     return dtype, (*shape[:-1], shape[-1] // 2) if dtype == _PAIRS else shape

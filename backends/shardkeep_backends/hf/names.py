@@ -2,6 +2,8 @@
 
 import re
 
+from shardkeep_backends.limits import stays_inside as stays_inside
+
 SUFFIX = ".safetensors"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -32,8 +34,3 @@ def rank_shard(rank: int, number: int, count: int) -> str:
 def is_safetensors(name: str) -> bool:
     """Hidden files don't count: macOS leaves a `._name` beside each file that it copies."""
     return name.endswith(SUFFIX) and not name.startswith(".")
-
-
-def stays_inside(name: str) -> bool:
-    """Whether a file name that came from a file or an option lies within the folder."""
-    return "\0" not in name and all(part not in ("", ".", "..") for part in name.split("/"))

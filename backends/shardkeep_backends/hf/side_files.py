@@ -1,16 +1,20 @@
 """The files that travel with the weights: the tokenizer, the configuration, custom code."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shardkeep.backend import CheckpointNotFoundError, FormatContext, Store
 from shardkeep_backends.hf import names
 from shardkeep_backends.hf.discovery import Listing, list_folder
 from shardkeep_backends.hf.documents import refuse_placeholder
+
+logger = logging.getLogger("shardkeep")
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|distcp|h5|msgpack|onnx|onnx_data|gguf|ot|tflite)(\.index(\.\w+)?\.json)?"
@@ -46,17 +50,39 @@ def parse_sources(value: Any) -> tuple[str, ...]:
     return tuple(texts)
 
 
-def side_files_of(store: Store, listing: Listing) -> dict[str, SideFile]:
-    """A folder's files that are neither weights, nor hidden, nor ours."""
+def side_files_of(store: Store, listing: Listing, *, trusted: bool = False) -> dict[str, SideFile]:
+    """A folder's files that are neither weights, nor hidden, nor ours.
+
+    Unless the user has named the folder for this, its links may not bring in files from elsewhere.
+    """
     found = {**listing, **(list_folder(store, _TEMPLATES) if _TEMPLATES in listing else {})}
     return {
         key: SideFile(store, key, info.size)
         for key, info in found.items()
-        if key
-        and not key.endswith("/")
+        if names.stays_inside(key)
         and not key.startswith((".", "shardkeep"))
         and not _WEIGHTS.fullmatch(key)
+        and (trusted or _is_the_folders_own(store, key))
     }
+
+
+def _is_the_folders_own(store: Store, key: str) -> bool:
+    path, folder = store.local_path(key), store.local_path("")
+    if path is None or folder is None:
+        return True
+    target, root = Path(path).resolve(), Path(folder).resolve()
+    # In the cache of huggingface_hub, <cache>/<repo>/snapshots/<commit>/ holds only links to blobs.
+    caches = [above.parent.parent for above in root.parents if above.name == "snapshots"]
+    if target.is_relative_to(root) or any(
+        target.is_relative_to(cache) and "blobs" in target.relative_to(cache).parts[:2] for cache in caches
+    ):
+        return True
+    logger.warning(
+        "%s is a link that leads out of its folder, so it is left behind. To copy what it leads to, name "
+        "the folder in the option side_files.",
+        store.where(key),
+    )
+    return False
 
 
 def open_sources(context: FormatContext, sources: Sequence[str], stack: ExitStack) -> dict[str, SideFile]:
@@ -70,7 +96,7 @@ def open_sources(context: FormatContext, sources: Sequence[str], stack: ExitStac
         if "" in listing and name not in (names.WEIGHTS, names.INDEX, names.MARKER):
             found = {name: SideFile(store, "", listing[""].size)}
         else:
-            found = side_files_of(store, listing)
+            found = side_files_of(store, listing, trusted=True)
         if not found:
             raise CheckpointNotFoundError(
                 f"The option side_files names {store.uri}, which has no file to copy. Nothing was written."

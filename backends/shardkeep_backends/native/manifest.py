@@ -6,26 +6,25 @@ from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-import xxhash
 from msgspec import Meta, Struct, field
 
 from shardkeep.backend import (
     Catalog,
-    CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
     ObjectNotFoundError,
     Store,
 )
+from shardkeep_backends import envelopes
+from shardkeep_backends.limits import MAX_MANIFEST, require_readable
+from shardkeep_backends.safetensors_header import Count
 
 KEY = "shardkeep.json"
 VERSION = 1
-MAX_SIZE = 1 << 30
 FOLDER = re.compile(r"shardkeep-[0-9a-f]{32}/")
 """The folder of one save's objects."""
 
 T = TypeVar("T")
-Count = Annotated[int, Meta(ge=0)]
 
 
 class DataObject(Struct, array_like=True, frozen=True, gc=False):
@@ -57,15 +56,6 @@ class Manifest(Struct, frozen=True):
             yield object_key(self.id, item.rank, number, item.label), item
 
 
-class _Envelope(Struct):
-    """Every version keeps this form, so that any release can tell which version it is looking at."""
-
-    format: str
-    version: int
-    checksum: str
-    body: msgspec.Raw
-
-
 def folder(save_id: str) -> str:
     return f"shardkeep-{save_id}/"
 
@@ -83,23 +73,21 @@ def damaged(store: Store, key: str, reason: object) -> CorruptCheckpointError:
 def seal(body: Struct) -> bytes:
     """`body` as JSON, in a versioned and checksummed envelope."""
     encoded = msgspec.json.encode(body)
-    return msgspec.json.encode(
-        _Envelope("shardkeep", VERSION, _checksum(VERSION, encoded), msgspec.Raw(encoded))
+    checksum = envelopes.checksum(VERSION, encoded)
+    sealed = msgspec.json.encode(
+        {"format": "shardkeep", "version": VERSION, "checksum": checksum, "body": msgspec.Raw(encoded)}
     )
+    require_readable(len(sealed), MAX_MANIFEST, "The manifest")
+    return sealed
 
 
 def unseal(store: Store, key: str, kind: type[T]) -> T:
     """The inverse of `seal`, for a stored object."""
+    data = store.read(key, limit=MAX_MANIFEST)
     try:
-        envelope = msgspec.json.decode(store.read(key, limit=MAX_SIZE), type=_Envelope)
-        versions = f"format version {envelope.version}, and this release reads up to version {VERSION}"
-        if envelope.format != "shardkeep" or envelope.checksum != _checksum(envelope.version, envelope.body):
-            also = f" (it says {versions})" if envelope.version != VERSION else ""
-            raise damaged(store, key, f"it fails its checksum{also}")
-        if envelope.version != VERSION:
-            raise CheckpointError(f"{store.where(key)} has {versions}. Upgrade Shardkeep.")
-        return msgspec.json.decode(envelope.body, type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        body = envelopes.unwrap(data, "body", VERSION, store.where(key), format="shardkeep")
+        return msgspec.json.decode(body, type=kind)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise damaged(store, key, error) from None
 
 
@@ -122,9 +110,3 @@ def committed(store: Store) -> Manifest | None:
         return read(store)
     except (CheckpointNotFoundError, CorruptCheckpointError):
         return None
-
-
-def _checksum(version: int, body: bytes | msgspec.Raw) -> str:
-    digest = xxhash.xxh3_64(f"{version}:".encode())
-    digest.update(memoryview(body))
-    return digest.hexdigest()

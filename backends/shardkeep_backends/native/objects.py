@@ -21,12 +21,13 @@ from shardkeep.backend import (
     WriteItem,
     dotted,
 )
+from shardkeep_backends.limits import MAX_HEADER
 from shardkeep_backends.native.manifest import DataObject, damaged
 from shardkeep_backends.safetensors_header import (
     CODES,
-    MAX_HEADER,
     METADATA,
     PREFIX,
+    Count,
     Slot,
     decode_header,
     encode_header,
@@ -38,7 +39,7 @@ _TABLE = "__checksums__"
 _CHUNKS = "shardkeep.chunks"
 _BLOCK = "shardkeep.block"
 
-_decode_places = msgspec.json.Decoder(list[tuple[KeyPath, tuple[int, ...]]]).decode
+_decode_places = msgspec.json.Decoder(list[tuple[KeyPath, tuple[Count, ...]]]).decode
 
 Contents = dict[KeyPath, list[tuple[RawChunk, int]]]
 """The chunks of each path in one object, each with its size in bytes."""
@@ -100,12 +101,15 @@ def read_contents(store: Store, key: str, record: DataObject) -> Contents:
         table = store.read_range(key, record.header + start, stop - start)
         if xxhash.xxh3_64_hexdigest(header + table) != record.checksum:
             raise ValueError("its header or its table of checksums fails the checksum")
+        # The table was there to be read, so chunks that end where it starts are there too.
+        if start != sum(slot.data_offsets[1] - slot.data_offsets[0] for slot in slots.values()):
+            raise ValueError("its tensors do not add up to its size")
         return _contents(key, record.header, slots, metadata, struct.unpack(f"<{len(table) // 8}Q", table))
     except (ObjectNotFoundError, ObjectTooShortError) as error:
         raise CorruptCheckpointError(
             f"{error} The checkpoint is damaged, or was replaced or removed during the read."
         ) from None
-    except (ValueError, KeyError, struct.error, msgspec.DecodeError) as error:
+    except (ValueError, KeyError, struct.error, msgspec.DecodeError, RecursionError) as error:
         raise damaged(
             store, key, f"its header lacks {error}" if isinstance(error, KeyError) else error
         ) from None
@@ -118,9 +122,12 @@ def _contents(
     if not 0 < block <= _MAX_BLOCK or block % 16:
         raise ValueError(f"its block size is {block}")
     contents: Contents = {}
-    used = 0
+    used = position = 0
     for slot, (path, offsets) in zip(slots.values(), _decode_places(metadata[_CHUNKS]), strict=True):
         begin, end = slot.data_offsets
+        if not position == begin < end or len(offsets) > len(slot.shape):
+            raise ValueError(f"the offsets of {dotted(path)[:200]} do not fit its shape and its neighbours")
+        position = end
         checksums = table[used : (used := used + -(-(end - begin) // block))]
         sizes = slot.shape[: len(offsets)]
         chunk = RawChunk(

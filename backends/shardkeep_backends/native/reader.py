@@ -1,6 +1,6 @@
 """Reading a native checkpoint. The manifest says which rank wrote a box; that rank's headers say where."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,12 +21,14 @@ from shardkeep.backend import (
     Reader,
     dotted,
 )
-from shardkeep_backends.native.manifest import VERSION, DataObject, Manifest, damaged
+from shardkeep_backends.native.manifest import KEY, VERSION, DataObject, Manifest, damaged
 from shardkeep_backends.native.objects import Contents, read_contents
 from shardkeep_backends.native.positions import Positions
 
 Source = tuple[Box | None, int]
 """A box and the rank that wrote it. None is all that the rank wrote of an entry."""
+
+_STRETCH = 32
 
 
 class NativeReader(Reader):
@@ -41,15 +43,17 @@ class NativeReader(Reader):
             self._objects.setdefault(record.rank, []).append((key, record))
         self._contents: dict[str, Contents | CorruptCheckpointError] = {}
         self._own: dict[int, Reader] = {}
+        self._nearby: dict[int, dict[int, list[tuple[str, DataObject]]]] = {}
+        self._disjoint: set[tuple[Box, ...]] = set()
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
         catalog = self.catalog
         # One rank with the whole of each tensor is common, and worth sparing the geometry.
-        sole: list[Sequence[Source] | None]
-        sole = [
-            None if (rank := layout.sole_holder) is None else [(None, rank)] for layout in catalog.layouts
-        ]
-        return [*self.find([(e, sole[e.layout] or list(catalog.pieces(e, box))) for e, box in wanted])]
+        sole: dict[int, Sequence[Source] | None] = {
+            index: None if (rank := catalog.layouts[index].sole_holder) is None else [(None, rank)]
+            for index in {entry.layout for entry, _ in wanted}
+        }
+        return [*self.find([(e, sole[e.layout] or catalog.pieces(e, box)) for e, box in wanted])]
 
     def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
         return self.one_each([(entry, self.catalog.writer(entry)) for entry in entries])
@@ -89,14 +93,14 @@ class NativeReader(Reader):
                 raise CorruptCheckpointError(f"{self._store.uri} lacks the value of {dotted(entry.path)}.")
         return [chunks[0] for chunks in found]
 
-    def find(self, asks: Sequence[tuple[Entry, Sequence[Source]]]) -> list[list[RawChunk]]:
-        """The chunks of each entry that come from its sources."""
+    def find(self, asks: Sequence[tuple[Entry, Iterable[Source]]]) -> list[list[RawChunk]]:
+        """The chunks of each entry that come from its sources. They are disjoint, and lie within it."""
         places: list[tuple[int, str, Box | None]] = []
         needed: dict[str, DataObject] = {}
         for number, (entry, sources) in enumerate(asks):
             position = self._positions[entry.path]
             for box, rank in sources:
-                for key, record in self._objects.get(rank, ()):
+                for key, record in self._near(rank, position, entry):
                     if record.first <= position <= record.last:
                         places.append((number, key, box))
                         needed[key] = record
@@ -105,12 +109,38 @@ class NativeReader(Reader):
         for number, key, box in places:
             entry = asks[number][0]
             for chunk, size in contents[key].get(entry.path, ()):
-                dimensions, itemsize = (len(entry.shape), ITEMSIZE[entry.dtype]) if entry.dtype else (1, 1)
-                if size != chunk.box.numel * itemsize or len(chunk.box.sizes) != dimensions:
-                    raise damaged(self._store, key, f"it has the wrong size for {dotted(entry.path)}")
                 if box is None or chunk.box == box:
+                    if not _fits(entry, chunk.box, size):
+                        raise damaged(self._store, key, f"it has the wrong size for {dotted(entry.path)}")
                     results[number].append(chunk)
+        for (entry, _), chunks in zip(asks, results, strict=True):
+            if len(chunks) > 1:
+                self._require_disjoint(entry, tuple(chunk.box for chunk in chunks))
         return results
+
+    def _near(self, rank: int, position: int, entry: Entry) -> Sequence[tuple[str, DataObject]]:
+        """Those of a rank's objects that may hold the entry at `position`."""
+        objects = self._objects.get(rank)
+        if objects is None:
+            raise damaged(self._store, KEY, f"rank {rank} has no object to hold {dotted(entry.path)}")
+        if len(objects) <= _STRETCH:
+            return objects
+        if rank not in self._nearby:
+            # A state with thousands of top-level subtrees has as many objects.
+            stretches: dict[int, list[tuple[str, DataObject]]] = {}
+            for key, record in objects:
+                last = min(record.last, len(self.catalog.entries))
+                for stretch in range(record.first // _STRETCH, last // _STRETCH + 1):
+                    stretches.setdefault(stretch, []).append((key, record))
+            self._nearby[rank] = stretches
+        return self._nearby[rank].get(position // _STRETCH, ())
+
+    def _require_disjoint(self, entry: Entry, boxes: tuple[Box, ...]) -> None:
+        """Pieces that overlap could add up to the tensor's size, and leave a part of it unread."""
+        if boxes not in self._disjoint:
+            if Box.any_overlap(boxes):
+                raise damaged(self._store, KEY, f"the pieces of {dotted(entry.path)} overlap")
+            self._disjoint.add(boxes)
 
     def _read(self, key: str, record: DataObject) -> Contents | CorruptCheckpointError:
         if key not in self._contents:
@@ -145,9 +175,20 @@ class NativeReader(Reader):
             catalog = msgspec.json.decode(data, type=Catalog)
             if flaw := catalog.flaw():
                 raise ValueError(flaw)
-        except (ValueError, msgspec.DecodeError, ObjectNotFoundError, ObjectTooShortError) as error:
+            if any(entry.kind == "own" for entry in catalog.entries):
+                raise ValueError("per-rank state within per-rank state")
+        except (ValueError, RecursionError, ObjectNotFoundError, ObjectTooShortError) as error:
             raise damaged(self._store, chunk.key, f"the catalog of rank {rank} gives {error}") from None
         return _OwnReader(self, rank, catalog)
+
+
+def _fits(entry: Entry, box: Box, size: int) -> bool:
+    if not entry.dtype:
+        return box.sizes == (size,) and box.offsets == (0,)
+    if box.sizes == entry.shape:
+        return size == entry.nbytes and not any(box.offsets)
+    inside = len(box.sizes) == len(entry.shape) and Box.whole(entry.shape).intersect(box) == box
+    return inside and size == box.numel * ITEMSIZE[entry.dtype]
 
 
 class _OwnReader(Reader):

@@ -78,9 +78,8 @@ class Copies:
             yield piece
 
     def read(self, record: Record) -> bytes:
-        data = bytearray(record.size)
-        self.read_into(record, 0, [memoryview(data)])
-        return bytes(data)
+        # Piece by piece, since the size is only what an index says.
+        return b"".join(map(bytes, self.stream(record)))
 
     def _table(self, record: Record) -> bytes:
         if record.checksums is not None:

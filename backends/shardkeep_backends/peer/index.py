@@ -15,15 +15,17 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
-from xxhash import xxh3_64_hexdigest
 
 from shardkeep.backend import CheckpointError, CorruptCheckpointError, Store
+from shardkeep_backends import envelopes
+from shardkeep_backends.limits import MAX_MANIFEST, require_readable, stays_inside
+from shardkeep_backends.peer.checksums import BLOCK, WIDTH
 
 VERSION = 1
-MAX_SIZE = 1 << 30
+MAX_SIZE = MAX_MANIFEST
 _OURS = re.compile(r"peer-([0-9a-f]{32})(?:/|\.json)|\.peer-([0-9a-f]{32})\.json\.\w+\.tmp")
 
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class Record(Struct, array_like=True, frozen=True, gc=False):
@@ -47,14 +49,10 @@ class Index(Struct, frozen=True):
     records: list[Record]
 
 
-class _Envelope(Struct):
-    version: int
-    checksum: str
-    index: msgspec.Raw
-
-
 def new_id(latest: str) -> str:
     """An id that sorts after `latest` even if the clock has gone back, and otherwise by the time."""
+    if latest.startswith("f" * 16):
+        raise CheckpointError(f"No save can follow peer-{latest}, whose name no clock gave. Remove it.")
     return f"{max(time.time_ns(), int(latest[:16] or '0', 16) + 1):016x}{secrets.token_hex(8)}"
 
 
@@ -85,23 +83,37 @@ def sums_name(name: str) -> str:
 
 
 def encode(index: Index) -> bytes:
+    if flaw := _flaw(index):
+        raise CheckpointError(f"The save would not load again, so it is not committed: {flaw}.")
     body = msgspec.json.encode(index)
-    return msgspec.json.encode(_Envelope(VERSION, _checksum(VERSION, body), msgspec.Raw(body)))
+    data = msgspec.json.encode(
+        {"version": VERSION, "checksum": envelopes.checksum(VERSION, body), "index": msgspec.Raw(body)}
+    )
+    require_readable(len(data), MAX_SIZE, index_key(index.id))
+    return data
 
 
 def decode(data: bytes, save_id: str, where: str) -> Index:
     try:
-        envelope = msgspec.json.decode(data, type=_Envelope)
-        if envelope.checksum != _checksum(envelope.version, bytes(envelope.index)):
-            raise ValueError("it fails its checksum")
-        if envelope.version != VERSION:
-            raise CheckpointError(f"{where} has version {envelope.version}. Upgrade Shardkeep to read it.")
-        index = msgspec.json.decode(envelope.index, type=Index)
-        if index.id != save_id:
-            raise ValueError("it belongs to another save")
+        index = msgspec.json.decode(envelopes.unwrap(data, "index", VERSION, where), type=Index)
+        if flaw := "it belongs to another save" if index.id != save_id else _flaw(index):
+            raise ValueError(flaw)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise CorruptCheckpointError(f"{where} is damaged: {error}.") from None
     return index
+
+
+def _flaw(index: Index) -> str | None:
+    sizes = {record.name: record.size for record in index.records}
+    if len(sizes) < len(index.records):
+        return "it lists an object twice"
+    for record in index.records:
+        if not stays_inside(record.name):
+            return f"{record.name[:200]!r} is not the name of a file within the checkpoint"
+        table = sizes.get(sums_name(record.name)) if record.checksums is None else len(record.checksums)
+        if table != -(-record.size // BLOCK) * WIDTH or record.writer >= len(index.nodes):
+            return f"the checksums or the writer of {record.name} do not fit it"
+    return None
 
 
 def saves(store: Store) -> dict[str, list[str]]:
@@ -119,7 +131,3 @@ def remove(store: Store, chosen: Callable[[str], bool]) -> None:
         if chosen(save_id):
             store.delete([key for key in keys if key != folder(save_id)])
             store.delete([info.key for info in store.list(folder(save_id))])
-
-
-def _checksum(version: int, body: bytes) -> str:
-    return xxh3_64_hexdigest(f"{version}:".encode() + body)

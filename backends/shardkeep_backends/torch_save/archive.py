@@ -4,6 +4,7 @@ import io
 import pickle
 import re
 import zipfile
+import zlib
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from shardkeep.backend import (
     Store,
 )
 from shardkeep_backends.torch_save import ZIP_MAGIC
+from shardkeep_backends.torch_save.screening import screen_archive, screen_members, screen_tensors
 from shardkeep_backends.torch_save.window import Window
 
 
@@ -34,9 +36,8 @@ def load_archive(context: FormatContext, key: str, start: int, size: int, *, pat
     safe = not context.options["allow_pickle"]
     try:
         zipped = window.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+        members = screen_archive(window, size, pickles=safe)
         if zipped:
-            with zipfile.ZipFile(window) as archive:
-                members = archive.infolist()
             computed = any(member.filename.endswith("/.format_version") for member in members)
             repacked = any(
                 m.compress_type != zipfile.ZIP_STORED or (computed and m.create_system) for m in members
@@ -48,9 +49,13 @@ def load_archive(context: FormatContext, key: str, start: int, size: int, *, pat
                 # torch will look at the header of each record, one after the other.
                 context.workers.run([partial(window.prefetch, member.header_offset) for member in members])
         if zipped and path:
-            return torch.load(path, "cpu", weights_only=safe, mmap=True)
-        window.seek(0)
-        return torch.load(window, "meta" if zipped else "cpu", weights_only=safe)  # type: ignore[arg-type]
+            tree = torch.load(path, "cpu", weights_only=safe, mmap=True)
+        else:
+            window.seek(0)
+            tree = torch.load(window, "meta" if zipped else "cpu", weights_only=safe)  # type: ignore[arg-type]
+        if safe:
+            screen_tensors(tree, size)
+        return tree
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:
@@ -60,9 +65,13 @@ def load_archive(context: FormatContext, key: str, start: int, size: int, *, pat
 def load_bytes(data: bytes, where: str, *, allow_pickle: bool) -> Any:
     """What was saved in a small archive that is in memory, with its checksums checked."""
     try:
+        screen_archive(io.BytesIO(data), len(data), pickles=not allow_pickle)
         if data.startswith(ZIP_MAGIC) and (failing := failing_records(io.BytesIO(data), len(data))):
             raise ValueError(f"its record {failing[0]} fails its checksum")
-        return torch.load(io.BytesIO(data), "cpu", weights_only=not allow_pickle)
+        tree = torch.load(io.BytesIO(data), "cpu", weights_only=not allow_pickle)
+        if not allow_pickle:
+            screen_tensors(tree, len(data))
+        return tree
     except MemoryError:
         raise
     except Exception as error:
@@ -73,13 +82,14 @@ def failing_records(file: Window | io.BytesIO, slab: int) -> list[str]:
     """The records of an archive that don't match their CRCs, which `torch.load` never looks at."""
     failing = []
     with zipfile.ZipFile(file) as archive:
+        screen_members(archive.infolist(), file.seek(0, io.SEEK_END))
         # torch.save can be told to leave the CRCs at zero.
         for member in (member for member in archive.infolist() if member.CRC):
             try:
                 with archive.open(member) as record:
                     while record.read(slab):
                         pass
-            except (zipfile.BadZipFile, EOFError):
+            except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError):
                 failing.append(member.filename)
     return failing
 

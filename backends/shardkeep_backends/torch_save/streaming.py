@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardkeep.backend import ITEMSIZE, Box, Buffer, Entry, SaveJob
+from shardkeep.backend import ITEMSIZE, Box, Buffer, CheckpointError, Entry, SaveJob
+from shardkeep_backends.limits import MAX_MANIFEST, require_readable
+from shardkeep_backends.pickles import screen
 
 ALIGNMENT = 64
 """Of each tensor in the archive, so that it can be mapped."""
@@ -29,8 +31,11 @@ def pickle_tree(tree: Any) -> tuple[bytes, list[Entry | Tensor]]:
     return file.getvalue(), pickler.tensors
 
 
-def stream_tree(tree: Any, job: SaveJob, slab: int) -> Iterator[Buffer]:
-    """The archive of `tree`, whose entries are fetched from the ranks that hold them."""
+def stream_tree(tree: Any, job: SaveJob, slab: int, *, screened: bool = False) -> Iterator[Buffer]:
+    """The archive of `tree`, whose entries are fetched from the ranks that hold them.
+
+    With `screened`, it is refused if a load without `allow_pickle` would refuse it.
+    """
 
     def bytes_of(tensor: Entry | Tensor) -> Iterator[Buffer]:
         parts: Iterable[Tensor]
@@ -45,6 +50,12 @@ def stream_tree(tree: Any, job: SaveJob, slab: int) -> Iterator[Buffer]:
             yield part.detach().as_strided((part.numel(),), (1,)).view(torch.uint8).numpy().data
 
     pickled, tensors = pickle_tree(tree)
+    if screened:
+        require_readable(len(pickled), MAX_MANIFEST, "The pickle of the state")
+        try:
+            screen(pickled)
+        except ValueError as error:
+            raise CheckpointError(f"Cannot save this state, which would not load again: {error}.") from None
     return stream_archive(pickled, map(bytes_of, tensors))
 
 

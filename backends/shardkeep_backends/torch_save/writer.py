@@ -42,7 +42,8 @@ class TorchWriter(Writer):
     def write(self, ticket: bytes) -> bytes:
         if self._job.rank == 0:
             # The one put is the commit. It can't succeed unless every rank has sent all its pieces.
-            archive = stream_tree(self._tree(), self._job, self._context.workers.slab)
+            screened = not self._context.options["allow_pickle"]
+            archive = stream_tree(self._tree(), self._job, self._context.workers.slab, screened=screened)
             self._context.store.put("", archive, exclusive=not self._job.overwrite)
         return b""
 

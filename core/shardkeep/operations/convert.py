@@ -20,7 +20,6 @@ from shardkeep.errors import CheckpointError
 from shardkeep.operations.progress import Progress
 from shardkeep.operations.save import require_storable, write
 from shardkeep.operations.site import Site
-from shardkeep.planner import ranks
 from shardkeep.planner.balance import balance
 from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.catalog import Catalog, Entry
@@ -154,7 +153,8 @@ class _Origin:
         """The per-rank state of the saved ranks that fall to this one."""
         indexes = {entry.path: i for i, entry in enumerate(catalog.entries) if entry.kind == "own"}
         roots = {self._selection.sources[path].path: index for path, index in indexes.items()}
-        owners = {r for i in indexes.values() for r in ranks.unpack(catalog.holders(catalog.entries[i]))}
+        sets = {catalog.holders(catalog.entries[index]) for index in indexes.values()}
+        owners = {owner for runs in sets for run in runs for owner in range(*run)}
         states = []
         for owner in sorted(owner for owner in owners if owner % size == rank):
             reader = self._reader.own(owner)

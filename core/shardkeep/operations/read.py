@@ -1,17 +1,23 @@
 """Reading a checkpoint whole, into new objects."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from shardkeep.backend.format import Reader
 from shardkeep.engine.reading import Loader
-from shardkeep.errors import StateMismatchError
+from shardkeep.errors import CorruptCheckpointError, StateMismatchError
 from shardkeep.operations.inspect import is_implied, opened
 from shardkeep.planner import ranks
+from shardkeep.planner.boxes import whole
+from shardkeep.planner.catalog import Entry
 from shardkeep.planner.keys import Path, dotted, matcher
+from shardkeep.planner.merge import root_in
 from shardkeep.planner.selection import select
 from shardkeep.registry.uri import UriLike
 from shardkeep.state.nesting import nest, read_leaves, read_own
 from shardkeep.state.survey import items_of
+
+_LARGE = 64 << 20
 
 
 def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, Any] | None) -> dict[Any, Any]:
@@ -20,21 +26,22 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
         loader = Loader(site.store, site.workers, verify=site.options["verify"])
         how = {"allow_pickle": site.options["allow_pickle"], "dtype": site.options["dtype"]}
         # A dict with no tensors is saved as one value, and a key may name something inside it.
-        patterns = [keys] if isinstance(keys, str) else list(keys or ())
-        values = (
-            {f"{dotted(entry.path)}.": entry for entry in catalog.entries if entry.kind == "value"}
-            if keys
-            else {}
-        )
-        inside = {p: entry for p in patterns for prefix, entry in values.items() if p.startswith(prefix)}
+        patterns = dict.fromkeys([keys] if isinstance(keys, str) else keys or ())
+        inside = _inside_values(patterns, catalog.entries)
         entries = select(
             catalog, None if keys is None else [p for p in patterns if p not in inside], site.store.uri
         )
         entries = [e for e in entries if not is_implied(reader, e) or dotted(e.path) in patterns]
+        _require_stored(reader, entries, site.store.uri)
         found = dict(read_leaves(loader, reader, [e for e in entries if e.kind != "own"], **how))
+        roots = dict.fromkeys(entry.path for entry in entries if entry.kind == "own")
+        for runs in {catalog.holders(entry) for entry in entries if entry.kind == "own"}:
+            for own in map(reader.own, ranks.Listed(runs)):
+                wanted = [entry for entry in own.catalog.entries if root_in(roots, entry.path)]
+                _require_stored(own, wanted, site.store.uri)
         for entry in entries:
             if entry.kind == "own":
-                holders = ranks.unpack(catalog.holders(entry))
+                holders = ranks.Listed(catalog.holders(entry))
                 found[entry.path] = {
                     rank: read_own(loader, reader, entry.path, rank, **how) for rank in holders
                 }
@@ -47,6 +54,26 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
         site.operation.watch(reader.confirm)
         state: dict[Any, Any] = nest(leaves, {container.path: container for container in catalog.containers})
         return state
+
+
+def _inside_values(patterns: Collection[str], entries: Iterable[Entry]) -> dict[str, Entry]:
+    """The patterns that name something inside a value, each with that value's entry."""
+    values = {dotted(entry.path): entry for entry in entries if entry.kind == "value"} if patterns else {}
+    prefixes = ((p, p[:end]) for p in patterns for end, char in enumerate(p) if char == ".")
+    return {pattern: values[prefix] for pattern, prefix in prefixes if prefix in values}
+
+
+def _require_stored(reader: Reader, entries: Sequence[Entry], uri: str) -> None:
+    """An index can claim any shape, so a large tensor is allocated only once its pieces are found."""
+    paths = {e.alias or e.path for e in entries if e.kind == "tensor" and e.nbytes > _LARGE}
+    if not paths:
+        return
+    large = [entry for entry in reader.catalog.entries if entry.path in paths]
+    for entry, chunks in zip(large, reader.locate([(e, whole(e.shape)) for e in large]), strict=True):
+        if sum(chunk.box.numel for chunk in chunks) != whole(entry.shape).numel:
+            raise CorruptCheckpointError(
+                f"The pieces of {dotted(entry.path)} in {uri} do not add up to its shape {entry.shape}."
+            )
 
 
 def _within(path: Path, value: Any, pattern: str) -> Iterator[tuple[Path, Any]]:

@@ -10,7 +10,6 @@ from shardkeep.errors import CorruptCheckpointError, bullets
 from shardkeep.operations.inspect import opened
 from shardkeep.operations.progress import Progress
 from shardkeep.operations.site import Site
-from shardkeep.planner import ranks
 from shardkeep.planner.boxes import whole
 from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import ITEMSIZE
@@ -18,6 +17,8 @@ from shardkeep.planner.keys import Path, dotted
 from shardkeep.registry.uri import UriLike
 
 T = TypeVar("T")
+
+_MOST_LOST = 1000
 
 
 def verify(uri: UriLike, options: Mapping[str, Any] | None) -> None:
@@ -43,12 +44,15 @@ class Inspection:
         catalog = self._reader.catalog
         self._damage = {finding: finding for finding in self._reader.check()}
         self._scan(self._reader, complete=True)
-        owners = {
-            rank for e in catalog.entries if e.kind == "own" for rank in ranks.unpack(catalog.holders(e))
-        }
-        for rank in sorted(owners):
+        sets = {catalog.holders(entry) for entry in catalog.entries if entry.kind == "own"}
+        lost = 0
+        for rank in sorted({rank for runs in sets for run in runs for rank in range(*run)}):
             if own := self._trying(f"rank {rank}", partial(self._reader.own, rank)):
                 self._scan(own, complete=False)
+            elif (lost := lost + 1) == _MOST_LOST:
+                # A few bytes can claim a million ranks.
+                self._damage["ranks"] = f"The per-rank state of the ranks after {rank} was not looked at."
+                break
         return list(dict.fromkeys(self._damage.values()))
 
     def _trying(self, subject: str, attempt: Callable[[], T]) -> T | None:

@@ -9,11 +9,10 @@ from msgspec import Struct, field
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, Shape, even_part, whole
 from shardkeep.planner.dtypes import ITEMSIZE
-from shardkeep.planner.keys import Path, dotted, unique_keys
-from shardkeep.planner.layouts import Held, Layout, dimensions_of, replicated
+from shardkeep.planner.flaws import flaw_of
+from shardkeep.planner.keys import Path, unique_keys
+from shardkeep.planner.layouts import Held, Layout, replicated
 from shardkeep.planner.ranks import Runs
-
-MAX_WORLD_SIZE = 1 << 22
 
 Kind = Literal["tensor", "value", "own"]
 ContainerKind = Literal["list", "tuple", "deque", "ordered_dict", "optimizer"]
@@ -60,6 +59,8 @@ class Container(Struct, frozen=True, gc=False, array_like=True):
     """The number of items of a list, tuple or deque."""
     limit: int | None = None
     """A deque's `maxlen`."""
+    groups: tuple[int, ...] = ()
+    """The number of parameters in each of an optimizer's groups. Empty when the ranks' groups differ."""
 
 
 ALONE = replicated(((0, 1),))
@@ -83,28 +84,7 @@ class Catalog(Struct, frozen=True, omit_defaults=True):
 
     def flaw(self) -> str | None:
         """Why this catalog, read from storage, cannot be used. None when it is sound."""
-        if not 0 < self.world_size <= MAX_WORLD_SIZE:
-            return f"a world size of {self.world_size}"
-        if not all(ranks.is_sound(runs, MAX_WORLD_SIZE) for runs in self.rank_sets):
-            return "an impossible set of ranks"
-        dimensions = [dimensions_of(layout, MAX_WORLD_SIZE) for layout in self.layouts]
-        by_path = {entry.path: entry for entry in self.entries}
-        if len(by_path) < len(self.entries) or () in by_path:
-            return "a repeated or empty key"
-        for entry in self.entries:
-            twin = by_path.get(entry.alias) if entry.alias is not None else entry
-            sound = (
-                (entry.dtype in ITEMSIZE or (not entry.dtype and entry.kind != "tensor"))
-                and (not entry.shape or min(entry.shape) >= 0)
-                and 0 <= entry.layout < len(dimensions)
-                and (entry.kind == "own" or len(entry.shape) in dimensions[entry.layout])
-                and (entry.holders is None or 0 <= entry.holders < len(self.rank_sets))
-                and entry.parts >= 1
-                and (twin is entry or (twin is not None and twin.alias is None and twin.kind == "tensor"))
-            )
-            if not sound:
-                return f"an impossible entry for {dotted(entry.path)}"
-        return None
+        return flaw_of(self)
 
     def holders(self, entry: Entry) -> Runs:
         """The ranks that had this entry."""

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from shardkeep.planner.catalog import Catalog, Container, Entry
 from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.limits import MAX_DEPTH
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -18,8 +19,9 @@ def spells_integer(key: object) -> bool:
 def recorded_path(key: str, planner_data: object) -> Path:
     """Where DCP's default planner says that `key` came from. With any other, the key is the whole path."""
     path = planner_data.get(key) if isinstance(planner_data, dict) else None
-    if isinstance(path, tuple) and path and {type(part) for part in path} <= {str, int}:
-        return path if dotted(path) == key else (key,)
+    if isinstance(path, tuple) and 0 < len(path) <= MAX_DEPTH and {type(part) for part in path} <= {str, int}:
+        short = all(isinstance(part, str) or part.bit_length() < 63 for part in path)
+        return path if short and dotted(path) == key else (key,)
     return (key,)
 
 
@@ -52,12 +54,16 @@ def nested_catalog(entries: Sequence[Entry], planner_data: object) -> Catalog:
 
 def _with_positions(paths: list[Path], optimizers: list[Path]) -> list[Path]:
     """`Optimizer.state_dict` numbers its state, and `load_state_dict` silently ignores "0" for 0."""
-    for root in optimizers:
-        state, depth = (*root, "state"), len(root) + 1
-        names = {p[depth] for p in paths if p[:depth] == state and len(p) > depth}
-        if all(map(spells_integer, names)):
-            paths = [
-                (*state, int(str(p[depth])), *p[depth + 1 :]) if p[:depth] == state and len(p) > depth else p
-                for p in paths
-            ]
-    return paths
+    states = {(*root, "state") for root in optimizers}
+    if not states:
+        return paths
+    found = [[n for n in range(1, len(path)) if path[:n] in states] for path in paths]
+    pairs = list(zip(paths, found, strict=True))
+    named = {path[:n] for path, depths in pairs for n in depths if not spells_integer(path[n])}
+    numbered = []
+    for path, depths in pairs:
+        parts = list(path)
+        for n in (n for n in depths if path[:n] not in named):
+            parts[n] = int(str(path[n]))
+        numbered.append(tuple(parts))
+    return numbered

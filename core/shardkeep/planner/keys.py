@@ -23,6 +23,8 @@ class OddKey(Struct, frozen=True, gc=False):
 Part = str | int | OddKey
 Path = tuple[Part, ...]
 
+_WILDCARD = re.compile(r"[*?\[]")
+
 
 def dotted(path: Path) -> str:
     """The plain dotted form of a path. Two paths can share it; `unique_keys` tells them apart."""
@@ -61,16 +63,31 @@ def _typed(part: Part) -> str:
 
 def matcher(patterns: str | Iterable[str]) -> Callable[[str], bool]:
     """A test for keys. A pattern is a key or a glob, and also matches everything below what it names."""
-    patterns = [patterns] if isinstance(patterns, str) else list(patterns)
-    if not patterns:
+    names = {patterns} if isinstance(patterns, str) else set(patterns)
+    if not names:
         return lambda key: False
-    forms = [
-        form
-        for pattern in patterns
-        for form in (translate(pattern), translate(f"{pattern}.*"), rf"{re.escape(pattern)}(?:\.|\Z)")
-    ]
-    expression = re.compile("|".join(forms))
-    return lambda key: expression.match(key) is not None
+    # There may be a pattern for each expert, so a key meets only the globs that start as it does.
+    globs: dict[str, list[str]] = {}
+    for name in names:
+        if (head := literal_head(name)) != name:
+            globs.setdefault(head[: head.rfind(".") + 1], []).extend((name, f"{name}.*"))
+    tests = {head: re.compile("|".join(map(translate, its))).match for head, its in globs.items()}
+
+    def matches(key: str) -> bool:
+        start = 0
+        while True:
+            if (test := tests.get(key[:start])) and test(key):
+                return True
+            start = key.find(".", start) + 1
+            if not start or key[: start - 1] in names:
+                return bool(start) or key in names
+
+    return matches
+
+
+def literal_head(pattern: str) -> str:
+    """What every key that the pattern matches starts with."""
+    return _WILDCARD.split(pattern, 1)[0]
 
 
 def respell(path: Path, key: str) -> Path:

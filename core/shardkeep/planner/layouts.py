@@ -5,15 +5,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, Shape, even_part, whole
 from shardkeep.planner.ranks import Runs
-
-MAX_DIMENSIONS = 64
 
 Range = tuple[int, int]
 Held = tuple[Box, Sequence[int]]
@@ -67,7 +65,7 @@ class Mesh(Struct, frozen=True, tag="mesh", cache_hash=True):
             choices.append(rows[first : bisect_right(starts, box.offsets[dim] + box.sizes[dim] - 1)])
         for rows_by_dim in product(*choices):
             found = Box(tuple(row[0] for row in rows_by_dim), tuple(row[1] - row[0] for row in rows_by_dim))
-            yield found, _replicas(self, sum(row[2] for row in rows_by_dim))
+            yield found, _Replicas(self, sum(row[2] for row in rows_by_dim))
 
 
 class Boxes(Struct, frozen=True, tag="boxes", cache_hash=True):
@@ -78,7 +76,7 @@ class Boxes(Struct, frozen=True, tag="boxes", cache_hash=True):
 
     @property
     def copies(self) -> int:
-        return max((len(ranks.unpack(holders)) for _, holders in self.boxes), default=1)
+        return max((ranks.count(holders) for _, holders in self.boxes), default=1)
 
     def shard_of(self, rank: int) -> Hashable:
         """A label that is equal for ranks that hold the same boxes, and None for an outsider."""
@@ -90,7 +88,7 @@ class Boxes(Struct, frozen=True, tag="boxes", cache_hash=True):
 
     def touching(self, shape: Shape, box: Box) -> Iterator[Held]:
         """The boxes that share an element with `box`."""
-        return ((held, ranks.unpack(holders)) for held, holders in self.boxes if held.intersect(box))
+        return ((held, ranks.Listed(holders)) for held, holders in self.boxes if held.intersect(box))
 
 
 Layout = Mesh | Boxes
@@ -98,29 +96,7 @@ Layout = Mesh | Boxes
 
 def replicated(holders: Runs) -> Mesh:
     """The layout in which each of `holders` has the whole tensor."""
-    return Mesh((sum(stop - start for start, stop in holders),), holders)
-
-
-def dimensions_of(layout: Layout, max_ranks: int) -> range:
-    """The numbers of tensor dimensions that a stored layout fits. Empty when it is impossible."""
-    if isinstance(layout, Boxes):
-        counts = {len(side) for box, _ in layout.boxes for side in (box.offsets, box.sizes)}
-        if len(counts) > 1 or not all(ranks.is_sound(holders, max_ranks) for _, holders in layout.boxes):
-            return range(0)
-        return range(min(counts), min(counts) + 1) if counts else range(MAX_DIMENSIONS + 1)
-    sound = (
-        ranks.is_sound(layout.ranks, max_ranks)
-        and min(layout.shape, default=0) > 0
-        and prod(layout.shape) == len(ranks.unpack(layout.ranks))
-        and len({cut.mesh_dim for cut in layout.cuts}) == len(layout.cuts)
-        and all(
-            0 <= c.mesh_dim < len(layout.shape) and c.tensor_dim >= 0 and 0 < c.stride <= max_ranks
-            for c in layout.cuts
-        )
-    )
-    return range(
-        max((cut.tensor_dim + 1 for cut in layout.cuts), default=0), MAX_DIMENSIONS + 1 if sound else 0
-    )
+    return Mesh((ranks.count(holders),), holders)
 
 
 @lru_cache(maxsize=4096)
@@ -154,7 +130,7 @@ def _apply(ranges: list[Range], cut: Cut, parts: int, index: int) -> list[Range]
     """What is left of `ranges`, laid end to end, for the rank at `index` of this cut."""
     total = sum(stop - start for start, stop in ranges)
     kept: list[Range] = []
-    for outer in range(cut.stride):
+    for outer in range(min(cut.stride, total)):
         base, end = even_part(total, cut.stride, outer)
         low, high = (base + edge for edge in even_part(end - base, parts, index))
         for start, stop in ranges:
@@ -202,17 +178,38 @@ def _positions(mesh: Mesh) -> dict[int, int]:
     return {rank: position for position, rank in enumerate(ranks.unpack(mesh.ranks))}
 
 
+class _Replicas(Sequence[int]):
+    """The ranks whose coordinates on the sharded mesh dimensions add up to `offset`, in row-major order.
+
+    Each is worked out when it is asked for: a reader needs one, of a number that the checkpoint chooses.
+    """
+
+    def __init__(self, mesh: Mesh, offset: int) -> None:
+        self._members, self._axes, self._length = _replication(mesh)
+        self._offset = offset
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        index, position = range(self._length)[index], self._offset
+        for size, step in self._axes:
+            index, coordinate = divmod(index, size)
+            position += coordinate * step
+        return self._members[position]
+
+
+@lru_cache(maxsize=256)
+def _replication(mesh: Mesh) -> tuple[Sequence[int], list[tuple[int, int]], int]:
+    """The mesh's ranks, the size and step of each dimension of replicas from the last, and the copies."""
+    sharded = {cut.mesh_dim for cut in mesh.cuts}
+    axes = [(size, prod(mesh.shape[d + 1 :])) for d, size in enumerate(mesh.shape) if d not in sharded]
+    return ranks.Listed(mesh.ranks), axes[::-1], mesh.copies
+
+
 @lru_cache(maxsize=4096)
 def _replicas(mesh: Mesh, offset: int) -> tuple[int, ...]:
-    """The ranks whose coordinates on the sharded mesh dimensions add up to `offset`."""
-    sharded = {cut.mesh_dim for cut in mesh.cuts}
-    offsets = [offset]
-    for dim, size in enumerate(mesh.shape):
-        if dim not in sharded:
-            step = prod(mesh.shape[dim + 1 :])
-            offsets = [base + index * step for base in offsets for index in range(size)]
-    members = ranks.unpack(mesh.ranks)
-    return tuple(members[position] for position in offsets)
+    return tuple(_Replicas(mesh, offset))
 
 
 @lru_cache(maxsize=4096)

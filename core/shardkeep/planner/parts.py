@@ -11,6 +11,7 @@ from shardkeep.errors import CheckpointError
 from shardkeep.planner import copies
 from shardkeep.planner.balance import spread_by_key
 from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.flaws import require_loadable
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.layouts import Mesh
 from shardkeep.planner.merge import keep_apart, merge, root_in
@@ -80,4 +81,5 @@ def join_parts(summaries: Sequence[bytes]) -> Catalog:
                     "collective=False its replicas cannot share the writing. Wrap it in PerRank, give "
                     "each tensor its own key, or save with collective=True."
                 )
+    require_loadable(joined)
     return joined

@@ -1,7 +1,10 @@
 """Lists of ranks, kept as runs so that a regular job of any size takes a few bytes."""
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import accumulate
+from typing import Any
 
 Runs = tuple[tuple[int, int], ...]
 """Half-open ranges of ranks, in the list's order."""
@@ -22,6 +25,26 @@ def unpack(runs: Runs) -> tuple[int, ...]:
     return tuple(rank for start, stop in runs for rank in range(start, stop))
 
 
+def count(runs: Runs) -> int:
+    return sum(stop - start for start, stop in runs)
+
+
+class Listed(Sequence[int]):
+    """The ranks of some runs, by position, with none of them spelt out."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self._before = [0, *accumulate(stop - start for start, stop in runs)]
+
+    def __len__(self) -> int:
+        return self._before[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[index]
+        run = bisect_right(self._before, index) - 1
+        return self._runs[run][0] + index - self._before[run]
+
+
 def position(runs: Runs, rank: int) -> int | None:
     """Where `rank` stands in the list, or None when it is not there."""
     before = 0
@@ -35,7 +58,7 @@ def position(runs: Runs, rank: int) -> int | None:
 def is_sound(runs: Runs, limit: int) -> bool:
     """Whether stored runs name at least one rank, and stay below `limit` in value and in number."""
     in_range = all(0 <= start < stop <= limit for start, stop in runs)
-    return in_range and 0 < sum(stop - start for start, stop in runs) <= limit
+    return in_range and 0 < count(runs) <= limit
 
 
 def describe(ranks: Iterable[int]) -> str:

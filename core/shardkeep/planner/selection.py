@@ -1,13 +1,15 @@
 """Part of a catalog: the `keys`, `subtree` and `dtype` of a read or a conversion."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from shardkeep.errors import CheckpointError, StateMismatchError, nearest
+from shardkeep.planner.casting import converted
 from shardkeep.planner.catalog import Catalog, Entry
-from shardkeep.planner.dtypes import FLOATS
-from shardkeep.planner.keys import Path, dotted, matcher
+from shardkeep.planner.keys import Path, dotted, literal_head, matcher
 
 
 def select(catalog: Catalog, keys: str | Iterable[str] | None, uri: str) -> list[Entry]:
@@ -16,13 +18,19 @@ def select(catalog: Catalog, keys: str | Iterable[str] | None, uri: str) -> list
         return catalog.entries
     patterns = [keys] if isinstance(keys, str) else list(keys)
     known = catalog.keys()
-    for pattern in set(patterns).difference(known):
-        if not any(map(matcher(pattern), known)):
+    ordered = sorted(known)
+    for pattern in sorted(set(patterns).difference(known)):
+        if not any(map(matcher(pattern), _starting_with(literal_head(pattern), ordered))):
             raise StateMismatchError(
                 f"No key of {uri} matches {pattern!r}. {nearest(pattern, known)}".rstrip()
             )
     wanted = matcher(patterns)
     return [entry for entry, key in zip(catalog.entries, known, strict=True) if wanted(key)]
+
+
+def _starting_with(head: str, ordered: Sequence[str]) -> Iterator[str]:
+    later = (ordered[index] for index in range(bisect_left(ordered, head), len(ordered)))
+    return takewhile(lambda key: key.startswith(head), later)
 
 
 class Selection:
@@ -50,7 +58,7 @@ class Selection:
             source = self.sources[path] = by_path[entry.alias or old]
             # When a tensor is left out, the first of those tied to it takes over its bytes.
             holder = stored.setdefault(source.path, moved.get(source.path, path))
-            new_dtype = dtype if dtype and entry.dtype in FLOATS else entry.dtype
+            new_dtype = converted(old, entry.dtype, entry.shape, dtype)
             selected.append(
                 replace(entry, path=path, dtype=new_dtype, alias=None if holder == path else holder)
             )

@@ -12,7 +12,9 @@ BARE_PATH_SCHEME = "file"
 NAME = r"[A-Za-z][A-Za-z0-9_.-]*"
 _SCHEMES = re.compile(rf"((?:{NAME}\+)*{NAME})://(.*)", re.DOTALL)
 _COLLAPSED = re.compile(rf"(?:{NAME}\+)*[A-Za-z][A-Za-z0-9_.-]+:/(?!/)")
-_PASSWORD = re.compile(r"[^/@:]*:[^/@]*@")
+_PASSWORD = re.compile(r"[^/@:]*:(?!\d*/)[^@]*@")
+"""A secret key may have slashes in it. A port or a drive that is followed by one is no password."""
+_MAX_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,23 @@ def parse(uri: UriLike) -> Uri:
         raise CheckpointError(
             f"The URI must be a string or a path, not {type(uri).__name__}. It is the first argument."
         )
+    # These messages leave the text out, since it may hold a password.
+    if len(text) > _MAX_LENGTH:
+        raise CheckpointError(f"The URI has {len(text)} characters, where the limit is {_MAX_LENGTH}.")
     if "\0" in text:
-        raise CheckpointError(f"The URI {text!r} holds a NUL character.")
+        raise CheckpointError(f"The URI holds a NUL character, at position {text.index(chr(0))}.")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise CheckpointError(f"The URI holds no valid character at position {error.start}.") from None
     found = _SCHEMES.fullmatch(text)
     if found is None:
         if not text:
             raise CheckpointError("The URI is empty. Give a path, or store://location.")
-        if _COLLAPSED.match(text):
+        if collapsed := _COLLAPSED.match(text):
+            shown = f"{collapsed[0]}..." if _PASSWORD.match(text, collapsed.end()) else text
             raise CheckpointError(
-                f"{text!r} looks like a URI that lost a slash, as happens in pathlib.Path. Pass URIs "
+                f"{shown!r} looks like a URI that lost a slash, as happens in pathlib.Path. Pass URIs "
                 "as strings, or put ./ in front if this is a local folder."
             )
         return Uri((), None, text)

@@ -21,6 +21,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from shardkeep.engine.memory import DTYPE_NAMES, DTYPES, bytes_as_tensor, host_bytes, to_host
 from shardkeep.errors import CheckpointError, CorruptCheckpointError
 from shardkeep.planner.keys import OddKey, Part, Path, dotted
+from shardkeep.planner.limits import MAX_DEPTH
 
 _INT64 = range(-(1 << 63), 1 << 63)
 _PATHS = {kind.__name__: kind for kind in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
@@ -38,7 +39,8 @@ def encode(value: Any, path: Path, *, allow_pickle: bool) -> bytes:
         return msgspec.json.encode(_Encoder(allow_pickle).tree(value))
     except RecursionError:
         raise CheckpointError(
-            f"Cannot save {dotted(path)}: it contains itself, or is nested too deeply."
+            f"Cannot save {dotted(path)}: it contains itself, or is nested too deeply "
+            f"(the limit is {MAX_DEPTH} levels)."
         ) from None
     except _Unsupported as error:
         raise CheckpointError(f"Cannot save {dotted((*path, *error.where))}: {error}") from error.__cause__
@@ -55,8 +57,12 @@ def decode(data: bytes, path: Path, *, allow_pickle: bool, allow_opaque: bool = 
         return value
     except _Unsupported as error:
         raise CheckpointError(f"Cannot load {dotted(path)}: {error}") from error.__cause__
-    except (ValueError, TypeError, KeyError, RuntimeError, OverflowError, struct.error) as error:
-        raise CorruptCheckpointError(f"The value of {dotted(path)} is malformed: {error!r}.") from error
+    except MemoryError:
+        raise
+    except Exception as error:
+        # NumPy and torch have many ways to refuse a field.
+        reason = f"{type(error).__name__}: {str(error)[:200]}"
+        raise CorruptCheckpointError(f"The value of {dotted(path)} is malformed ({reason}).") from error
 
 
 def to_part(key: Hashable, parent: Path) -> Part:
@@ -69,7 +75,14 @@ def to_part(key: Hashable, parent: Path) -> Part:
 
 def from_part(part: Part) -> Any:
     """The dict key for a path part."""
-    return decode(part.value.encode(), (part,), allow_pickle=False) if isinstance(part, OddKey) else part
+    if not isinstance(part, OddKey):
+        return part
+    key = decode(part.value.encode(), (part,), allow_pickle=False)
+    try:
+        hash(key)
+    except TypeError:
+        raise CorruptCheckpointError(f"The key {part} is malformed: no dict can have it.") from None
+    return key
 
 
 class _Unsupported(Exception):
@@ -96,6 +109,7 @@ def _base64(data: bytes | bytearray) -> str:
 class _Encoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
+        self._depth = 0
 
     def tree(self, value: Any) -> Any:
         # Exact types only: a subclass would come back as its base.
@@ -142,10 +156,10 @@ class _Encoder:
             data = bytes(host_bytes(to_host(value.detach(), value.dtype)))
             return {"tensor": [DTYPE_NAMES[value.dtype], list(value.shape), _base64(data)]}
         if isinstance(value, np.dtype) and not value.hasobject:
-            return {"numpy_dtype": self.tree(dtype_to_descr(value))}
+            return {"numpy_dtype": self._descr(value)}
         if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
             array = np.asarray(value)
-            fields = [self.tree(dtype_to_descr(array.dtype)), list(array.shape), _base64(array.tobytes())]
+            fields = [self._descr(array.dtype), list(array.shape), _base64(array.tobytes())]
             return {"numpy_array" if kind is np.ndarray else "numpy_scalar": fields}
         name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
         if not self._allow_pickle:
@@ -158,39 +172,94 @@ class _Encoder:
         except Exception as error:
             raise _Unsupported(f"its {name} cannot be pickled ({error}).") from error
 
+    def _descr(self, dtype: "np.dtype[Any]") -> Any:
+        try:
+            return self.tree(_plain(dtype_to_descr(dtype)))
+        except (TypeError, ValueError) as error:
+            raise _Unsupported(f"NumPy's dtype {dtype} has no plain description.") from error
+
     def _items(self, values: Any) -> list[Any]:
         trees = []
+        self._descend()
         try:
             for value in values:
                 trees.append(self.tree(value))
         except _Unsupported as error:
             error.where = (str(len(trees)), *error.where)
             raise
+        self._depth -= 1
         return trees
 
     def _pairs(self, mapping: Any) -> list[Any]:
         pairs = []
+        self._descend()
         for key, value in mapping.items():
             try:
                 pairs.append([self.tree(key), self.tree(value)])
             except _Unsupported as error:
                 error.where = (str(key), *error.where)
                 raise
+        self._depth -= 1
         return pairs
+
+    def _descend(self) -> None:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise RecursionError
 
 
 class _Decoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
 
-    def value(self, tree: Any) -> Any:
+    def value(self, tree: Any, depth: int = 0) -> Any:
         if type(tree) is list:
-            return [self.value(item) for item in tree]
+            return self._items(tree, depth)
         if type(tree) is not dict:
             return tree
         [(tag, body)] = tree.items()
+        # A builder gets only what its tag calls for: a tuple made of a range could have any length.
+        if tag in _OF_ITEMS:
+            return _OF_ITEMS[tag](self._items(body, depth))
+        if tag in _OF_PAIRS:
+            return _OF_PAIRS[tag](self._pairs(body, depth))
+        if tag in _OF_TEXT:
+            return _OF_TEXT[tag](_typed(body, str))
+        if tag == "deque":
+            items, limit = _typed(body, list)
+            return collections.deque(self._items(items, depth), limit)
+        if tag == "defaultdict":
+            factory, pairs = _typed(body, list)
+            return collections.defaultdict(_FACTORIES[factory], self._pairs(pairs, depth))
+        if tag == "path":
+            kind, text = _typed(body, list)
+            return _PATHS[kind](_typed(self.value(text, depth), str))
+        if tag == "tensor":
+            return _tensor(*_typed(body, list))
+        if tag == "numpy_dtype":
+            return self._dtype(body, depth)
+        if tag in ("numpy_array", "numpy_scalar"):
+            descr, shape, data = _typed(body, list)
+            array = _array(self._dtype(descr, depth), shape, data)
+            return array if tag == "numpy_array" else array[()]
         if tag != "pickle":
-            return _BUILDERS[tag](self.value(body))
+            raise ValueError(f"the type {tag!r} is unknown")
+        return self._unpickled(body)
+
+    def _items(self, trees: Any, depth: int) -> list[Any]:
+        return [self.value(tree, depth + 1) for tree in _level(trees, depth)]
+
+    def _pairs(self, trees: Any, depth: int) -> dict[Any, Any]:
+        pairs = (_typed(pair, list) for pair in _level(trees, depth))
+        return {self.value(key, depth + 1): self.value(value, depth + 1) for key, value in pairs}
+
+    def _dtype(self, descr: Any, depth: int) -> "np.dtype[Any]":
+        dtype = descr_to_dtype(_plain(self.value(descr, depth)))
+        if dtype.hasobject:
+            raise ValueError("its dtype holds objects")
+        return dtype
+
+    def _unpickled(self, body: str) -> Any:
         if not self._allow_pickle:
             raise _Unsupported(
                 "it was pickled, and unpickling can run code. If you trust this checkpoint, pass "
@@ -206,44 +275,59 @@ def _bytes(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-def _array(fields: list[Any]) -> Any:
-    descr, shape, data = fields
-    dtype = descr_to_dtype(descr)
-    if not dtype.itemsize:
-        return np.empty(shape, dtype)
-    # frombuffer refuses dtypes that hold objects, and allocates no more than the data.
-    return np.frombuffer(bytearray(_bytes(data)), dtype).reshape(shape)
+def _typed(tree: Any, kind: type) -> Any:
+    if type(tree) is not kind:
+        raise TypeError(f"a {type(tree).__name__} stands where a {kind.__name__} should")
+    return tree
 
 
-def _tensor(fields: list[Any]) -> torch.Tensor:
-    dtype, shape, data = fields
+def _level(trees: Any, depth: int) -> Any:
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"it is nested too deeply: the limit is {MAX_DEPTH} levels")
+    return _typed(trees, list)
+
+
+def _plain(descr: Any) -> Any:
+    """NumPy iterates over what it is given, so a descr holds nothing that is longer than its text."""
+    if type(descr) in (list, tuple):
+        return type(descr)(map(_plain, descr))
+    return descr if type(descr) is int else _typed(descr, str)
+
+
+def _array(dtype: "np.dtype[Any]", shape: list[int], data: str) -> Any:
+    # Over a buffer, NumPy allocates nothing more.
+    buffer = bytearray(_bytes(data))
+    array = np.ndarray(_typed(shape, list), dtype, buffer)
+    if array.nbytes != len(buffer) or list(array.shape) != shape:
+        raise ValueError("its data does not fit its shape")
+    return array
+
+
+def _tensor(dtype: str, shape: list[int], data: str) -> torch.Tensor:
     flat = bytes_as_tensor(_bytes(data), DTYPES[dtype]) if data else torch.empty(0, dtype=DTYPES[dtype])
-    return flat.view(shape).clone()
+    return flat.view(_typed(shape, list)).clone()
 
 
-_BUILDERS: dict[str, Callable[[Any], Any]] = {
+_OF_TEXT: dict[str, Callable[[str], Any]] = {
     "int": lambda text: int(text, 16),
     "float": lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
     "str": lambda text: _bytes(text).decode(errors="surrogatepass"),
-    "complex": lambda parts: complex(*parts),
     "bytes": _bytes,
     "bytearray": lambda text: bytearray(_bytes(text)),
+    "dtype": DTYPES.__getitem__,
+    "device": torch.device,
+    "opaque": lambda text: Opaque(_bytes(text)),
+}
+_OF_ITEMS: dict[str, Callable[[list[Any]], Any]] = {
     "tuple": tuple,
     "size": torch.Size,
     "set": set,
     "frozenset": frozenset,
+    "complex": lambda parts: complex(*parts),
     "range": lambda parts: range(*parts),
-    "deque": lambda parts: collections.deque(*parts),
-    "dict": dict,
+}
+_OF_PAIRS: dict[str, Callable[[dict[Any, Any]], Any]] = {
+    "dict": lambda items: items,
     "ordereddict": collections.OrderedDict,
-    "counter": lambda pairs: collections.Counter(dict(pairs)),
-    "defaultdict": lambda parts: collections.defaultdict(_FACTORIES[parts[0]], parts[1]),
-    "path": lambda parts: _PATHS[parts[0]](parts[1]),
-    "dtype": DTYPES.__getitem__,
-    "device": torch.device,
-    "opaque": lambda text: Opaque(_bytes(text)),
-    "tensor": _tensor,
-    "numpy_dtype": descr_to_dtype,
-    "numpy_array": _array,
-    "numpy_scalar": lambda fields: _array(fields)[()],
+    "counter": collections.Counter,
 }

@@ -16,6 +16,7 @@ from shardkeep.backend import (
     Shape,
     StoredPart,
 )
+from shardkeep_backends.quantized.patterns import Patterns
 from shardkeep_backends.quantized.schemes.layouts import (
     FLOATS,
     FP8,
@@ -61,7 +62,7 @@ _Scheme = tuple[str, _Settings]
 
 def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
     config = msgspec.convert(context.config, _Config)
-    schemes = _schemes(config)
+    targets = _Targets(_schemes(config))
     tensors = context.tensors
     if reordering := next((name for name in tensors if name.endswith("weight_g_idx")), None):
         raise BackendError(f'Groups in activation order (actorder "group", in {reordering}) are not read.')
@@ -76,7 +77,7 @@ def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
             for suffix in ("_scale", "_zero_point", "_global_scale") if uncompressed else ():
                 context.omit(name + suffix)
             continue
-        format, settings = _scheme_of(name, schemes)
+        format, settings = targets.scheme_of(name)
         if (format in _UNPACKED) != (name == stored) or format == _DENSE:
             raise CorruptCheckpointError(f"{stored} ({entry.dtype}) is not how {format} stores a weight.")
         if format == _NVFP4:
@@ -113,25 +114,28 @@ def _schemes(config: _Config) -> dict[str, _Scheme]:
     return schemes
 
 
-def _scheme_of(name: str, schemes: Mapping[str, _Scheme]) -> _Scheme:
-    """As in compressed-tensors, a module's name counts first, then a pattern, then its class."""
-    module = name.removesuffix("weight").removesuffix(".")
-    if module in schemes:
-        return schemes[module]
-    if len(set(schemes.values())) == 1:
-        return next(iter(schemes.values()))
-    for target in sorted(target for target in schemes if target.startswith("re:")):
-        try:
-            if re.match(target.removeprefix("re:"), module):
-                return schemes[target]
-        except re.error as error:
-            raise CorruptCheckpointError(f"Its target {target!r} is not a valid pattern: {error}.") from None
-    # Files don't record classes. An embedding shows in its name, and all else that is quantized is linear.
-    embeds = re.search("embed|wte|wpe", module.rpartition(".")[2])
-    kind = "Embedding" if embeds and "Embedding" in schemes else "Linear"
-    if kind not in schemes:
-        raise CorruptCheckpointError(f"{name} is quantized, but none of the config_groups names its module.")
-    return schemes[kind]
+class _Targets:
+    def __init__(self, schemes: Mapping[str, _Scheme]) -> None:
+        self._schemes = schemes
+        self._only = next(iter(schemes.values())) if len(set(schemes.values())) == 1 else None
+        patterns = sorted(target.removeprefix("re:") for target in schemes if target.startswith("re:"))
+        self._patterns = Patterns(() if self._only else patterns)
+
+    def scheme_of(self, name: str) -> _Scheme:
+        """As in compressed-tensors, a module's name counts first, then a pattern, then its class."""
+        module = name.removesuffix("weight").removesuffix(".")
+        if scheme := self._schemes.get(module, self._only):
+            return scheme
+        if (pattern := self._patterns.first_match(module)) is not None:
+            return self._schemes[f"re:{pattern}"]
+        # Files don't record classes. An embedding shows in its name, and the rest are linear.
+        embeds = re.search("embed|wte|wpe", module.rpartition(".")[2])
+        kind = "Embedding" if embeds and "Embedding" in self._schemes else "Linear"
+        if kind not in self._schemes:
+            raise CorruptCheckpointError(
+                f"{name} is quantized, but none of the config_groups names its module."
+            )
+        return self._schemes[kind]
 
 
 def _stored_shapes(context: DequantizerContext) -> dict[str, Shape]:

@@ -18,6 +18,8 @@ FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 FLOATS = ("float32", "bfloat16", "float16")
 EXPONENTS = ("uint8", "float8_e8m0fnu")
 _NVFP4_GROUP = 16
+_WIDEST = 1 << 40
+"""A wider cell covers no more of any weight, and its strides would overflow."""
 
 
 def kernel(name: str, *settings: object) -> Callable[[Box, Sequence[Any], Any], None]:
@@ -31,7 +33,7 @@ def kernel(name: str, *settings: object) -> Callable[[Box, Sequence[Any], Any], 
 
 def in_matrix(shape: Shape, rows: int, columns: int) -> Shape:
     """A cell in the last two dimensions. Those before them count experts, each with cells of its own."""
-    return (*(1,) * (len(shape) - 2), max(rows, 1), max(columns, 1))
+    return (*(1,) * (len(shape) - 2), *(min(max(side, 1), _WIDEST) for side in (rows, columns)))
 
 
 def per_tensor(context: DequantizerContext, shape: Shape, scale: str) -> Shape:

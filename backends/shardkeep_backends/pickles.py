@@ -1,0 +1,164 @@
+"""Screening a pickle for what would exhaust an unpickler, even one that can run no code.
+
+A few bytes can size a table of 64 GiB, nest tuples until hashing one overflows the stack, or double an
+object forty times over by reference. This follows the opcodes with only the size and depth of each object.
+"""
+
+import pickle as op
+from typing import Any
+
+from shardkeep_backends.limits import MAX_PICKLE_DEPTH, most_repeated
+
+_WORD = 16
+_CONTAINER = 64
+
+_Object = Any
+"""Its bytes, its depth, whether it can still change, and its `_role`."""
+_ATOM = (_WORD, 0, False, None)
+_MEMOIZE, _MARK, _STOP = op.MEMOIZE[0], op.MARK[0], op.STOP[0]
+_GET, _PUT, _FIXED, _SIZED, _EMPTY, _TUPLE, _CALL, _FILL, _SKIP, _GLOBAL, _LINE, _WRAP = range(12)
+_TO_MARK = -1
+_OPCODES = {
+    code[0]: (action, operand)
+    for action, operands in {
+        _GET: {op.BINGET: 1, op.LONG_BINGET: 4},
+        _PUT: {op.BINPUT: 1, op.LONG_BINPUT: 4},
+        _FIXED: {op.NONE: 0, op.NEWTRUE: 0, op.NEWFALSE: 0, op.BININT1: 1, op.BININT2: 2, op.BININT: 4}
+        | {op.BINFLOAT: 8},
+        _SIZED: dict.fromkeys((op.SHORT_BINUNICODE, op.SHORT_BINSTRING, op.SHORT_BINBYTES, op.LONG1), 1)
+        | dict.fromkeys((op.BINUNICODE, op.BINSTRING, op.BINBYTES, op.LONG4), 4)
+        | dict.fromkeys((op.BINUNICODE8, op.BINBYTES8, op.BYTEARRAY8), 8),
+        _EMPTY: dict.fromkeys((op.EMPTY_LIST, op.EMPTY_DICT, op.EMPTY_SET), 0),
+        _TUPLE: {op.EMPTY_TUPLE: 0, op.TUPLE1: 1, op.TUPLE2: 2, op.TUPLE3: 3, op.TUPLE: _TO_MARK},
+        _WRAP: {op.BINPERSID: 1, op.FROZENSET: _TO_MARK},
+        _CALL: {op.REDUCE: 2, op.NEWOBJ: 2, op.NEWOBJ_EX: 3},
+        _FILL: {op.BUILD: 1, op.APPEND: 1, op.SETITEM: 2}
+        | dict.fromkeys((op.APPENDS, op.SETITEMS, op.ADDITEMS), _TO_MARK),
+        _SKIP: {op.PROTO: 1, op.FRAME: 8},
+        _GLOBAL: {op.STACK_GLOBAL: 2},
+        _LINE: {op.GLOBAL: 0},
+    }.items()
+    for code, operand in operands.items()
+}
+_TORCH = (b"torch", b"torch.storage", b"torch.cuda", b"torch.sparse", b"torch.cuda.sparse")
+_TRUST = "allow_pickle lifts this check"
+_SPELLERS = (b"bytearray", b"encode")
+_LATIN1, _BYTES = "latin1", "bytes"
+_NOTHING, _ONLY_BYTES, _TEXT_AND_LATIN1 = "()", "(bytes,)", "(text, latin1)"
+
+
+def screen(data: bytes | bytearray, start: int = 0) -> int:
+    """Where the pickle at `start` ends. Raises `ValueError` if it is malformed, or past a limit."""
+    try:
+        return _follow(data, start)
+    except (IndexError, KeyError):
+        raise ValueError("its pickle is truncated or malformed") from None
+
+
+def _follow(data: bytes | bytearray, position: int) -> int:
+    # One flat loop, since DCP's metadata has about a hundred opcodes for each tensor.
+    stack: list[_Object] = []
+    marks: list[int] = []
+    memo: dict[int, _Object] = {}
+    end, opcodes, number = len(data), _OPCODES, int.from_bytes
+    spare = allowed = most_repeated(end - position)
+    while True:
+        code = data[position]
+        position += 1
+        if code == _MEMOIZE:
+            memo[len(memo)] = stack[-1]
+            continue
+        if code == _MARK:
+            marks.append(len(stack))
+            continue
+        if code not in opcodes:
+            if code == _STOP:
+                return position
+            raise ValueError(f"its pickle has the opcode {code:#04x}, which is not read; {_TRUST}")
+        action, operand = opcodes[code]
+        if action <= _PUT:
+            index = data[position] if operand == 1 else number(data[position : position + 4], "little")
+            position += operand
+            if action == _PUT:
+                if index > position:
+                    raise ValueError("its pickle numbers more objects than it has")
+                memo[index] = stack[-1]
+                continue
+            found = memo[index]
+            if found[2]:
+                # Its size has been counted as it is now.
+                found[2] = False
+            if (spare := spare - found[0]) < 0:
+                raise ValueError(f"its pickle repeats objects of more than {allowed} bytes; {_TRUST}")
+            stack.append(found)
+        elif action == _FIXED:
+            position += operand
+            stack.append(_ATOM)
+        elif action == _SIZED:
+            size = number(data[position : position + operand], "little")
+            position += operand + size
+            is_latin1 = size == 6 and data[position - 6 : position] == b"latin1"
+            stack.append((_WORD + size, 0, False, _LATIN1 if is_latin1 else None))
+        elif action == _EMPTY:
+            stack.append([_CONTAINER, 1, True, None])
+        elif action == _SKIP:
+            if operand == 8 and number(data[position : position + 8], "little") > end - position:
+                raise IndexError
+            position += operand
+        elif action == _LINE:
+            first = data.index(b"\n", position) + 1
+            last = data.index(b"\n", first)
+            module, name, position = data[position : first - 1], bytes(data[first:last]), last + 1
+            allocates = module in _TORCH and name.endswith((b"Tensor", b"Storage"))
+            stack.append((_WORD, 0, False, name) if allocates or name in _SPELLERS else _ATOM)
+        else:
+            cut = marks.pop() if operand == _TO_MARK else len(stack) - operand
+            if cut < 0 or (marks and cut - (action == _FILL) < marks[-1]):
+                raise IndexError
+            items = stack[cut:]
+            del stack[cut:]
+            size = depth = 0
+            marked = False
+            for item in items:
+                size += item[0]
+                if item[1] > depth:
+                    depth = item[1]
+                if item[3] is not None:
+                    marked = True
+            if depth >= MAX_PICKLE_DEPTH:
+                raise ValueError(f"its pickle is nested too deeply: the limit is {MAX_PICKLE_DEPTH} levels")
+            role = _role(action, [item[3] for item in items]) if marked else None
+            if action == _FILL:
+                target = stack[-1]
+                if not target[2]:
+                    raise ValueError(f"its pickle changes a class, or has a cycle; {_TRUST}")
+                target[0] += size
+                target[1] = max(target[1], depth + 1)
+            elif action == _GLOBAL:
+                stack.append(_ATOM)
+            else:
+                role = _NOTHING if action == _TUPLE and not items else role
+                stack.append([_CONTAINER + size, depth + 1, action == _CALL, role])
+
+
+def _role(action: int, roles: list[Any]) -> str | None:
+    """What these objects make together. Raises if that is a call that could allocate any amount.
+
+    torch lets a pickle name the classes of tensors and storages, and spell bytes as
+    `bytearray(encode(text, "latin1"))`. With other arguments, all of these allocate.
+    """
+    callee, *rest = roles if action == _CALL else (None, *roles)
+    spelt = (callee, *rest[:1]) in (
+        (b"encode", _TEXT_AND_LATIN1),
+        (b"bytearray", _ONLY_BYTES),
+        (b"bytearray", _NOTHING),
+        (b"bytearray", _TEXT_AND_LATIN1),
+    )
+    named = callee if type(callee) is bytes and not spelt else next((r for r in rest if r in _SPELLERS), None)
+    if named:
+        raise ValueError(f"its pickle uses {named.decode(errors='replace')} as torch.save never does")
+    if callee == b"encode":
+        return _BYTES
+    if action == _TUPLE and len(roles) == 2 and roles[1] == _LATIN1:
+        return _TEXT_AND_LATIN1
+    return _ONLY_BYTES if action == _TUPLE and roles == [_BYTES] else None
