@@ -4,10 +4,13 @@ JOBS ?= 2
 PLUGINS := $(wildcard plugins/*)
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: test lint demo bench
+.PHONY: test soak lint demo bench
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+soak: $(VENV)/.dev
+	SOAK=1 $(BIN)/python -m pytest -s --timeout 3600 tests/soak $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,10 +1,12 @@
 """`async_save` in one process, with the thread executor."""
 
 import copy
+import errno
 import gc
 import os
 import threading
 import time
+import traceback
 import weakref
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -13,6 +15,7 @@ import pytest
 import torch
 
 import shardkeep as sk
+from shardkeep.background.saver import default_saver
 from support import gated
 from support.models import Net, adamw, assert_same, train
 
@@ -69,6 +72,32 @@ def test_a_pending_save_keeps_no_live_tensor_alive(gate):
         gc.collect()
         assert reference() is None
     future.result()
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_the_error_of_a_failed_save_keeps_no_snapshot_alive(gate, executor):
+    size = 64 << 20
+    state = {"x": torch.ones(size, dtype=torch.uint8)}
+    gc.disable()
+    try:
+        with gate.failing("put"):
+            error = sk.async_save(gate.uri("a"), state, options={"executor": executor}).exception()
+        before = resident()
+        default_saver().close()
+        assert before - resident() > 0.9 * size
+    finally:
+        gc.enable()
+    assert isinstance(error, sk.BackendError) and "The gate refuses" in str(error)
+
+
+def test_the_error_of_a_failed_save_still_tells_where_its_cause_arose(gate, monkeypatch):
+    def broken_put(*arguments, **keywords):
+        raise OSError(errno.EIO, "bad sector")
+
+    monkeypatch.setattr(gated.GatedStore, "put", broken_put)
+    error = sk.async_save(gate.uri("a"), {"n": 1}).exception()
+    assert error.__cause__.errno == errno.EIO
+    assert "in broken_put" in "".join(traceback.format_exception(error))
 
 
 def test_the_dtype_option_converts_into_the_snapshot(tmp_path):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
+from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.operation import POLL, Operation
+from shardkeep.errors import CheckpointError
 from shardkeep.reports import SaveReport
 
 
@@ -79,10 +83,10 @@ class PendingSave(Future[SaveReport]):
     def _run(self, work: Callable[[], SaveReport]) -> None:
         try:
             report = work()
-        except BaseException as error:
+        except BaseException as raised:
             # Even a save that fails early ends in its turn, since the next one waits for this one alone.
             self.await_turn()
-            self.error = error
+            self.error = error = _detached(raised)
             self._watcher.failed(error)
             self.set_exception(error)
         else:
@@ -91,6 +95,20 @@ class PendingSave(Future[SaveReport]):
             self._watcher.follow_up()
         finally:
             self._followed_up.set()
+
+
+def _detached(error: BaseException, depth: int = 8) -> BaseException:
+    """A copy of `error` without its frames, through which whoever keeps it would keep the snapshot."""
+    try:
+        twin = copy.copy(error)
+    except Exception:
+        twin = public_kind(error)(f"{type(error).__name__}: {error}")
+    if not isinstance(error, CheckpointError):
+        place = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+        twin.__notes__ = [*getattr(error, "__notes__", ()), f"Raised in the background at:\n{place}"]
+    if error.__cause__ is not None and depth:
+        twin.__cause__ = _detached(error.__cause__, depth - 1)
+    return twin
 
 
 def keep_alive(operation: Operation) -> None:

@@ -47,7 +47,9 @@ class Exchange:
         """Fill `shards` from a saved entry. `path` is what the plan calls them, if it has them."""
         index = self._indexes.get(path) if path else None
         if self._plan is None or index is None or self._plan.entries[index].kind == "own":
-            self._fills_of(reader).extend([Fill(entry, shard.box, shard.tensor) for shard in shards])
+            fills = self._fills_of(reader)
+            for shard in shards:
+                fills.append(Fill(entry, shard.box, shard.tensor))
             return
         for box, rank, holders in self._plan.pieces_held(self._plan.entries[index], self._operation.rank):
             if id(holders) not in self._teams:

@@ -9,7 +9,7 @@ from shardkeep.backend.layer import Handler, Peers
 from shardkeep.backend.store import Buffer
 from shardkeep.engine import transfer
 from shardkeep.engine.items import view_of
-from shardkeep.engine.memory import DTYPES, allocate, copy, to_host
+from shardkeep.engine.memory import DTYPES, allocate_briefly, copy, to_host
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog, Entry
 from shardkeep.planner.keys import Path
@@ -27,7 +27,11 @@ class Gatherer:
         self._leaves = leaves
         self._rank = rank
         self._slab = slab
-        self.handler: Handler | None = self._answer
+
+    @property
+    def handler(self) -> Handler | None:
+        # Not an attribute: that cycle would keep the tensors until the collector next runs.
+        return self._answer
 
     def fetch(self, peers: Peers | None, wanted: Sequence[tuple[Entry, Box]]) -> list[Tensor]:
         results = []
@@ -40,7 +44,7 @@ class Gatherer:
             if any(shard.box.intersect(box) == box for shard in shards):
                 results.append(to_host(view_of(shards, box), dtype))
                 continue
-            results.append(result := allocate(box.sizes, dtype))
+            results.append(result := allocate_briefly(box.sizes, dtype))
             for piece, rank in self._catalog.pieces(entry, box) if box.numel else ():
                 shared = piece.intersect(box)
                 assert shared is not None

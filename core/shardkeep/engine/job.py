@@ -17,8 +17,9 @@ from shardkeep.planner.catalog import Catalog, Entry
 class Source(Protocol):
     """Where a job finds data that is not among its own items."""
 
-    handler: Handler | None
-    """Answers the other ranks while they write. None when they have no need to ask."""
+    @property
+    def handler(self) -> Handler | None:
+        """Answers the other ranks while they write. None when they have no need to ask."""
 
     def fetch(self, peers: Peers | None, wanted: Sequence[tuple[Entry, Box]]) -> list[Tensor]: ...
 

@@ -35,26 +35,35 @@ class _Memory(ctypes.Array[ctypes.c_ubyte]):
     """All memory from an address on. ctypes would keep a type alive for each length that we named."""
 
     _type_ = ctypes.c_ubyte
-    _length_ = 1 << 46
+    _length_ = 1 << 62
     __slots__ = ("owner",)
     owner: Any
 
 
-def tensor_bytes(tensor: Tensor) -> memoryview | None:
-    """The tensor's own memory, if that holds its elements in row-major order. The view keeps it alive."""
+def address_space(owner: object) -> memoryview:
+    """All memory, for `tensor_bytes` to cut many views from. Each of them keeps `owner` alive."""
+    memory = _Memory.from_address(0)
+    memory.owner = owner
+    return memoryview(memory).cast("B")
+
+
+def tensor_bytes(tensor: Tensor, space: memoryview | None = None) -> memoryview | None:
+    """The tensor's own memory, if that holds its elements in row-major order.
+
+    The view keeps the tensor alive. If `space` is given, its owner must.
+    """
     plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous()
     if not plain or tensor.is_conj() or tensor.is_neg():
         return None
     size = tensor.nbytes
     if not size:
         return memoryview(bytearray())
-    memory = _Memory.from_address(tensor.data_ptr())
-    memory.owner = tensor
-    return memoryview(memory).cast("B")[:size]
+    start = tensor.data_ptr()
+    return (address_space(tensor) if space is None else space)[start : start + size]
 
 
 def host_bytes(tensor: Tensor) -> memoryview:
-    """The memory of a tensor that `allocate` or `to_host` returned."""
+    """The memory of a tensor that this module made."""
     view = tensor_bytes(tensor)
     assert view is not None
     return view
@@ -90,7 +99,7 @@ def allocate_briefly(shape: Shape, dtype: torch.dtype) -> Tensor:
 
 def new_buffer(size: int) -> memoryview:
     """Uninitialised bytes, aligned for any dtype."""
-    return host_bytes(allocate((size,), torch.uint8))
+    return host_bytes(allocate_briefly((size,), torch.uint8))
 
 
 def copy(target: Tensor, source: Tensor) -> None:
@@ -106,7 +115,7 @@ def to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The tensor as a contiguous CPU tensor of `dtype`: itself, if it is one."""
     if tensor.dtype == dtype and tensor_bytes(tensor) is not None:
         return tensor
-    host = allocate(tuple(tensor.shape), dtype)
+    host = allocate_briefly(tuple(tensor.shape), dtype)
     copy(host, tensor)
     return host
 

@@ -20,6 +20,7 @@ from shardkeep.backend.format import Chunk, DecodedChunk, RawChunk, Reader, Work
 from shardkeep.backend.store import ObjectNotFoundError, ObjectTooShortError, Store
 from shardkeep.engine.memory import (
     DTYPES,
+    address_space,
     allocate,
     allocate_briefly,
     bytes_as_tensor,
@@ -110,12 +111,16 @@ class Loader:
         users: dict[tuple[str, int], tuple[RawChunk, list[Fill]]] = {}
         work: list[tuple[Callable[[], None], Sequence[Fill]]] = []
         spans: list[_Span] = []
+        space = address_space(tuple(fills))
         for fill, chunks in zip(fills, located, strict=True):
             if len(chunks) != 1 or chunks[0].box != fill.box:
                 self._require_cover(fill, chunks)
-            elif isinstance(chunk := chunks[0], RawChunk) and (span := self._as_it_is(chunk, fill)):
-                spans.append(span)
-                continue
+            elif isinstance(chunk := chunks[0], RawChunk) and fill.tensor.dtype is DTYPES[fill.entry.dtype]:
+                # Most chunks are their fill, byte for byte, and with many small ones this loop is the cost.
+                view = tensor_bytes(fill.tensor, space)
+                if view is not None and (size := len(view)) <= self._request:
+                    spans.append(_Span(chunk.key, chunk.offset, size, chunk, 0, (fill,), view))
+                    continue
             for chunk in chunks:
                 if isinstance(chunk, RawChunk):
                     users.setdefault((chunk.key, chunk.offset), (chunk, []))[1].append(fill)
@@ -150,13 +155,6 @@ class Loader:
                 f"{self._store.uri} holds {covered} elements of {dotted(fill.entry.path)} where "
                 f"{fill.box.numel} are needed (offsets {fill.box.offsets}, sizes {fill.box.sizes})."
             )
-
-    def _as_it_is(self, chunk: RawChunk, fill: Fill) -> _Span | None:
-        """The one span for a chunk that is the fill, byte for byte, and no larger than a request."""
-        view = tensor_bytes(fill.tensor) if fill.tensor.dtype is DTYPES[fill.entry.dtype] else None
-        if view is None or len(view) > self._request:
-            return None
-        return _Span(chunk.key, chunk.offset, len(view), chunk, 0, (fill,), view)
 
     def _add_spans(self, spans: list[_Span], chunk: RawChunk, fills: list[Fill]) -> None:
         fill = fills[0]
@@ -243,8 +241,10 @@ class Loader:
         # Each hash lets go of the GIL. With small spans, threads would do little but hand it around.
         with self._one_at_a_time if position - spans[0].offset < len(spans) * _SMALL else nullcontext():
             for span, view in zip(spans, views, strict=True):
-                if self._verify and span.chunk.checksums is not None:
-                    self._check(span, view, span.chunk.checksums)
+                if self._verify and (checksums := span.chunk.checksums) is not None:
+                    only = len(checksums) == 1 and xxh3_64_intdigest(view) == checksums[0]
+                    if not only:
+                        self._check(span, view, checksums)
                 if span.into is None and scatter:
                     _scatter(span, view)
         if borrowed is not None:
@@ -261,8 +261,6 @@ class Loader:
     def _check(self, span: _Span, view: memoryview, checksums: Sequence[int]) -> None:
         block = span.chunk.block
         index = span.start // block
-        if span.size <= block and xxh3_64_intdigest(view) == checksums[index]:
-            return
         for start in range(0, span.size, block):
             if xxh3_64_intdigest(view[start : start + block]) != checksums[index]:
                 raise CorruptCheckpointError(
@@ -300,6 +298,6 @@ def _decode(chunk: DecodedChunk, box: Box, fill: Fill) -> None:
         if type(target) is Tensor and target.is_cpu:
             chunk.decode(box, target)
         else:
-            host = allocate(box.sizes, target.dtype)
+            host = allocate_briefly(box.sizes, target.dtype)
             chunk.decode(box, host)
             copy(target, host)

@@ -1,9 +1,11 @@
 """Snapshots: a job whose tensors are copies in reusable buffers, so that the live state is free again."""
 
+import gc
 import mmap
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -114,7 +116,11 @@ class HostBuffer:
         return self._tensors
 
     def release(self) -> None:
+        storages = [weakref.ref(block.untyped_storage()) for block in self._blocks]
         self._forms, self._tensors, self._blocks = [], [], []
+        # A failed save leaves its frames in a cycle, and trainers often turn the collector off.
+        if any(storage() is not None for storage in storages):
+            gc.collect()
 
     def _place(self, forms: list[Form]) -> list[Tensor]:
         size = max(sum(map(_room, forms)), _ALIGNMENT)

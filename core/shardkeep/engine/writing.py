@@ -60,7 +60,6 @@ def stream(
             batch, batched = [], 0
         if item.nbytes > small:
             if view is None and scratch is None and isinstance(item.data, Tensor):
-                # One buffer for all: the allocator would keep freed ones of many sizes, past the budget.
                 scratch = new_buffer(slab)
             views = iter([view]) if view is not None else _slabs(item, slab, scratch)
             yield from _hashed(views, checksums, block if checksums is not None else _BUFFER)
