@@ -70,7 +70,10 @@ def test_optimizer_state_that_a_load_replaces_is_freed(ranks, tmp_path):
             state = {"model": model, "optim": optimizer}
             sk.save(tmp_path, state)
             sk.load(tmp_path, state)
-            moments = [weakref.ref(entry["exp_avg"].to_local().untyped_storage()) for entry in optimizer.state.values()]
+            moments = [
+                weakref.ref(entry["exp_avg"].to_local().untyped_storage())
+                for entry in optimizer.state.values()
+            ]
             optimizer.state.clear()
             eventually(lambda: moments and not any(moment() is not None for moment in moments), 5)
 

@@ -104,6 +104,10 @@ def new_buffer(size: int) -> memoryview:
 
 def copy(target: Tensor, source: Tensor) -> None:
     """`target.copy_(source)`, unseen by autograd, from any thread."""
+    usual = type(target) is Tensor and not (target.requires_grad or source.requires_grad)
+    if usual and not target.is_inference() and target.dtype not in _OPAQUE:
+        target.copy_(source)
+        return
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         if target.dtype == source.dtype and target.dtype in _OPAQUE:
             integers = _INTEGERS[target.element_size()]

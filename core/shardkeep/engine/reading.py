@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from math import prod
 from operator import attrgetter
 
 import torch
@@ -29,7 +30,7 @@ from shardkeep.engine.memory import (
     tensor_bytes,
 )
 from shardkeep.errors import CorruptCheckpointError
-from shardkeep.planner.boxes import Box
+from shardkeep.planner.boxes import Box, Shape
 from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import dotted
@@ -37,6 +38,7 @@ from shardkeep.planner.keys import dotted
 _MAX_BUFFERS = 1024
 _ALIGN = 16
 _SMALL = 32 << 10
+_NOWHERE = torch.empty(0, device="meta")
 
 
 class Fill(Struct, gc=False):
@@ -47,6 +49,15 @@ class Fill(Struct, gc=False):
     tensor: Tensor
     pending: int = 0
     """Reads that have yet to finish."""
+
+
+class _Move(Struct, gc=False):
+    """A box that goes from the scratch buffer to its place. `first` counts from the chunk's first element."""
+
+    target: Tensor
+    sizes: Shape
+    strides: Shape
+    first: int
 
 
 class _Span(Struct, gc=False):
@@ -60,6 +71,8 @@ class _Span(Struct, gc=False):
     fills: Sequence[Fill]
     into: memoryview | None
     """None when it goes through the scratch buffer."""
+    moves: Sequence[_Move] = ()
+    """Worked out beforehand: after a read has flushed the caches, Python is several times slower."""
 
 
 class Loader:
@@ -143,10 +156,9 @@ class Loader:
     def checks(self, chunks: Sequence[tuple[Entry, RawChunk]]) -> list[tuple[str, Callable[[], None]]]:
         """Reads that verify whole chunks and keep nothing, each with the object that it reads."""
         spans: list[_Span] = []
-        nowhere = torch.empty(0, device="meta")
         for entry, chunk in chunks:
-            self._add_spans(spans, chunk, [Fill(entry, chunk.box, nowhere)])
-        return [(batch[0].key, partial(self._read_batch, batch, False)) for batch in self._coalesce(spans)]
+            self._add_spans(spans, chunk, [Fill(entry, chunk.box, _NOWHERE)])
+        return [(batch[0].key, partial(self._read_batch, batch)) for batch in self._coalesce(spans)]
 
     def _require_cover(self, fill: Fill, chunks: Sequence[Chunk]) -> None:
         covered = sum(shared.numel for chunk in chunks if (shared := chunk.box.intersect(fill.box)))
@@ -163,28 +175,36 @@ class Loader:
         block = chunk.block if self._verify and chunk.checksums is not None else itemsize
         step, window = (max(size // block, 1) * block for size in (self._request, self._scratch))
         total = chunk.box.numel * itemsize
-        needed = [shared for fill in fills if (shared := chunk.box.intersect(fill.box))]
+        needed = [(fill, shared) for fill in fills if (shared := chunk.box.intersect(fill.box))]
         if not needed:
             return
+        strides = tuple(prod(chunk.box.sizes[dim + 1 :]) for dim in range(len(chunk.box.sizes)))
 
         def add_windows(low: int, high: int) -> None:
             for start in range(low // block * block, high, window):
                 stop = min(start + window, high)
                 parts = chunk.box.run(max(start, low) // itemsize, stop // itemsize)
-                edges = [s.span(chunk.box) for part in parts for box in needed if (s := part.intersect(box))]
-                if edges:
-                    first = min(edge[0] for edge in edges) * itemsize // block * block
-                    last = min(-(-max(edge[1] for edge in edges) * itemsize // block) * block, total)
-                    spans.append(
-                        _Span(chunk.key, chunk.offset + first, last - first, chunk, first, fills, None)
-                    )
+                boxes = [(f, s) for part in parts for f, box in needed if (s := part.intersect(box))]
+                if not boxes:
+                    continue
+                edges = [box.span(chunk.box) for _, box in boxes]
+                first = min(edge[0] for edge in edges) * itemsize // block * block
+                last = min(-(-max(edge[1] for edge in edges) * itemsize // block) * block, total)
+                moves = [
+                    _Move(_part(fill, box), box.sizes, strides, edge[0])
+                    for (fill, box), edge in zip(boxes, edges, strict=True)
+                    if fill.tensor is not _NOWHERE
+                ]
+                spans.append(
+                    _Span(chunk.key, chunk.offset + first, last - first, chunk, first, fills, None, moves)
+                )
 
-        edges = [box.span(chunk.box) for box in needed]
+        edges = [box.span(chunk.box) for _, box in needed]
         low, high = min(e[0] for e in edges) * itemsize, max(e[1] for e in edges) * itemsize
         inner_low, inner_high = -(-low // block) * block, high if high == total else high // block * block
         view = None
-        if direct and high - low == needed[0].numel * itemsize and inner_low < inner_high:
-            view = tensor_bytes(_part(fill, needed[0]))
+        if direct and high - low == needed[0][1].numel * itemsize and inner_low < inner_high:
+            view = tensor_bytes(_part(*needed[0]))
         if view is None:
             add_windows(low, high)
             return
@@ -213,7 +233,7 @@ class Loader:
                 key, start, scratch = span.key, span.offset, indirect
         return batches
 
-    def _read_batch(self, spans: list[_Span], scatter: bool = True) -> None:
+    def _read_batch(self, spans: list[_Span]) -> None:
         buffers: list[memoryview] = []
         views: list[memoryview] = []
         scratch = borrowed = None
@@ -245,7 +265,7 @@ class Loader:
                     only = len(checksums) == 1 and xxh3_64_intdigest(view) == checksums[0]
                     if not only:
                         self._check(span, view, checksums)
-                if span.into is None and scatter:
+                if span.moves:
                     _scatter(span, view)
         if borrowed is not None:
             self._spare.append(borrowed)
@@ -283,13 +303,8 @@ def _part(fill: Fill, box: Box) -> Tensor:
 def _scatter(span: _Span, view: memoryview) -> None:
     flat = bytes_as_tensor(view, DTYPES[span.fills[0].entry.dtype])
     first = span.start // flat.element_size()
-    position = 0
-    for box in span.chunk.box.run(first, first + flat.numel()):
-        source = flat[position : position + box.numel].view(box.sizes)
-        position += box.numel
-        for fill in span.fills:
-            if shared := box.intersect(fill.box):
-                copy(_part(fill, shared), source if shared == box else source[shared.within(box)])
+    for move in span.moves:
+        copy(move.target, flat.as_strided(move.sizes, move.strides, move.first - first))
 
 
 def _decode(chunk: DecodedChunk, box: Box, fill: Fill) -> None:
