@@ -1,12 +1,9 @@
 """A program written against a release keeps working: nothing public goes, or changes unnoticed."""
 
-import runpy
-from pathlib import Path
-
-surface = runpy.run_path(str(Path(__file__).with_name("surface.py")))
+from release import surface
 
 
 def test_the_public_surface_is_the_recorded_one():
-    recorded, present = set(surface["SNAPSHOT"].read_text().splitlines()), set(surface["describe"]())
+    recorded, present = set(surface.SNAPSHOT.read_text().splitlines()), set(surface.describe())
     assert sorted(recorded - present) == [], "These are gone or have changed. Programs may rely on them."
     assert sorted(present - recorded) == [], "To make these public for good, run tests/release/surface.py."
