@@ -55,6 +55,23 @@ def test_an_error_is_one_line_with_its_exit_code(run, tmp_path, monkeypatch, arg
 def test_a_traceback_can_be_asked_for(tmp_path):
     with pytest.raises(sk.CheckpointNotFoundError):
         main(["--traceback", "inspect", str(tmp_path)])
+    with pytest.raises(sk.CheckpointNotFoundError):
+        main(["inspect", str(tmp_path), "--traceback"])
+
+
+def test_a_slip_points_at_the_subcommands_help(run):
+    assert run("ls", "somewhere", "-x").err.endswith("-x. See shardkeep ls --help.\n")
+    assert "--keep-last" in run("prune", "-h").out
+    assert "--keep-best 2 --metric loss" in run("prune", "somewhere", "--keep-best", 1).err
+
+
+def test_a_name_that_only_looks_like_a_format_gets_a_warning(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sk.save("source", {"weight": torch.ones(1)})
+    for name in ("model.pt", "hf+export", "file://model.safetensors"):
+        assert "is a folder in the native format" in run("convert", "source", name).err
+    for name in ("copy", "torch+file://other.pt", "native+file://meant.pt"):
+        assert run("convert", "source", name).err == ""
 
 
 def test_every_exit_code_is_documented():

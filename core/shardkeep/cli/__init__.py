@@ -18,6 +18,9 @@ from shardkeep.errors import CheckpointError
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    # It is most often added at the end of a line that has just failed.
+    traceback = "--traceback" in arguments
+    arguments = [argument for argument in arguments if argument != "--traceback"]
     try:
         with _one_line_warnings():
             code = typer.main.get_command(app).main(arguments, "shardkeep", standalone_mode=False)
@@ -25,16 +28,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
     except Exception as error:
-        if "--traceback" in arguments:
-            raise
         # A usage error. Its class is Click's or Typer's own, depending on Typer's version.
         if hasattr(error, "format_message"):
-            complain("error", f"{error.format_message()} See shardkeep --help.")
+            command = getattr(getattr(error, "ctx", None), "command_path", "shardkeep")
+            message = error.format_message()
+            complain("error", f"{message}{'' if message.endswith(('.', '?')) else '.'} See {command} --help.")
             return Exit.USAGE
+        if traceback:
+            raise
         if isinstance(error, CheckpointError):
             complain("error", _in_our_terms(str(error)))
         else:
-            complain("error", f"{type(error).__name__}: {error}. For more, run shardkeep --traceback ...")
+            complain("error", f"{type(error).__name__}: {error}. For more, add --traceback.")
         return exit_for(error)
     finally:
         _flush()
@@ -44,6 +49,8 @@ def _in_our_terms(message: str) -> str:
     """The library's advice names its keywords."""
     for keyword, flag in [
         ("overwrite=True", "--overwrite"),
+        ("keep_best and metric", "--keep-best and --metric"),
+        ('keep_best=2, metric="loss"', "--keep-best 2 --metric loss"),
         ('options={"allow_pickle": True}', "--option allow_pickle=true"),
         ('options["storage_options"]', "--option storage_options.NAME=VALUE"),
     ]:

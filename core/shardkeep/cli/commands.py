@@ -1,13 +1,19 @@
 """The subcommands and their arguments. Each imports its work when it runs, so that `--help` is quick."""
 
+import re
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from shardkeep.cli.output import Result, show
+from shardkeep.cli.output import Result, complain, show
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 Uri = Annotated[str, Argument(metavar="URI", help="A path, or [format+][layer+]store://location.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -20,6 +26,9 @@ Keys = Annotated[
     list[str] | None, Option("--keys", "-k", metavar="GLOB", help="Only these keys. May be repeated.")
 ]
 Subtree = Annotated[str | None, Option(metavar="KEY", help="Only what is below this key, without it.")]
+
+_FORMAT_HINT = re.compile(r"^\w+\+|\.(pt|pth|bin|safetensors)$")
+"""A destination whose author seems to expect that its name chooses a format."""
 
 
 def _finish(result: Result, as_json: bool) -> None:
@@ -115,7 +124,7 @@ def convert(
     dst: Annotated[str, Argument(metavar="DST", help="Native, unless it names a format, as hf+file://out.")],
     keys: Keys = None,
     subtree: Subtree = None,
-    dtype: Annotated[str | None, Option(help="Convert floating-point tensors, as to bfloat16.")] = None,
+    dtype: Annotated[str | None, Option(metavar="NAME", help="Convert floats, as to bfloat16.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at DST.")] = False,
     timeout: Annotated[float, Option(metavar="SECONDS", help="How long to go without progress.")] = 600,
     option: Options = None,
@@ -144,6 +153,12 @@ def convert(
             src_options=src_options,
             dst_options=dst_options,
             progress=progress,
+        )
+    if _FORMAT_HINT.search(dst) and "+" not in "".join(dst.split("://")[:-1]):
+        complain(
+            "warning",
+            f"{dst} is a folder in the {report.format} format: only a prefix with :// chooses another, "
+            "as in torch+file://model.pt or hf+file://export.",
         )
     line = f"Wrote {size(report.bytes)} to {report.uri} ({report.format}) in {report.seconds['total']:.1f} s."
     _finish(Result(report, [line]), json)
