@@ -1,6 +1,7 @@
 """Groups, meshes and replicas."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -115,6 +116,22 @@ def test_each_byte_is_written_once_and_read_once(ranks, tmp_path, layout):
         sum(counts) / size_of(tmp_path) for counts in zip(*ranks.run(4, body), strict=True)
     )
     assert (written, shared, alone) == pytest.approx((1, 1, 4 if layout == "ddp" else 2), rel=0.01)
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_very_many_replicas_exchange_in_teams_that_each_read_once(ranks, tmp_path, size):
+    saved = {f"t{n}": torch.randn(n * 100 + 1, 300) for n in range(12)}
+    sk.save(tmp_path, saved)
+
+    def body(rank):
+        state = {key: torch.zeros_like(tensor) for key, tensor in saved.items()}
+        with mock.patch("shardkeep.engine.exchange.MAX_TEAM", 2):
+            read = sk.load(tmp_path, state).bytes
+        assert_same(state, saved)
+        return read / size_of(tmp_path)
+
+    shares = ranks.run(size, body)
+    assert sum(shares) == pytest.approx(2, rel=0.01) and max(shares[-2:]) < 0.75
 
 
 def test_dcp_reads_an_hsdp_checkpoint_twice(ranks, tmp_path):

@@ -24,6 +24,8 @@ from shardkeep.state.shards import Shard
 _WORTH_A_LINK = 16 << 10
 """Replicas that share less than this each read it: step counts alone should not connect every rank."""
 _ASKING_THREADS = 2
+MAX_TEAM = 64
+"""Each rank has a connection and a thread for each other in its team, so more replicas form several teams."""
 
 Team = tuple[int, ...]
 
@@ -39,7 +41,7 @@ class Exchange:
         self._indexes = {entry.path: index for index, entry in enumerate(plan.entries)} if plan else {}
         self._fills: dict[int, tuple[Reader, list[Fill]]] = {}
         self._shared: dict[Team, list[tuple[int, int, Reader, Fill]]] = {}
-        self._teams: dict[int, tuple[Sequence[int], Team]] = {}
+        self._teams: dict[int, tuple[Sequence[int], Team, dict[int, int]]] = {}
         self._served: dict[int, list[Fill]] = {}
         self._ready = threading.Condition()
 
@@ -53,9 +55,10 @@ class Exchange:
             return
         for box, rank, holders in self._plan.pieces_held(self._plan.entries[index], self._operation.rank):
             if id(holders) not in self._teams:
-                self._teams[id(holders)] = holders, tuple(sorted(holders))
+                self._teams[id(holders)] = holders, *_team_of(self._operation.rank, holders)
+            _, team, stand_ins = self._teams[id(holders)]
             fill = Fill(entry, box, view_of(shards, box))
-            self._shared.setdefault(self._teams[id(holders)][1], []).append((index, rank, reader, fill))
+            self._shared.setdefault(team, []).append((index, stand_ins.get(rank, rank), reader, fill))
 
     def run(self) -> None:
         """Collective over each set of replicas."""
@@ -127,3 +130,14 @@ class Exchange:
                 self._ready.wait(POLL)
                 self._operation.raise_if_failed()
         return view_of([Shard(fill.box, fill.tensor)], box)
+
+
+def _team_of(rank: int, holders: Sequence[int]) -> tuple[Team, dict[int, int]]:
+    """The replicas that `rank` exchanges with and, if that is not all, who of them reads for each replica."""
+    everyone = tuple(sorted(holders))
+    if len(everyone) <= MAX_TEAM:
+        return everyone, {}
+    count = -(-len(everyone) // MAX_TEAM)
+    teams = (everyone[n * len(everyone) // count : (n + 1) * len(everyone) // count] for n in range(count))
+    team = next(team for team in teams if rank in team)
+    return team, {holder: team[position % len(team)] for position, holder in enumerate(everyone)}
