@@ -42,6 +42,8 @@ class LoadReport:
     """Keys that were converted to the live tensor's dtype."""
     tied: tuple[str, ...] = ()
     """Keys that the checkpoint leaves out because they are tied, and that were filled from their twin."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """For each saved key that `rename` changed, the key that it became."""
 
 
 @dataclass(frozen=True)

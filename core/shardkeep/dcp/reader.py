@@ -3,7 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -16,24 +16,26 @@ from torch.futures import Future
 
 from shardkeep.coordinator.group import alone
 from shardkeep.dcp import payloads
-from shardkeep.engine.memory import DTYPES, copy, synchronize
+from shardkeep.dcp.addressing import Addressed
+from shardkeep.engine.memory import DTYPES, copy
 from shardkeep.engine.reading import Fill, Loader
-from shardkeep.errors import CheckpointError, CoordinationError, StateMismatchError
+from shardkeep.errors import CoordinationError, StateMismatchError
 from shardkeep.operations.site import Site
 from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Path
 from shardkeep.registry.target import resolve
-from shardkeep.registry.uri import UriLike, parse
+from shardkeep.registry.uri import UriLike
 from shardkeep.state import values
 from shardkeep.state.flattening import flat_leaves
+from shardkeep.state.overwriting import overwriting
 from shardkeep.state.shards import memory_of
 
 _TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
 
 
-class StorageReader(dcp.StorageReader):
+class StorageReader(Addressed, dcp.StorageReader):
     """The `storage_reader` of `dcp.load`, for any store, and any format, which it detects.
 
     A `checkpoint_id` in the call takes the place of `uri`. `timeout` and `options` are those of
@@ -45,24 +47,12 @@ class StorageReader(dcp.StorageReader):
     def __init__(
         self, uri: UriLike | None = None, *, timeout: float = 600, options: Mapping[str, Any] | None = None
     ) -> None:
-        self._uri: UriLike | None = None
-        self._timeout = timeout
-        self._options = options
+        super().__init__(timeout, options)
         self._checkpoint: _Checkpoint | None = None
         self.reset(uri)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checkpoint": None}
-
-    @property
-    def checkpoint_id(self) -> UriLike | None:
-        return self._uri
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: UriLike) -> bool:
-        with suppress(CheckpointError):
-            return bool(parse(checkpoint_id))
-        return False
 
     def reset(self, checkpoint_id: UriLike | None = None) -> None:
         if checkpoint_id is not None:
@@ -100,10 +90,8 @@ class StorageReader(dcp.StorageReader):
         return done
 
     def _opened(self) -> "_Checkpoint":
-        if self._uri is None:
-            raise CheckpointError("Give StorageReader a URI, or pass checkpoint_id to the call.")
         if self._checkpoint is None:
-            self._checkpoint = _Checkpoint(self._uri, self._timeout, self._options)
+            self._checkpoint = _Checkpoint(self._required_uri(), self._timeout, self._options)
         return self._checkpoint
 
     def _close(self) -> None:
@@ -212,12 +200,8 @@ class _Checkpoint:
             if box.numel:
                 target = _target(planner, item)
                 fills[memory_of(target)] = Fill(entry, box, target)
-        targets = [fill.tensor for fill in fills.values()]
-        synchronize(targets)
-        self._loader.read(self._reader, list(fills.values()))
-        synchronize(targets)
-        # Reads bypass autograd, which must still notice that these tensors have changed.
-        torch.autograd.graph.increment_version([target for target in targets if not target.is_inference()])
+        with overwriting([fill.tensor for fill in fills.values()]):
+            self._loader.read(self._reader, list(fills.values()))
 
     def _read_in_turn(
         self, tensors: Sequence[tuple[dcp.ReadItem, Entry, Box]], planner: dcp.LoadPlanner

@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from torch.futures import Future
 from shardkeep.backend.format import Format
 from shardkeep.coordinator import meetings
 from shardkeep.coordinator.group import alone
+from shardkeep.coordinator.operation import Operation
+from shardkeep.dcp.addressing import Addressed
 from shardkeep.dcp.deferral import DeferredFormat
 from shardkeep.dcp.payloads import PLANNER_DATA
 from shardkeep.dcp.shares import Share, merge
@@ -26,12 +28,13 @@ from shardkeep.operations.site import Site
 from shardkeep.planner.keys import dotted
 from shardkeep.planner.ranks import describe
 from shardkeep.registry.target import Target, resolve
-from shardkeep.registry.uri import UriLike, parse
+from shardkeep.registry.uri import UriLike
 from shardkeep.reports import Stopwatch
 from shardkeep.state import values
 
 logger = logging.getLogger("shardkeep")
 
+_ARRIVAL = 60.0
 _NONCE = secrets.token_hex(8)
 _destinations: set[str] = set()
 """Digests of where this process has coordinated a save."""
@@ -47,7 +50,7 @@ class _Seat:
     size: int
 
 
-class StorageWriter(dcp.StorageWriter):
+class StorageWriter(Addressed, dcp.StorageWriter):
     """The `storage_writer` of `dcp.save` or `dcp.async_save`, for any store and format.
 
     It writes the format that `uri` names, by default the native one, and commits it atomically. A
@@ -65,10 +68,8 @@ class StorageWriter(dcp.StorageWriter):
         timeout: float = 600,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._uri: UriLike | None = None
+        super().__init__(timeout, options)
         self._overwrite = overwrite
-        self._timeout = timeout
-        self._options = options
         self._rank = 0
         self._pending: tuple[ExitStack, Site, DeferredFormat] | None = None
         """On the coordinator, between `write_data` and `finish`."""
@@ -76,16 +77,6 @@ class StorageWriter(dcp.StorageWriter):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pending": None}
-
-    @property
-    def checkpoint_id(self) -> UriLike | None:
-        return self._uri
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: UriLike) -> bool:
-        with suppress(CheckpointError):
-            return bool(parse(checkpoint_id))
-        return False
 
     def reset(self, checkpoint_id: UriLike | None = None) -> None:
         if checkpoint_id is not None:
@@ -137,6 +128,7 @@ class StorageWriter(dcp.StorageWriter):
             operation = stack.enter_context(coordinator.begin("save", self._timeout))
             site = stack.enter_context(Site(self._target(), operation))
             operation.action = f"save {site.label}"
+            _await_everyone(operation)
             share = Share(plan, planner, seat.rank, site.options)
             job = share.job(operation.agree(share.listing(), merge), self._overwrite, site.workers.slab)
             format = DeferredFormat(site.format())
@@ -157,9 +149,7 @@ class StorageWriter(dcp.StorageWriter):
             format.commit(site, lambda: _keep_planner_data(metadata.planner_data, site, format))
 
     def _target(self) -> Target:
-        if self._uri is None:
-            raise CheckpointError("Give StorageWriter a URI, or pass checkpoint_id to the call.")
-        target = resolve(self._uri, self._options, writing=True)
+        target = resolve(self._required_uri(), self._options, writing=True)
         if target.layer:
             raise CheckpointError(
                 f"The {target.layer.name} layer needs every rank after the commit, where DCP calls only "
@@ -171,6 +161,17 @@ class StorageWriter(dcp.StorageWriter):
         target = self._target()
         names = (target.format and target.format.name, target.scheme, target.location.rstrip("/"))
         return xxhash.xxh3_128_hexdigest(ascii(names).encode())
+
+
+def _await_everyone(operation: Operation) -> None:
+    """A rank whose planner raises in `finish_plan` never reaches its writer, so it cannot say so.
+
+    All have just left one of DCP's collectives, and need not be awaited for long. The job then gets DCP's
+    report of that rank's error, before the group's own timeout ends it.
+    """
+    timeout, operation.timeout = operation.timeout, min(operation.timeout, _ARRIVAL)
+    operation.barrier()
+    operation.timeout = timeout
 
 
 def _size(item: dcp.WriteItem) -> int:

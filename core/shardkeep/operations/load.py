@@ -2,41 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-import torch
 
 from shardkeep.backend.format import Reader
-from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.collector import collector_paused
 from shardkeep.engine.exchange import Exchange
-from shardkeep.engine.memory import synchronize
 from shardkeep.engine.reading import Loader
 from shardkeep.engine.relay import NoStore, RelayedReader, relay_handler
 from shardkeep.engine.workers import Pool
 from shardkeep.errors import CheckpointError
-from shardkeep.operations.matching import Matching, Outcome
+from shardkeep.operations.restoration import Leeway, Restoration, notes_on_error, require_rank
 from shardkeep.operations.site import Site
 from shardkeep.planner.catalog import ALONE, Catalog, Entry
-from shardkeep.planner.keys import dotted, matcher
 from shardkeep.planner.layouts import Layout
 from shardkeep.registry.configuration import settle
 from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import LoadReport, Stopwatch
-from shardkeep.state.binding import Binding, Want
-from shardkeep.state.optimizer_binding import bind_optimizer
-from shardkeep.state.renaming import Rename, Renamer
-from shardkeep.state.saved import Saved
-from shardkeep.state.shards import Sharder
+from shardkeep.state.binding import Want
+from shardkeep.state.overwriting import overwriting
+from shardkeep.state.renaming import Rename
 from shardkeep.state.survey import Survey
 
 if TYPE_CHECKING:
@@ -75,7 +68,7 @@ def load(
     clock = Stopwatch()
     coordinator = coordinator_of(group)
     with ExitStack() as stack:
-        changing = stack.enter_context(_undefined_on_error())
+        notes = stack.enter_context(notes_on_error())
         operation = stack.enter_context(coordinator.begin("load", timeout, collective=collective))
         _check_reader(reader, coordinator, collective)
         survey = Survey(state)
@@ -85,19 +78,18 @@ def load(
             opened = _open_through(reader, stack, operation, uri, options, survey)
         clock.lap("open")
 
-        binding, outcome = _match(
-            operation, coordinator, opened, survey, rename, allow_missing, allow_unexpected
+        restoration = _match(
+            operation, coordinator, opened, survey, Leeway(rename, allow_missing, allow_unexpected)
         )
-        exchange = _plan_reads(operation, coordinator, opened, binding.wants)
+        wants = restoration.binding.wants
+        exchange = _plan_reads(operation, coordinator, opened, wants)
         clock.lap("plan")
 
-        changing.append(True)
-        tensors = [shard.tensor for want in binding.wants for shard in want.local.shards]
-        synchronize(tensors)
-        exchange.run()
-        synchronize(tensors)
-        # Reads bypass autograd, which must still notice that these tensors have changed.
-        torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
+        notes.append(
+            "The state was partly overwritten and is now undefined: load a checkpoint before using it."
+        )
+        with overwriting([shard.tensor for want in wants for shard in want.local.shards]):
+            exchange.run()
         operation.barrier()
         # Only the rank that opened the checkpoint knows what it was like, and only now have all read it.
         if operation.rank == (reader or 0) or operation.size == 1:
@@ -108,43 +100,16 @@ def load(
             opened.site.layer.after_read()
         clock.lap("read")
 
-        steps = binding.steps()
-        steps.popleft()()
-        operation.barrier(steps)
+        restoration.apply(operation)
         clock.lap("apply")
-    return LoadReport(
-        uri=opened.uri,
-        format=opened.format,
-        bytes=opened.site.meter.bytes_read if opened.site else 0,
-        seconds=clock.seconds(),
-        missing=tuple(map(dotted, (*binding.missing, *binding.defaulted))),
-        unexpected=outcome.unexpected,
-        skipped=outcome.skipped,
-        cast=tuple(map(dotted, binding.cast)),
-        tied=tuple(map(dotted, binding.tied)),
-    )
-
-
-@contextmanager
-def _undefined_on_error() -> Iterator[list[bool]]:
-    """Once the caller has added to the list, an error says that the state has been touched."""
-    changing: list[bool] = []
-    try:
-        yield changing
-    except CheckpointError as error:
-        if not changing:
-            raise
-        note = "The state was partly overwritten and is now undefined: load a checkpoint before using it."
-        raise public_kind(error)(f"{error}\n{note}").with_traceback(error.__traceback__) from error.__cause__
+    size = opened.site.meter.bytes_read if opened.site else 0
+    return restoration.report(opened.format, size, clock.seconds())
 
 
 def _check_reader(reader: object, coordinator: Coordinator, collective: bool) -> None:
     if reader is None:
         return
-    if isinstance(reader, bool) or not isinstance(reader, int) or not 0 <= reader < coordinator.size:
-        raise CheckpointError(
-            f"reader must be a rank within the group, 0 to {coordinator.size - 1}, not {reader!r}."
-        )
+    require_rank("reader", reader, coordinator.size)
     if not collective and coordinator.size > 1:
         raise CheckpointError("reader sends the state to the other ranks, which collective=False forbids.")
 
@@ -203,27 +168,23 @@ def _open_through(
 
 
 def _match(
-    operation: Operation,
-    coordinator: Coordinator,
-    opened: _Opened,
-    survey: Survey,
-    rename: Rename | None,
-    allow_missing: Iterable[str],
-    allow_unexpected: Iterable[str],
-) -> tuple[Binding, Outcome]:
+    operation: Operation, coordinator: Coordinator, opened: _Opened, survey: Survey, leeway: Leeway
+) -> Restoration:
     """Collective: what the load will do. Raises if the checkpoint does not fit, with nothing changed."""
-    may_miss, options = matcher(allow_missing), opened.options
-    renamer = Renamer(rename, [path for path, _ in survey.optimizers])
-    rank, size = coordinator.rank, coordinator.size
-    saved = Saved(opened.reader, opened.loader, renamer, rank, size, allow_pickle=options["allow_pickle"])
-    matching = Matching(survey, saved, opened.uri, may_miss, matcher(allow_unexpected))
-    saved.settle_own(matching.asks_for, survey.markers, options["on_resize"])
-    values = [(path, leaf) for path, leaf in saved.leaves.items() if leaf.entry.kind == "value"]
-    saved.read_values([leaf for path, leaf in values if matching.asks_for(path)])
-    sharder = Sharder(coordinator.group_ranks, "load into")
-    binding = Binding(saved, sharder, partial(bind_optimizer, survey, may_miss))
-    binding.bind_root(survey.root)
-    return binding, matching.judge(operation, binding, opened.loader, opened.workers)
+    restoration = Restoration(
+        survey,
+        leeway,
+        opened.uri,
+        opened.reader,
+        opened.loader,
+        rank=coordinator.rank,
+        world_size=coordinator.size,
+        allow_pickle=opened.options["allow_pickle"],
+    )
+    restoration.saved.settle_own(restoration.asks_for, survey.markers, opened.options["on_resize"])
+    restoration.bind(coordinator.group_ranks)
+    restoration.judge(operation, opened.workers)
+    return restoration
 
 
 def _plan_reads(

@@ -20,10 +20,11 @@ class Renamer:
             raise CheckpointError(f"rename must be a mapping or a function, not {type(rename).__name__}.")
         self._rename = rename
         self._optimizers = optimizers
+        self.active = bool(rename)
 
     def paths(self, catalog: Catalog) -> list[Path]:
         """The path in the state of each entry."""
-        if not self._rename:
+        if not self.active:
             return [entry.path for entry in catalog.entries]
         return [
             self._path(entry.path, key) for entry, key in zip(catalog.entries, catalog.keys(), strict=True)

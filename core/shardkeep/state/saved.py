@@ -107,7 +107,7 @@ class Saved:
             self._add(own, [(roots[root], e, path) for e, path in found if (root := root_in(roots, e.path))])
 
     def read_values(self, leaves: Sequence[Stored]) -> None:
-        """Read and decode these leaves' values together, which is much faster than one by one."""
+        """Read these leaves' values together, which is much faster than one by one."""
         by_reader: dict[int, list[Stored]] = {}
         for leaf in leaves:
             if leaf.entry.kind == "value" and leaf.value is _UNREAD:
@@ -153,6 +153,14 @@ class Saved:
         if paths:
             self.leaves = {paths.get(path, path): leaf for path, leaf in self.leaves.items()}
             self._forget_indexes()
+
+    def renamed(self) -> dict[str, str]:
+        """The saved keys that were given another, each with its new one."""
+        if not self._renamer.active:
+            return {}
+        moves = [(entry.path, path) for entry, path in zip(self.catalog.entries, self.paths, strict=True)]
+        moves += [(leaf.path, path) for path, leaf in self.leaves.items() if leaf.inner]
+        return {dotted(old): dotted(new) for old, new in moves if dotted(old) != dotted(new)}
 
     def _add(self, reader: Reader, found: Sequence[tuple[int, Entry, Path]]) -> None:
         catalog = reader.catalog

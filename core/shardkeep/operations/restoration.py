@@ -1,0 +1,115 @@
+"""Putting a source's contents into a live state: the steps that a load and a recovery share."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from shardkeep.backend.format import Reader, Workers
+from shardkeep.coordinator.failure import public_kind
+from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.reading import Loader
+from shardkeep.errors import CheckpointError
+from shardkeep.operations.matching import Matching
+from shardkeep.planner.keys import dotted, matcher
+from shardkeep.reports import LoadReport
+from shardkeep.state.binding import Binding
+from shardkeep.state.optimizer_binding import bind_optimizer
+from shardkeep.state.renaming import Rename, Renamer
+from shardkeep.state.saved import Saved
+from shardkeep.state.shards import Sharder
+from shardkeep.state.survey import Survey
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """How the caller lets the source's keys differ from the state's."""
+
+    rename: Rename | None
+    allow_missing: Iterable[str]
+    allow_unexpected: Iterable[str]
+
+
+class Restoration:
+    """Settle what is per-rank in `saved`, then `bind`, `judge`, fill `binding.wants`, and `apply`."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        leeway: Leeway,
+        uri: str,
+        reader: Reader,
+        loader: Loader,
+        *,
+        rank: int,
+        world_size: int,
+        allow_pickle: bool,
+    ) -> None:
+        self._survey = survey
+        self._uri = uri
+        self._loader = loader
+        self._may_miss = matcher(_patterns("allow_missing", leeway.allow_missing))
+        may_be_extra = matcher(_patterns("allow_unexpected", leeway.allow_unexpected))
+        renamer = Renamer(leeway.rename, [path for path, _ in survey.optimizers])
+        self.saved = Saved(reader, loader, renamer, rank, world_size, allow_pickle=allow_pickle)
+        self._matching = Matching(survey, self.saved, uri, self._may_miss, may_be_extra)
+        self.asks_for = self._matching.asks_for
+
+    def bind(self, group_ranks: Mapping[int, int]) -> Binding:
+        """What the restoration will do. Nothing is changed yet."""
+        values = [(path, leaf) for path, leaf in self.saved.leaves.items() if leaf.entry.kind == "value"]
+        self.saved.read_values([leaf for path, leaf in values if self.asks_for(path)])
+        sharder = Sharder(group_ranks, "load into")
+        self.binding = Binding(self.saved, sharder, partial(bind_optimizer, self._survey, self._may_miss))
+        self.binding.bind_root(self._survey.root)
+        return self.binding
+
+    def judge(self, operation: Operation, workers: Workers) -> None:
+        """Collective: raises `StateMismatchError` if the source does not fit the state of some rank."""
+        self._outcome = self._matching.judge(operation, self.binding, self._loader, workers)
+
+    def apply(self, operation: Operation) -> None:
+        """Collective: put the values in place, and hand each object its state."""
+        steps = self.binding.steps()
+        steps.popleft()()
+        operation.barrier(steps)
+
+    def report(self, format: str, size: int, seconds: Mapping[str, float]) -> LoadReport:
+        binding = self.binding
+        return LoadReport(
+            uri=self._uri,
+            format=format,
+            bytes=size,
+            seconds=seconds,
+            missing=tuple(map(dotted, (*binding.missing, *binding.defaulted))),
+            unexpected=self._outcome.unexpected,
+            skipped=self._outcome.skipped,
+            cast=tuple(map(dotted, binding.cast)),
+            tied=tuple(map(dotted, binding.tied)),
+            renamed=self.saved.renamed(),
+        )
+
+
+@contextmanager
+def notes_on_error() -> Iterator[list[str]]:
+    """An error ends with the lines that the caller has added to the list by then."""
+    notes: list[str] = []
+    try:
+        yield notes
+    except CheckpointError as error:
+        if not notes:
+            raise
+        explained = public_kind(error)("\n".join([str(error), *notes]))
+        raise explained.with_traceback(error.__traceback__) from error.__cause__
+
+
+def require_rank(name: str, rank: object, size: int) -> None:
+    if isinstance(rank, bool) or not isinstance(rank, int) or not 0 <= rank < size:
+        raise CheckpointError(f"{name} must be a rank within the group, 0 to {size - 1}, not {rank!r}.")
+
+
+def _patterns(name: str, given: object) -> list[str]:
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise CheckpointError(f'{name} takes keys or globs, such as ["model.head"] or "*", not {given!r}.')
+    return [str(pattern) for pattern in patterns]
