@@ -90,6 +90,22 @@ def test_buffers_take_the_lowest_ranks(ranks, tmp_path):
     assert sk.read(tmp_path)["running_mean"].unique().tolist() == [1]
 
 
+@pytest.mark.parametrize("collective", [True])
+def test_buffers_return_to_their_rank_where_the_parameters_differ(ranks, tmp_path, collective):
+    def body(rank):
+        for step, weight in enumerate([rank, rank, 1]):
+            stage, fresh = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+            stage.weight.data.fill_(weight)
+            stage.running_mean.fill_(rank + 1)
+            sk.save(tmp_path / str(step), {"stage": stage, "position": rank}, collective=collective)
+            torch.distributed.barrier()
+            sk.load(tmp_path / str(step), {"stage": fresh})
+            assert fresh.running_mean[0] == (rank + 1 if step < 2 else 1)
+
+    ranks.run(2, body)
+    assert sk.inspect(tmp_path / "1").per_rank == ("stage.weight", "stage.running_mean", "position")
+
+
 def test_different_tensors_on_equal_meshes_are_not_taken_for_replicas(ranks, tmp_path):
     def body(rank):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("experts", "tp"))["tp"]

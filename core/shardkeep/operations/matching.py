@@ -58,12 +58,12 @@ class Matching:
 
     def judge(self, operation: Operation, binding: Binding, loader: Loader, workers: Workers) -> Outcome:
         """Collective: raises `StateMismatchError` on every rank if the state of any does not fit."""
-        problems = [
+        problems = [*binding.problems]
+        problems += [
             f"missing from the checkpoint: {dotted(p)}"
             for p in binding.missing
             if not self._may_miss(dotted(p))
         ]
-        problems += binding.problems
         problems += [_conflict(*pair) for pair in binding.twins if _differ(*pair, loader, workers)]
         statuses, inner = self._statuses(alone=operation.size == 1)
         problems += [

@@ -16,10 +16,24 @@ Slot = tuple[int, ...]
 def slots(plan: Plan, singles: Collection[int]) -> list[Slot]:
     """Group the entries to compare. Each of `singles` has a slot to itself."""
     groups: dict[Hashable, list[int]] = {}
-    for index in plan.compare:
+    for index in (*plan.compare, *(index for index in plan.buffers if index in singles)):
         entry = plan.catalog.entries[index]
         groups.setdefault(index if index in singles else (entry.layout, entry.holders), []).append(index)
     return [tuple(group) for group in groups.values()]
+
+
+def buffers_to_compare(plan: Plan, differing: Collection[int]) -> list[int]:
+    """The buffers of the modules whose parameters differ between ranks, given the entries that differ.
+
+    Replicas' buffers drift apart, and the lowest rank's will do. But these modules are no replicas: they are
+    pipeline stages with the same names, say, and each needs its own running statistics back.
+    """
+    if not plan.buffers:
+        return []
+    entries, buffers = plan.catalog.entries, frozenset(plan.buffers)
+    apart = [entries[i] for i in differing if i not in buffers] + [e for e in entries if e.kind == "own"]
+    modules = {entry.path[:-1] for entry in apart if not str(entry.path[-1]).endswith("_extra_state")}
+    return [index for index in plan.buffers if entries[index].path[:-1] in modules]
 
 
 def digests(plan: Plan, slots: Sequence[Slot], rank: int, fingerprint: Callable[[Entry], bytes]) -> bytes:

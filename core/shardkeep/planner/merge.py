@@ -26,6 +26,8 @@ class Plan(Struct, frozen=True):
     catalog: Catalog
     compare: tuple[int, ...] = ()
     """Entries with copies on several ranks that nothing declares to be equal."""
+    buffers: tuple[int, ...] = ()
+    """Such entries that are module buffers. See `copies.buffers_to_compare`."""
 
 
 def merge(teams: Sequence[Team], world_size: int, purpose: Purpose) -> Plan:
@@ -48,8 +50,13 @@ def merge(teams: Sequence[Team], world_size: int, purpose: Purpose) -> Plan:
     merged = [merger.entry(members[path]) for path in sorted(members, key=lambda path: tops[path[0]])]
     catalog = Catalog([e for e, _ in merged], containers, list(merger.layouts), list(merger.sets), world_size)
     catalog = keep_apart(catalog, ())
-    compare = (i for i, (_, needed) in enumerate(merged) if needed and catalog.entries[i].kind != "own")
-    return Plan(catalog, tuple(compare))
+    copied = [i for i, (_, needed) in enumerate(merged) if needed and catalog.entries[i].kind != "own"]
+    buffers = {i for i in copied if _is_plain_buffer(members[catalog.entries[i].path][0][1])}
+    return Plan(catalog, tuple(i for i in copied if i not in buffers), tuple(sorted(buffers)))
+
+
+def _is_plain_buffer(entry: Entry) -> bool:
+    return entry.buffer and entry.layout == 0
 
 
 def keep_apart(catalog: Catalog, differing: Collection[int]) -> Catalog:
@@ -84,7 +91,10 @@ def _containers_and_conflicts(teams: Sequence[Team]) -> tuple[list[Container], s
     for catalog, _ in teams:
         for container in catalog.containers:
             first = containers.setdefault(container.path, container)
-            if first != container:
+            if first != container and first.kind == container.kind == "optimizer":
+                # Pipeline stages group their parameters differently, and still merge by name.
+                containers[container.path] = replace(first, groups=())
+            elif first != container:
                 uneven.add(container.path)
                 containers[container.path] = max(first, container, key=lambda c: c.length)
     if uneven:
@@ -132,7 +142,7 @@ class _Merger:
             layout=self.layouts.setdefault(layout, len(self.layouts)),
             holders=holders,
         )
-        return merged, compare and merged.alias is None and not (first.buffer and first.layout == 0)
+        return merged, compare and merged.alias is None
 
     def _ranks(self, teams: Collection[int]) -> list[int]:
         return sorted(rank for team in teams for rank in self._teams[team][1])

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import msgspec
 import xxhash
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shardkeep.planner import copies
 from shardkeep.planner.balance import balance
@@ -114,8 +115,9 @@ class Negotiation:
                 return _encode(_Verdict(speakers))
             catalogs = [(self._catalog_of(proposals[members[0]]), members) for members in teams.values()]
             plan = merge(catalogs, len(proposals), self._purpose)
-            agreed = _Agreed(plan_id, Plan(balance(plan.catalog), plan.compare))
-        comparing = bool(agreed.plan.compare) and all(p.digests is not None for p in proposals)
+            agreed = _Agreed(plan_id, replace(plan, catalog=balance(plan.catalog)))
+        needed = agreed.plan.compare or copies.buffers_to_compare(agreed.plan, ())
+        comparing = bool(needed) and all(p.digests is not None for p in proposals)
         basis = agreed.basis
         if any(proposal.basis != basis for proposal in proposals):
             singles = agreed.singles if comparing else ()
@@ -126,9 +128,13 @@ class Negotiation:
             agreed.plan, agreed.slots, [(p.structure, p.digests or b"") for p in proposals]
         )
         suspects = tuple(sorted(index for slot in found for index in slot))
-        # Entries that were found equal keep their own slots until the end, or they could come round again.
-        final = len(suspects) == len(found)
-        return _encode(_Verdict(singles=suspects if final else (*agreed.singles, *suspects), final=final))
+        buffers = copies.buffers_to_compare(agreed.plan, suspects)
+        unsettled = suspects if len(suspects) > len(found) else set(buffers).difference(agreed.singles)
+        if unsettled:
+            # Entries found equal keep their own slots until the end, or they could come round again.
+            return _encode(_Verdict(singles=tuple(sorted({*agreed.singles, *unsettled}))))
+        drifted = set(agreed.plan.buffers).difference(buffers)
+        return _encode(_Verdict(singles=tuple(i for i in suspects if i not in drifted), final=True))
 
     def accept(self, reply: bytes) -> Catalog | None:
         """The agreed catalog, or None when another round is needed."""

@@ -1,13 +1,16 @@
 """Matching the live state to a checkpoint. Binding changes nothing; it lists what a load will do."""
 
+import copy
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from shardkeep.engine.memory import DTYPES, allocate
 from shardkeep.planner.catalog import Entry
@@ -17,8 +20,10 @@ from shardkeep.state import torch_private, values
 from shardkeep.state.flattening import is_hollow
 from shardkeep.state.markers import RNG
 from shardkeep.state.nesting import nest
-from shardkeep.state.refitting import refit
+from shardkeep.state.overwriting import outside_inference_mode
+from shardkeep.state.refitting import refit, retype
 from shardkeep.state.saved import Saved, Stored
+from shardkeep.state.schedulers import Regrouping
 from shardkeep.state.shards import Local, Sharder, is_sharded
 from shardkeep.state.survey import (
     Branch,
@@ -28,6 +33,7 @@ from shardkeep.state.survey import (
     OwnNode,
     StatefulNode,
     Value,
+    noting,
     walk,
 )
 
@@ -69,15 +75,19 @@ class Binding:
         """Absent from the checkpoint, and filled through a twin."""
         self.cast: list[Path] = []
         self.problems: list[str] = saved.problems
+        self.regroupings: dict[int, Regrouping] = {}
+        """By the id of each optimizer whose groups have moved."""
         self._sharder = sharder
         self._bind_optimizer = bind_optimizer
         self._by_memory: dict[Hashable, Want] = {}
         self._absent: list[tuple[Path, Hashable]] = []
         self._borrowed: list[tuple[Path, Path]] = []
         self._refilled: set[int] = set()
+        self._lent = False
 
     def bind_root(self, root: Node) -> None:
-        self._bind(root, (), lambda _: None)
+        with outside_inference_mode():
+            self._bind(root, (), lambda _: None)
         for path, memory in self._absent:
             covered = memory in self._by_memory and self.saved.reader.tied(path)
             (self.tied if covered else self.missing).append(path)
@@ -95,10 +105,14 @@ class Binding:
             if action.collective:
                 runs.append([])
             runs[-1].append(action)
+        inference_only = torch.is_inference_mode_enabled() and any(
+            shard.tensor.is_inference() for want in self.wants for shard in want.local.shards
+        )
 
         def perform(run: list[Action]) -> None:
-            for action in run:
-                action.run()
+            with nullcontext() if inference_only else outside_inference_mode():
+                for action in run:
+                    action.run()
 
         return deque(partial(perform, run) for run in runs)
 
@@ -110,7 +124,7 @@ class Binding:
         leaves = saved.under(found)
         if not saved.resized:
             # Another rank's container may have had more keys than this one's.
-            leaves = [(at, leaf) for at, leaf in leaves if self._held(leaf)] or leaves
+            leaves = [(at, leaf) for at, leaf in leaves if self.saved.was_held(leaf)] or leaves
         tensors: dict[tuple[int, Path], Tensor] = {}
         built: list[tuple[Path, Any]] = []
         for at, leaf in leaves:
@@ -128,10 +142,6 @@ class Binding:
                 built.append((at, node if isinstance(node, Tensor) else node.live))
         return nest(built, saved.containers, found) if built else NOTHING
 
-    def _held(self, leaf: Stored) -> bool:
-        catalog = self.saved.catalog
-        return leaf.inner or catalog.holds(catalog.entries[leaf.index], self.saved.rank)
-
     def _locate(self, path: Path) -> Path | None:
         found = self.saved.locate(path)
         if found is not None and found != path:
@@ -145,7 +155,8 @@ class Binding:
             self._bind_tensor(node, path)
         elif isinstance(node, Value):
             if (value := self._replacement(node, path)) is not NOTHING:
-                self.actions.append(Action(partial(self._replace, node.live, value, put)))
+                run = partial(put, value) if self._lent else partial(self._replace, node.live, value, put)
+                self.actions.append(Action(run))
         elif isinstance(node, Branch):
             self._bind_branch(node, path, put)
         elif isinstance(node, ModuleNode):
@@ -206,7 +217,7 @@ class Binding:
         model = node if isinstance(node, Tensor) else node.live
         if found is not None:
             value = self.whole(found, path, lambda at, entry: place(entry, live.get(at)), live)
-            return refit(value, model, path) if flattened else value
+            return refit(value, model, path) if flattened else retype(value, model)
         if flattened and is_hollow(model):
             return NOTHING
         if any(kept[: len(path)] == path for kept in self.saved.kept):
@@ -235,9 +246,9 @@ class Binding:
         changes: dict[Part, Any] = {}
         actions = len(self.actions)
         self._bind_children(node.children, path, changes)
-        live = node.live
+        live, lent = node.live, self._lent
         if not isinstance(live, MutableMapping | list | deque | tuple):
-            if any(isinstance(child, Value) for child in node.children.values()):
+            if any(map(_is_replaced, node.children.values())):
                 self.problems.append(
                     f"{dotted(path) or 'the state'} is read-only, and holds values to replace"
                 )
@@ -245,14 +256,24 @@ class Binding:
 
         def update() -> None:
             if not isinstance(live, tuple):
+                target = copy.copy(live) if lent else live
                 for part, value in changes.items():
-                    live[values.from_part(part)] = value
+                    target[values.from_part(part)] = value
+                if lent:
+                    put(target)
             elif changes:
                 items = [changes.get(index, item) for index, item in enumerate(live)]
                 put(getattr(type(live), "_make", type(live))(items))
 
-        if len(self.actions) > actions:
+        if lent or len(self.actions) > actions:
             self.actions.append(Action(update))
+
+    @contextmanager
+    def _within_state_dict(self) -> Iterator[None]:
+        """Here containers are copied, not refilled: `load_state_dict` may clear its own before it reads."""
+        outer, self._lent = self._lent, True
+        yield
+        self._lent = outer
 
     def _bind_module(self, node: ModuleNode, path: Path) -> None:
         changes: dict[Part, Any] = {}
@@ -263,36 +284,46 @@ class Binding:
                 del children[name]
                 if (value := self._replacement(child, (*path, name))) is not NOTHING:
                     changes[name] = value
-        self._bind_children(children, path, changes)
+        with self._within_state_dict():
+            self._bind_children(children, path, changes)
 
         def write() -> None:
             node.live.state.update({str(name): value for name, value in changes.items()})
-            node.live.write()
+            noting(node.live.write, path, "load_state_dict")
 
         self.actions.append(Action(write, node.live.collective))
 
     def _bind_stateful(self, node: StatefulNode, path: Path) -> None:
-        state = [NOTHING]
-        if isinstance(node.inner, Branch) and (
-            _fills_in_place(node.inner) or self._is_not_whole(node.inner, path)
-        ):
-            state[0] = node.inner.live
-            self._bind(node.inner, path, partial(state.__setitem__, 0))
-        elif _fills_in_place(node.inner):
-            state[0] = node.inner if isinstance(node.inner, Tensor) else node.inner.live
-            self._bind(node.inner, path, lambda _: None)
+        inner = node.inner
+        before = inner if isinstance(inner, Tensor) else inner.live
+        if isinstance(inner, ModuleNode):
+            before = inner.live.module
+        state = [before]
+        if _fills_in_place(inner) or (isinstance(inner, Branch) and self._is_not_whole(inner, path)):
+            with self._within_state_dict():
+                self._bind(inner, path, partial(state.__setitem__, 0))
         else:
-            state[0] = self._replacement(node.inner, path)
+            state[0] = self._replacement(inner, path)
+        # A scheduler that was this rank's own was saved for this rank's order of groups.
+        shared = isinstance(node.live, LRScheduler) and not self.saved.is_per_rank(path)
+        shared = shared and self.saved.locate(path) is not None
+
+        def load() -> None:
+            if shared and (regrouping := self.regroupings.get(id(node.live.optimizer))):
+                state[0] = regrouping.apply(state[0], before)
+            noting(partial(node.live.load_state_dict, state[0]), path, "load_state_dict")
+
         if state[0] is not NOTHING:
-            load = node.live.load_state_dict
-            self.actions.append(Action(lambda: load(state[0]), node.collective, isinstance(node.live, RNG)))
+            self.actions.append(Action(load, node.collective, isinstance(node.live, RNG)))
 
     def _is_not_whole(self, inner: Branch, path: Path) -> bool:
         """Whether the saved subtree is not this object's state: absent, or a mix of pipeline stages'."""
         found = self.saved.locate(path)
         if found is None:
             return True
-        others = [at for at, leaf in self.saved.under(found) if self.saved.resized or not self._held(leaf)]
+        others = [
+            at for at, leaf in self.saved.under(found) if self.saved.resized or not self.saved.was_held(leaf)
+        ]
         catalog = self.saved.catalog
         if self.saved.resized:
             return len({catalog.entries[self.saved.leaves[at].index].holders for at in others}) > 1
@@ -308,6 +339,13 @@ def _fills_in_place(node: Node) -> bool:
         is_sharded(below) if isinstance(below, Tensor) else not isinstance(below, Value | Branch)
         for _, below in walk(node, ())
     )
+
+
+def _is_replaced(node: Node) -> bool:
+    """Whether a load puts a new object in this one's place."""
+    if isinstance(node, Branch) and isinstance(node.live, tuple):
+        return any(map(_is_replaced, node.children.values()))
+    return isinstance(node, Value)
 
 
 def place(entry: Entry, live: object) -> Tensor:

@@ -54,7 +54,7 @@ class Capture:
         self._allow_pickle = allow_pickle
         self._dtype = dtype
         self._per_rank = per_rank
-        self._forms: dict[int, Branch] = {}
+        self._forms: dict[int, tuple[Branch, tuple[int, ...]]] = {}
         for path, node in self._survey.optimizers:
             if any(module.collective for _, module in self._survey.modules):
                 named = name_parameters(self._survey, node)
@@ -80,7 +80,7 @@ class Capture:
         return Catalog(self._entries, shared, [ALONE, *self._layouts])
 
     def _take_form(self, named: NamedOptimizer, path: Path) -> None:
-        self._forms[id(named.node)] = saved_form(self._survey, named, path, self._members)
+        self._forms[id(named.node)] = saved_form(self._survey, named, path, self._members), tuple(named.sizes)
 
     def _add(self, node: Node, path: Path, buffer: bool = False) -> None:
         if isinstance(node, Tensor):
@@ -101,8 +101,9 @@ class Capture:
         elif isinstance(node, OptimizerNode):
             if id(node) not in self._forms:
                 self._take_form(name_parameters(self._survey, node), path)
-            self.containers.append(Container(path, "optimizer"))
-            self._add(self._forms[id(node)], path)
+            form, sizes = self._forms[id(node)]
+            self.containers.append(Container(path, "optimizer", groups=sizes))
+            self._add(form, path)
         elif isinstance(node, OwnNode) and self._per_rank and not self._marked:
             self._entries.append(Entry(path, kind="own"))
             # What a rank keeps for itself must be whole without the shared entries, and they without it.

@@ -85,7 +85,7 @@ def _opens(node: Any) -> bool:
 
 
 def _regrouped(merged: list[dict[str, Any]], live: Groups) -> list[dict[str, Any]]:
-    """A catalog can't tell neighbouring groups with equal hyperparameters apart. The live optimizer can."""
+    """The groups as the live optimizer has them, with the `param_names` that a catalog does not keep."""
     members = [(name, group) for group in merged for name in group["params"]]
     if sum(size for size, _ in live) != len(members):
         return merged

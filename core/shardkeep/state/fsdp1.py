@@ -6,22 +6,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from shardkeep.errors import CheckpointError
 from shardkeep.state import torch_private
 
 
-def uses_fsdp1(module: nn.Module) -> bool:
+def _uses_fsdp1(module: nn.Module) -> bool:
     return any(map(torch_private.is_fsdp1, module.modules()))
 
 
 def refers_to_fsdp1(holder: object, depth: int = 2) -> bool:
     """Whether an object has such a module among its attributes, so its `state_dict` may run collectives."""
     if isinstance(holder, nn.Module):
-        return uses_fsdp1(holder)
+        return _uses_fsdp1(holder)
     if isinstance(holder, list | tuple):
-        return any(isinstance(item, nn.Module) and uses_fsdp1(item) for item in holder[:64])
+        return any(isinstance(item, nn.Module) and _uses_fsdp1(item) for item in holder[:64])
     attributes = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
     return (
         depth > 0
@@ -65,7 +64,7 @@ def _group_for_optimizer(module: nn.Module, members: Collection[int]) -> Any:
     )
 
 
-def optimizer_state(module: nn.Module, optimizer: Optimizer, members: Collection[int]) -> dict[str, Any]:
+def optimizer_state(module: nn.Module, optimizer: Any, members: Collection[int]) -> dict[str, Any]:
     """The optimizer's state dict by parameter name, sharded as the module's is."""
     with sharded(module) as fsdp:
         state: dict[str, Any] = fsdp.optim_state_dict(
@@ -74,7 +73,7 @@ def optimizer_state(module: nn.Module, optimizer: Optimizer, members: Collection
     return state
 
 
-def flatten_optimizer_state(module: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+def flatten_optimizer_state(module: nn.Module, optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
     """The inverse of `optimizer_state`: what `optimizer.load_state_dict` takes."""
     with sharded(module) as fsdp:
         flat: dict[str, Any] = fsdp.optim_state_dict_to_load(module, optimizer, state)

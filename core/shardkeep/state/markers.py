@@ -67,6 +67,8 @@ class RNG:
         name, module = _accelerator()
         for device, data in state.get("devices", {}).items():
             if device == name:
+                # This starts the device. Until then CUDA queues the new state, and an earlier seed after it.
+                module.get_rng_state()
                 module.set_rng_state(as_tensor(data))
             else:
                 warnings.warn(

@@ -1,5 +1,6 @@
 """Modules under their unwrapped names."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardkeep.errors import CheckpointError
+from shardkeep.errors import CheckpointError, bullets
 from shardkeep.state import fsdp1, torch_private
 
 
@@ -23,14 +24,17 @@ class LiveModule:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.collective = fsdp1.uses_fsdp1(module)
+        named = list(module.named_modules(remove_duplicate=False))
+        self._parts = [part for _, part in named]
+        self._stock = torch_private.saves_its_tensors_alone(self._parts)
+        self.collective = any(map(torch_private.is_fsdp1, self._parts))
         """Whether `read` and `write` run collectives."""
         # DDP's attribute is plain "module", which anyone may use, so it is dropped only where DDP is.
         parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
         self._parallel = sorted(
             (
                 without_wrappers(f"{name}.module".lstrip(".")) + "."
-                for name, part in module.named_modules(remove_duplicate=False)
+                for name, part in named
                 if isinstance(part, parallel)
             ),
             key=len,
@@ -52,7 +56,8 @@ class LiveModule:
         if self.collective:
             with fsdp1.sharded(module):
                 self._raw = module.state_dict()
-        elif type(module).state_dict is nn.Module.state_dict:
+        elif self._stock:
+            # Quicker than detaching each tensor, but a hook could then change the parameters themselves.
             with torch.no_grad():
                 self._raw = module.state_dict(keep_vars=True)
         else:
@@ -65,11 +70,19 @@ class LiveModule:
 
     def write(self) -> None:
         """Hand `state`, filled in place, to whatever hooks and overrides the module has."""
-        if torch_private.loads_by_copy_alone(self.module):
+        if self._stock and torch_private.loads_by_copy_alone(self._parts):
             return
         self._raw.update(zip(list(self._raw), self.state.values(), strict=True))
+        load = self.module.load_state_dict
+        # Keys are matched already, and a module may leave some out of its state dict, such as frozen ones.
+        lenient = {"strict": False} if "strict" in inspect.signature(load).parameters else {}
         with fsdp1.sharded(self.module) if self.collective else nullcontext():
-            self.module.load_state_dict(self._raw)
+            result = load(self._raw, **lenient)
+        if ignored := getattr(result, "unexpected_keys", None):
+            raise CheckpointError(
+                f"The load_state_dict() of {type(self.module).__name__} does not take these keys of its own "
+                f"state_dict():{bullets(ignored)}"
+            )
 
     def buffers(self) -> set[str]:
         return {self.unwrap(name) for name, _ in self.module.named_buffers(remove_duplicate=False)}

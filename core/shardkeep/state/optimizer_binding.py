@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,8 +14,9 @@ from shardkeep.planner.dtypes import FLOATS
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import fsdp1, torch_private, values
 from shardkeep.state.binding import NOTHING, Action, Binding, place
-from shardkeep.state.modules import without_wrappers
+from shardkeep.state.optimizer_names import SavedNames, saved_parameter
 from shardkeep.state.optimizers import (
+    EMPTY_GROUPS,
     GROUPS,
     SHARED_STATE,
     STATE,
@@ -23,10 +24,12 @@ from shardkeep.state.optimizers import (
     alike,
     hyperparameters,
     name_parameters,
+    split_by_sizes,
 )
 from shardkeep.state.refitting import nested_optimizer_paths, refit
-from shardkeep.state.saved import Stored
-from shardkeep.state.survey import OptimizerNode, Survey
+from shardkeep.state.schedulers import Regrouping
+from shardkeep.state.survey import OptimizerNode, Survey, noting
+from shardkeep.state.zero import ZeroShare
 
 _ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"})
 
@@ -52,12 +55,14 @@ class _OptimizerBinding:
         self._optimizer = node.live
         self._raw = node.raw
         self._path = path
-        named = name_parameters(survey, node)
+        named = self._named = name_parameters(survey, node)
         self._parameters = named.parameters
         self._fsdp1 = named.fsdp1_module
         self._states: dict[int, Any] = {}
         """By position in `_parameters`."""
-        self._groups: dict[int, tuple[Parameter, dict[str, Any]]] = {}
+        self._groups: dict[int, dict[str, Any]] = {}
+        """The saved hyperparameters of each live group."""
+        self._firsts: dict[int, Parameter] = {}
         self._tensors: dict[Path, Tensor] = {}
         self._extras: dict[Any, Any] = {}
         self._listed: list[dict[str, Any]] | None = None
@@ -73,17 +78,52 @@ class _OptimizerBinding:
         self._saved.open_up((*root, STATE))
         self._saved.move(nested_optimizer_paths(root, [at for at, _ in self._saved.under(root)]))
         self._read_listed_groups()
-        for position, parameter in enumerate(self._parameters):
-            if (name := self._find(parameter)) is None:
+        saved_names = SavedNames(self._saved, root, self._listed)
+        names = saved_names.match(self._named, self._path)
+        for position, (parameter, name) in enumerate(zip(self._parameters, names, strict=True)):
+            if name is None:
                 self._note_missing(position, parameter)
             else:
                 self._bind_group(parameter, name)
                 self._bind_state(position, parameter, name)
+        self._bind_extras()
+        self._note_regrouping(saved_names.names, names)
+        load = partial(noting, self._load, self._path, "load_state_dict")
+        self._binding.actions.append(Action(load, collective=self._fsdp1 is not None))
+
+    def _bind_extras(self) -> None:
+        """All that belongs to no parameter."""
+        root = self._root
         for part in dict.fromkeys(at[len(root)] for at, _ in self._saved.under(root) if len(at) > len(root)):
             if part not in (STATE, GROUPS):
-                extra = self._binding.whole((*root, part), (*self._path, part), lambda _, e: place(e, None))
+                extra = self._binding.whole((*root, part), (*self._path, part), self._hyperparameter)
                 self._extras[values.from_part(part)] = extra
-        self._binding.actions.append(Action(self._load, collective=self._fsdp1 is not None))
+        empty = self._extras.pop(EMPTY_GROUPS, {})
+        empty |= {index: group for index, group in enumerate(self._listed or ()) if not group["params"]}
+        for index, size in enumerate(self._named.sizes):
+            if not size and index in empty:
+                self._groups[index] = hyperparameters(empty[index])
+        absent = [key for key in self._raw if key not in (STATE, GROUPS) and key not in self._extras]
+        self._binding.defaulted += [(*self._path, str(key)) for key in absent]
+
+    def _note_regrouping(self, saved_names: list[Part], names: list[Part | None]) -> None:
+        """Tell this optimizer's schedulers, if its groups are no longer where they were."""
+        members = None
+        if self._listed is not None:
+            members = [group["params"] for group in self._listed]
+        elif (container := self._saved.containers.get(self._root)) and not self._saved.is_per_rank(
+            (*self._root, GROUPS)
+        ):
+            members = split_by_sizes(saved_names, container.groups)
+        if members is None:
+            return
+        index_of = {name: index for index, group in enumerate(members) for name in group}
+        found = {index: index for index, group in enumerate(members) if not group and index in self._groups}
+        found |= {p.group: index_of[n] for p, n in zip(self._parameters, names, strict=True) if n in index_of}
+        sources = [found.get(index) for index in range(len(self._raw[GROUPS]))]
+        if sources != list(range(len(members))):
+            optimizer = self._optimizer.zero if isinstance(self._optimizer, ZeroShare) else self._optimizer
+            self._binding.regroupings[id(optimizer)] = Regrouping(sources, len(members))
 
     def _read_listed_groups(self) -> None:
         at = (*self._root, GROUPS)
@@ -96,60 +136,8 @@ class _OptimizerBinding:
             self._binding.problems.append(f"{dotted(self._path)} was not saved from an optimizer")
 
     @cached_property
-    def _names(self) -> dict[Any, Part]:
-        """Every way to spell a saved parameter, and what the checkpoint's optimizer calls it."""
-        pairs: list[tuple[Any, Any]] = []
-        if self._listed is not None:
-            for group in self._listed:
-                pairs += zip(group["params"], group["params"], strict=True)
-                pairs += zip(group.get("param_names", ()), group["params"], strict=False)
-        else:
-            depth = len(self._root) + 1
-            below = [at for at, _ in self._saved.under((*self._root, GROUPS))]
-            below += [at for at in self._saved.kept if at[:depth] == (*self._root, GROUPS)]
-            pairs = [(at[depth], at[depth]) for at in below if len(at) > depth]
-        bare = {without_wrappers(s).removeprefix("module."): name for s, name in pairs if isinstance(s, str)}
-        return bare | dict(pairs)
-
-    @cached_property
     def _group_of(self) -> dict[Part, dict[str, Any]]:
         return {name: group for group in self._listed or () for name in group["params"]}
-
-    @cached_property
-    def _by_position(self) -> dict[int, Part]:
-        """For a checkpoint that has no names: the saved key of each live parameter, by its id."""
-        if any(isinstance(spelling, str) for spelling in self._names):
-            return {}
-        ordered = self._parameters
-        if self._fsdp1:
-            # Flattening reorders parameters. The saved model still has the order that the optimizer had.
-            indexes = {id(p): leaf.index if (leaf := self._saved_parameter(p)) else 0 for p in ordered}
-            ordered = sorted(ordered, key=lambda p: (p.group, indexes[id(p)]))
-        keys: list[Any] = list(range(len(self._names)))
-        if self._listed is not None:
-            keys = [key for group in self._listed for key in group["params"]]
-            sizes = [sum(p.group == g for p in ordered) for g in range(len(self._optimizer.param_groups))]
-            saved_sizes = [len(group["params"]) for group in self._listed]
-            if sizes != saved_sizes:
-                self._binding.problems.append(
-                    f"{dotted(self._path)} was saved by position with groups of {saved_sizes} parameters, "
-                    f"but has groups of {sizes}"
-                )
-        return {id(parameter): key for parameter, key in zip(ordered, keys, strict=False)}
-
-    def _saved_parameter(self, parameter: Parameter) -> Stored | None:
-        found = (self._saved.locate(path) for path in parameter.paths)
-        return next((self._saved.leaves[at] for at in found if at in self._saved.leaves), None)
-
-    def _find(self, parameter: Parameter) -> Part | None:
-        if id(parameter) in self._by_position:
-            return self._by_position[id(parameter)]
-        # The name that the parameter was saved under comes first, so that a rename takes its state along.
-        paths = [leaf.path] if (leaf := self._saved_parameter(parameter)) else []
-        spellings: list[Any] = [
-            s for path in (*paths, *parameter.paths) for s in (dotted(path), str(path[-1]))
-        ]
-        return next((self._names[s] for s in (*spellings, parameter.name) if s in self._names), None)
 
     def _note_missing(self, position: int, parameter: Parameter) -> None:
         path = (*self._path, GROUPS, parameter.name)
@@ -168,7 +156,8 @@ class _OptimizerBinding:
             if group is NOTHING:
                 return
             group = hyperparameters(group)
-        first, known = self._groups.setdefault(parameter.group, (parameter, group))
+        first = self._firsts.setdefault(parameter.group, parameter)
+        known = self._groups.setdefault(parameter.group, group)
         if first is parameter:
             fields = hyperparameters(live).keys() - group.keys()
             self._binding.defaulted += [
@@ -191,52 +180,87 @@ class _OptimizerBinding:
         flattened = self._saved.catalog.flattened
         if flattened:
             at = self._saved.locate(at) or at
+        if self._is_another_ranks(parameter, at):
+            for _, leaf in self._saved.under(at):
+                leaf.used = True
+            return
         live = {} if self._fsdp1 else self._raw[STATE].get(parameter.key, {})
         kept: dict[Path, Tensor] = {
             (field,): value for field, value in live.items() if isinstance(value, Tensor)
         }
         state = self._binding.whole(
-            at, (*self._path, STATE, name), partial(self._allocate, parameter, live), kept
+            at, (*self._path, STATE, name), partial(self._allocate, parameter, live, at), kept
         )
         if state is not NOTHING:
             self._states[position] = refit(state, live, at) if flattened else state
 
-    def _allocate(self, parameter: Parameter, live: dict[Any, Any], below: Path, entry: Entry) -> Tensor:
+    def _is_another_ranks(self, parameter: Parameter, at: Path) -> bool:
+        """Whether the state that is saved under this parameter's name is not for this rank."""
+        if isinstance(self._optimizer, ZeroShare):
+            return not self._optimizer.holds(parameter.live)
+        # Ranks may have different experts under one name, and only some of them have had a gradient.
+        saved = self._saved
+        if saved.resized or any(saved.was_held(leaf) for _, leaf in saved.under(at)):
+            return False
+        itself = saved_parameter(saved, parameter)
+        return itself.inner if itself else self._differs_between_ranks
+
+    @cached_property
+    def _differs_between_ranks(self) -> bool:
+        return self._saved.is_per_rank(self._root)
+
+    def _allocate(
+        self, parameter: Parameter, live: dict[Any, Any], at: Path, below: Path, entry: Entry
+    ) -> Tensor:
         template: Any = parameter.live
         if self._fsdp1 and parameter.paths:
             template = self._fsdp1.state.get(str(parameter.paths[0][-1]), template)
         field = below[0] if len(below) == 1 else None
         # A counter must not follow a parameter that happens to be a scalar too.
         follows = entry.shape == tuple(template.shape) and (bool(entry.shape) or field not in COUNTERS)
+        # An optimizer that works on a DTensor's local shard keeps plain tensors.
+        local = (
+            torch_private.is_dtensor(template)
+            and not follows
+            and (entry.shape == tuple(template.to_local().shape) or self._saved.is_per_rank((*at, *below)))
+        )
         dtype = DTYPES[entry.dtype]
         if follows and entry.dtype in FLOATS and DTYPE_NAMES[template.dtype] in FLOATS:
             # State that had its parameter's dtype keeps doing so. Master copies keep their own.
-            saved = self._saved_parameter(parameter)
+            saved = saved_parameter(self._saved, parameter)
             dtype = template.dtype if saved and saved.entry.dtype == entry.dtype else dtype
-        if field in _ELEMENTWISE and not follows and self._saved_parameter(parameter) is None:
+        if (
+            field in _ELEMENTWISE
+            and not follows
+            and not local
+            and not saved_parameter(self._saved, parameter)
+        ):
             self._binding.problems.append(
                 f"{dotted((*self._path, STATE, parameter.name, *below))} was saved with shape {entry.shape}, "
                 f"but its parameter has shape {tuple(template.shape)}"
             )
+        # The saved hyperparameters replace the live ones, and they decide where a step count must be.
+        group = self._optimizer.param_groups[parameter.group] | self._groups.get(parameter.group, {})
+        pinned = not entry.shape and (group.get("fused") or group.get("capturable"))
+        device = parameter.live.device
         current = live.get(field)
-        if isinstance(current, Tensor) and (tuple(current.shape), current.dtype) == (entry.shape, dtype):
-            return current
+        fits = isinstance(current, Tensor) and (tuple(current.shape), current.dtype) == (entry.shape, dtype)
+        if fits and (not pinned or live[field].device == device):
+            return cast(Tensor, current)
         if follows:
             if torch_private.is_sharded_tensor(template):
                 return torch_private.sharded_tensor_like(template, dtype)
             return torch.empty_like(template, dtype=dtype, requires_grad=False)
-        group = self._optimizer.param_groups[parameter.group]
-        if entry.shape and not self._fsdp1:
+        if entry.shape and not self._fsdp1 and not local:
             # On a DTensor this gives a replicated one, as it does in the optimizer's own first step.
-            tensor: Tensor = template.detach().new_empty(entry.shape, dtype=dtype)
-            return tensor
-        on_device = entry.device != "cpu" or group.get("fused") or group.get("capturable")
-        return torch.empty(entry.shape, dtype=dtype, device=parameter.live.device if on_device else "cpu")
+            return cast(Tensor, template.detach().new_empty(entry.shape, dtype=dtype))
+        on_device = entry.device != "cpu" or pinned or (local and entry.shape)
+        return torch.empty(entry.shape, dtype=dtype, device=device if on_device else "cpu")
 
     def _load(self) -> None:
         groups = []
         for index, listed in enumerate(self._raw[GROUPS]):
-            saved = self._groups[index][1] if index in self._groups else {}
+            saved = self._groups.get(index, {})
             groups.append(
                 listed | {field: _beside(value, listed.get(field)) for field, value in saved.items()}
             )

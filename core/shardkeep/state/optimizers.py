@@ -4,8 +4,10 @@ The saved form is `{"state": {name: ...}, "param_groups": {name: hyperparameters
 depends on the order of parameters or groups, so it merges across pipeline stages and reshards.
 """
 
-from collections.abc import Collection, Hashable
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
@@ -16,11 +18,14 @@ from shardkeep.state import fsdp1, torch_private, values
 from shardkeep.state.modules import LiveModule
 from shardkeep.state.shards import memory_of
 from shardkeep.state.survey import Branch, Node, OptimizerNode, Survey, walk
+from shardkeep.state.zero import ZeroShare
 
 STATE = "state"
 GROUPS = "param_groups"
 SHARED_STATE = "shared_state"
 """Where entries of `optimizer.state` go that belong to no parameter."""
+EMPTY_GROUPS = "empty_groups"
+"""The hyperparameters of groups with no parameter to name them by, by the group's index."""
 MEMBERSHIP = ("params", "param_names")
 """The fields of a group that list its parameters. All others are hyperparameters."""
 
@@ -35,6 +40,8 @@ class Parameter:
     live: Tensor
     paths: list[Path]
     """Where it stands in the state: nowhere, in one place, or in several when it is tied."""
+    label: str | None
+    """Its name in the group's `param_names`, if there are any."""
     name: Part = 0
 
 
@@ -43,6 +50,12 @@ class NamedOptimizer:
     node: OptimizerNode
     parameters: list[Parameter]
     fsdp1_module: LiveModule | None
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of parameters in each group."""
+        counts = Counter(parameter.group for parameter in self.parameters)
+        return [counts[index] for index in range(len(self.node.raw[GROUPS]))]
 
 
 def name_parameters(survey: Survey, node: OptimizerNode) -> NamedOptimizer:
@@ -58,11 +71,14 @@ def name_parameters(survey: Survey, node: OptimizerNode) -> NamedOptimizer:
     parameters = []
     owner = None
     for index, (group, listed) in enumerate(zip(node.live.param_groups, node.raw[GROUPS], strict=True)):
+        labels = dict(zip(listed["params"], group.get("param_names", ()), strict=False))
         for tensor, key in zip(group["params"], listed["params"], strict=True):
+            label = labels.get(key)
             owner = owner or fsdp1_owners.get(id(tensor))
             if id(tensor) in by_id:
                 parameters += [
-                    Parameter(index, key, tensor, list(p)) for p in zip(*by_id[id(tensor)], strict=True)
+                    Parameter(index, key, tensor, list(p), label)
+                    for p in zip(*by_id[id(tensor)], strict=True)
                 ]
                 continue
             if by_memory is None:
@@ -70,7 +86,9 @@ def name_parameters(survey: Survey, node: OptimizerNode) -> NamedOptimizer:
                 for path, found in walk(survey.root, ()):
                     if isinstance(found, Tensor):
                         by_memory.setdefault(memory_of(found), []).append(path)
-            parameters.append(Parameter(index, key, tensor, by_memory.get(memory_of(tensor), [])))
+            parameters.append(Parameter(index, key, tensor, by_memory.get(memory_of(tensor), []), label))
+    if owner:
+        _require_within(owner, parameters)
     # Within one module a name is unique. Across several it needs the module's key in front.
     one_parent = len({parameter.paths[0][:-1] for parameter in parameters if parameter.paths}) == 1
     for position, parameter in enumerate(parameters):
@@ -79,6 +97,24 @@ def name_parameters(survey: Survey, node: OptimizerNode) -> NamedOptimizer:
         else:
             parameter.name = position
     return NamedOptimizer(node, parameters, owner)
+
+
+def _require_within(module: LiveModule, parameters: Sequence[Parameter]) -> None:
+    inside = {id(tensor) for tensor in module.module.parameters()}
+    if outside := [parameter for parameter in parameters if id(parameter.live) not in inside]:
+        paths = outside[0].paths
+        raise CheckpointError(
+            "torch can reach the state of an FSDP1 module's optimizer only if that module has all of its "
+            f"parameters, unlike {dotted(paths[0]) if paths else 'one that is not in the state'}. Put the "
+            "modules in one nn.ModuleDict, or give each an optimizer of its own."
+        )
+
+
+def split_by_sizes(names: Sequence[Part], sizes: Sequence[int]) -> list[Sequence[Part]] | None:
+    """The names in each group of a saved optimizer. None when `sizes` is not about these names."""
+    if not sizes or min(sizes) < 0 or sum(sizes) != len(names):
+        return None
+    return [names[stop - size : stop] for size, stop in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
@@ -103,6 +139,8 @@ def saved_form(survey: Survey, named: NamedOptimizer, path: Path, members: Colle
     """The optimizer as a tree to flatten. FSDP1 runs collectives here, among the global ranks `members`."""
     raw = named.node.raw
     states = dict(raw[STATE])
+    if isinstance(named.node.live, ZeroShare):
+        named.node.live.require_within(members)
     if module := named.fsdp1_module:
         gathered = fsdp1.optimizer_state(module.module, named.node.live, members)[STATE]
         by_name = {module.unwrap(name): state for name, state in gathered.items() if isinstance(name, str)}
@@ -113,9 +151,10 @@ def saved_form(survey: Survey, named: NamedOptimizer, path: Path, members: Colle
         states.pop(parameter.key, None)
     groups = [hyperparameters(group) for group in raw[GROUPS]]
     # An empty state is left out, so that it can't clash with another stage's that is not empty.
-    form = {
+    form: dict[str, dict[Any, Any]] = {
         STATE: {name: state for name, state in found.items() if state is not None and not _is_empty(state)},
         GROUPS: {parameter.name: groups[parameter.group] for parameter in named.parameters},
+        EMPTY_GROUPS: {index: groups[index] for index, size in enumerate(named.sizes) if not size},
     }
     children: dict[Part, Node] = {
         part: survey.branch(content, (*path, part)) for part, content in form.items()

@@ -1,6 +1,6 @@
 """Trees of plain data, as `torch.save` files hold them. See `backend.trees`."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from shardkeep.planner.catalog import Catalog, Container, Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.state import values
 from shardkeep.state.nesting import nest
-from shardkeep.state.optimizers import GROUPS, STATE, alike
+from shardkeep.state.optimizers import EMPTY_GROUPS, GROUPS, STATE, alike, split_by_sizes
 from shardkeep.state.shards import is_sharded, memory_of
 from shardkeep.state.survey import container_of, holds_live, is_container, items_of
 
@@ -63,16 +63,23 @@ def build(catalog: Catalog, leaves: Mapping[Path, Any], allow_pickle: bool) -> d
             node = tree
             for part in container.path:
                 node = node[values.from_part(part)]
-            _to_torch_layout(node)
+            _to_torch_layout(node, container.groups)
     return tree
 
 
-def _to_torch_layout(optimizer: dict[Any, Any]) -> None:
-    """Neighbours with equal hyperparameters were one group, as far as anyone can tell."""
-    groups: list[tuple[dict[str, Any], list[Any]]] = []
-    for name, group in optimizer.get(GROUPS, {}).items():
-        if not groups or not alike(groups[-1][0], group):
-            groups.append((group, []))
-        groups[-1][1].append(name)
+def _to_torch_layout(optimizer: dict[Any, Any], sizes: Sequence[int]) -> None:
+    by_name, empty = optimizer.get(GROUPS, {}), optimizer.pop(EMPTY_GROUPS, {})
     optimizer.setdefault(STATE, {})
-    optimizer[GROUPS] = [group | {"params": names} for group, names in groups]
+    members = split_by_sizes(list(by_name), sizes)
+    if members is None or not all(alike(by_name[names[0]], by_name[n]) for names in members for n in names):
+        # Pipeline stages have no groups in common. Neighbours with equal hyperparameters become one.
+        runs: list[list[Any]] = []
+        for name, group in by_name.items():
+            if not runs or not alike(by_name[runs[-1][0]], group):
+                runs.append([])
+            runs[-1].append(name)
+        members = list(runs)
+    optimizer[GROUPS] = [
+        (by_name[names[0]] if names else empty.get(index, {})) | {"params": list(names)}
+        for index, names in enumerate(members)
+    ]

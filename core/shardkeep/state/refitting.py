@@ -1,4 +1,4 @@
-"""Taking from the live state what torch.distributed.checkpoint's flattening has lost."""
+"""Taking from the live state what a checkpoint does not record: most of all, one of DCP's."""
 
 import copy
 import warnings
@@ -10,6 +10,25 @@ from shardkeep.planner.flat_keys import spells_integer
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.state.flattening import is_hollow
 from shardkeep.state.optimizers import GROUPS, STATE
+from shardkeep.state.survey import holds_live
+
+
+def retype(saved: Any, live: Any) -> Any:
+    """`saved` with the types of `live`'s containers, where it holds tensors and so was taken apart."""
+    if not holds_live(saved):
+        return saved
+    if type(saved) is dict and isinstance(live, Mapping):
+        items = {key: retype(item, live.get(key)) for key, item in saved.items()}
+        return items if isinstance(live, OrderedDict) else _like(live, items)
+    if type(saved) in (list, tuple) and isinstance(live, type(saved)) and len(live) == len(saved):
+        return getattr(type(live), "_make", type(saved))(map(retype, saved, live))
+    return saved
+
+
+def _like(model: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    if isinstance(model, defaultdict):
+        return defaultdict(model.default_factory, items)
+    return type(model)(items) if type(model) in (Counter, OrderedDict) else items  # type: ignore[call-arg, return-value]
 
 
 def refit(saved: Any, live: Any, path: Path) -> Any:
@@ -30,9 +49,7 @@ def refit(saved: Any, live: Any, path: Path) -> Any:
     keys = _original_keys(saved, model, path)
     items = {keys[text]: refit(item, model.get(keys[text]), (*path, text)) for text, item in saved.items()}
     items |= {key: copy.deepcopy(item) for key, item in model.items() if key not in items and is_hollow(item)}
-    if isinstance(model, defaultdict):
-        return defaultdict(model.default_factory, items)
-    return type(model)(items) if type(model) in (Counter, OrderedDict) else items  # type: ignore[call-arg]
+    return _like(model, items)
 
 
 def _refit_items(saved: dict[int, Any], live: list[Any], path: Path) -> dict[int, Any]:

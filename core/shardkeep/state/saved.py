@@ -136,6 +136,14 @@ class Saved:
             return [(path, self.leaves[path])]
         return [(found, self.leaves[found]) for found in self._below.get(path, ())]
 
+    def was_held(self, leaf: Stored) -> bool:
+        """Whether the rank with this one's number had the leaf when it was saved."""
+        return leaf.inner or self.catalog.holds(self.catalog.entries[leaf.index], self.rank)
+
+    def is_per_rank(self, path: Path) -> bool:
+        """Whether something at or below a path differed between the ranks that saved it."""
+        return any(leaf.inner and leaf.reader is not self.reader for _, leaf in self.under(path))
+
     def open_up(self, path: Path) -> None:
         """If a container with no tensors was saved here as one value, make its items leaves."""
         leaf = self.leaves.get(path)

@@ -149,6 +149,8 @@ def _dense(tensor: Tensor) -> Tensor:
     if type(tensor) not in _ORDINARY:
         if nn.parameter.is_lazy(tensor):
             raise _Refused("it is not initialised yet. Run the lazy module once first.")
+        if torch.masked.is_masked_tensor(tensor):
+            raise _Refused("a copy would lose its mask. Use get_data() and get_mask().")
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             tensor = tensor.as_subclass(Tensor)
         elif hasattr(tensor, "__tensor_flatten__"):
@@ -164,11 +166,19 @@ def _dense(tensor: Tensor) -> Tensor:
         )
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise _Refused("it is sparse or nested. Use a dense tensor, or the tensors that it is made of.")
+    # Without memory, the address is the offset alone. Asking for the storage would be slower.
+    ordinary = type(tensor) in _ORDINARY
+    if ordinary and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and _is_freed(tensor):
+        raise _Refused("its memory was freed, as by sharding or offloading. Gather or restore it first.")
     if tensor.dtype not in DTYPE_NAMES:
         raise _Refused(
             f"{tensor.dtype} is not supported. For a quantized tensor, use int_repr() and its scales."
         )
     return tensor
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def _cuts(placements: tuple[Any, ...], mesh_shape: Shape, ndim: int) -> tuple[Cut, ...]:

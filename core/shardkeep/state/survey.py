@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from shardkeep.errors import CheckpointError
 from shardkeep.planner.catalog import Container
 from shardkeep.planner.keys import Part, Path, dotted
-from shardkeep.state import fsdp1
+from shardkeep.state import fsdp1, torch_private
 from shardkeep.state.markers import RNG, PerRank
 from shardkeep.state.modules import LiveModule
 from shardkeep.state.values import to_part
+from shardkeep.state.zero import ZeroShare
 
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 _SEQUENCES = (list, tuple, deque)
@@ -45,7 +46,7 @@ class ModuleNode:
 
 @dataclass(slots=True)
 class OptimizerNode:
-    live: Optimizer
+    live: Optimizer | ZeroShare
     raw: dict[str, Any]
     """Its `state_dict()`."""
 
@@ -116,20 +117,24 @@ class Survey:
         self.modules.append((path, node.live))
 
         def read() -> None:
-            _noting(node.live.read, path)
+            noting(node.live.read, path)
             node.children = self._children(node.live.state, path)
 
         self.steps.append(read) if node.live.collective else read()
         return node
 
     def _stateful(self, live: Any, path: Path) -> Node:
-        if isinstance(live, Optimizer) and _is_standard(raw := _noting(live.state_dict, path)):
+        if torch_private.is_zero_redundancy(live):
+            live = ZeroShare(live, path)
+        if isinstance(live, Optimizer | ZeroShare) and _is_standard(
+            live, raw := noting(live.state_dict, path)
+        ):
             self.optimizers.append((path, OptimizerNode(live, raw)))
             return self.optimizers[-1][1]
         node = StatefulNode(live, fsdp1.refers_to_fsdp1(live))
 
         def read() -> None:
-            node.inner = self.node(_noting(live.state_dict, path), path)
+            node.inner = self.node(noting(live.state_dict, path), path)
 
         self.steps.append(read) if node.collective else read()
         return node
@@ -187,18 +192,26 @@ def _attribute(live: Any, name: str) -> Any:
     return None if is_container(live) else getattr(live, name, None)
 
 
-def _is_standard(raw: Any) -> bool:
-    """Some subclasses of Optimizer are containers of optimizers, with a layout of their own."""
+def _is_standard(optimizer: Any, raw: Any) -> bool:
+    """Whether the state dict numbers the parameters of each group, as that of `Optimizer` does.
+
+    Some subclasses are containers of optimizers, or key their state by name, in an order of their own.
+    """
+    if not isinstance(raw, dict) or not isinstance(raw.get("state"), dict):
+        return False
+    listed, groups = raw.get("param_groups"), getattr(optimizer, "param_groups", ())
     return (
-        isinstance(raw, dict)
-        and isinstance(raw.get("state"), dict)
-        and isinstance(raw.get("param_groups"), list)
+        isinstance(listed, list)
+        and all(isinstance(group, dict) for group in listed)
+        and [len(group.get("params", ())) for group in listed] == [len(group["params"]) for group in groups]
+        and all(isinstance(key, int) for group in listed for key in group.get("params", ()))
     )
 
 
-def _noting(call: Callable[[], Any], path: Path) -> Any:
+def noting(call: Callable[[], Any], path: Path, method: str = "state_dict") -> Any:
+    """The result of a call into the user's code. An error of it says whose method that was."""
     try:
         return call()
     except Exception as error:
-        error.add_note(f"in the state_dict() of {dotted(path) or 'the module'}")
+        error.add_note(f"in the {method}() of {dotted(path) or 'the module'}")
         raise

@@ -5,6 +5,7 @@ one that is not, and importing FSDP or DTensor takes about a second.
 """
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 """Where torch.compile, activation checkpointing and FSDP1 keep the module that they wrap."""
 EXTRA_STATE = "_extra_state"
+_SAVING = ("state_dict", "_save_to_state_dict")
+_LOADING = ("load_state_dict", "_load_from_state_dict", "get_extra_state", "set_extra_state")
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -30,6 +33,10 @@ def is_sharded_tensor(value: object) -> bool:
 
 def is_fsdp1(module: object) -> bool:
     return _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def is_zero_redundancy(optimizer: object) -> bool:
+    return _is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
 
 
 def shard_stride(placement: Any) -> int | None:
@@ -80,20 +87,20 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() and bool(torch._debug_has_internal_overlap(tensor) == 1)
 
 
-def loads_by_copy_alone(module: nn.Module) -> bool:
-    """Whether `load_state_dict` would do nothing but copy into the tensors that `state_dict` returns."""
-    base = nn.Module
-    methods = (
-        "load_state_dict",
-        "_load_from_state_dict",
-        "state_dict",
-        "_save_to_state_dict",
-        "set_extra_state",
-    )
-    parts = list(module.modules())
-    return not any(
-        part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks or part._state_dict_hooks
-        for part in parts
-    ) and all(
-        getattr(kind, name) is getattr(base, name) for kind in set(map(type, parts)) for name in methods
+def saves_its_tensors_alone(parts: Sequence[nn.Module]) -> bool:
+    """Whether no code but torch's sees the `state_dict` of the module that is made of these."""
+    return not any(part._state_dict_hooks for part in parts) and _inherit(parts, _SAVING)
+
+
+def loads_by_copy_alone(parts: Sequence[nn.Module]) -> bool:
+    """Whether its `load_state_dict` does nothing but copy into its tensors."""
+    hooked = any(part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks for part in parts)
+    return not hooked and _inherit(parts, _LOADING)
+
+
+def _inherit(parts: Sequence[nn.Module], methods: Sequence[str]) -> bool:
+    """Whether these methods are those of `nn.Module`: libraries replace them on an instance too."""
+    kinds = set(map(type, parts))
+    return all(getattr(kind, name) is getattr(nn.Module, name) for kind in kinds for name in methods) and all(
+        vars(part).keys().isdisjoint(methods) for part in parts
     )
