@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 
 from shardkeep.backend.layer import Answer, Calls, Handler, Peers
 from shardkeep.coordinator.failure import explain, public_kind
+from shardkeep.coordinator.interrupts import is_interrupted
 from shardkeep.errors import BackendError, CheckpointError
 
 T = TypeVar("T")
@@ -103,8 +104,9 @@ class Operation:
             raise self._error
 
     def check(self) -> None:
-        """Raise if the operation has failed, or nothing has moved for `timeout` seconds."""
+        """Raise if the operation has failed or is interrupted, or nothing has moved for `timeout` seconds."""
         self.raise_if_failed()
+        self._heed_interrupt()
         if time.monotonic() - self._progress_at > self.timeout:
             raise self._stalled()
 
@@ -113,27 +115,32 @@ class Operation:
         if isinstance(threading.current_thread(), IoThread):
             return work()
         results: list[T] = []
+        # Not `join`: when a signal interrupts that, Python takes the thread for ended.
+        ended = threading.Event()
 
         def run() -> None:
             try:
                 results.append(work())
             except BaseException as error:
                 self.fail(error)
+            finally:
+                ended.set()
 
         self.tick()
+        self._heed_interrupt()
         thread = IoThread(run)
-        thread.start()
         try:
-            thread.join(POLL)
-            while thread.is_alive():
+            thread.start()
+            while not ended.wait(POLL):
                 self.check()
-                thread.join(POLL)
         except BaseException as error:
             self.fail(error)
             # The caller's tensors should be left alone by the time that it sees the error.
             stalled = time.monotonic() - self._progress_at > self.timeout
-            thread.join(POLL if stalled else min(_WIND_DOWN, self.timeout))
+            if thread.ident and ended.wait(POLL if stalled else min(_WIND_DOWN, self.timeout)):
+                thread.join()
             raise
+        thread.join()
         if not results:
             self.check()
         return results[0]
@@ -161,11 +168,16 @@ class Operation:
         self._sealed = False
 
     def abandon(self) -> bool:
-        """After `fail`: whether it is certain that nothing was committed, and nothing will be."""
+        """Give the commit up. Returns whether it is certain that nothing was committed, or will be."""
         return not self._sealed
 
     def close(self) -> None:
         """End the operation on this rank."""
+
+    def _heed_interrupt(self) -> None:
+        # Once the commit has begun, the quickest clean end is to finish.
+        if is_interrupted() and self.abandon():
+            raise KeyboardInterrupt
 
     def _stalled(self) -> CheckpointError:
         return BackendError(
@@ -181,7 +193,11 @@ class _Aside(Operation):
         self._parent = parent
 
     def check(self) -> None:
-        with suppress(CheckpointError):
-            self._parent.tick()
-            self._parent.check()
+        if self._parent._error is None:
+            with suppress(CheckpointError):
+                self._parent.tick()
+                self._parent.check()
         super().check()
+
+    def _heed_interrupt(self) -> None:
+        """The clean-up is what a first Ctrl-C waits for."""
