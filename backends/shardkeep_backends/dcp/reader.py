@@ -10,7 +10,6 @@ from shardkeep.backend import (
     CorruptCheckpointError,
     Entry,
     FormatContext,
-    ObjectInfo,
     RawChunk,
     Reader,
     dotted,
@@ -63,10 +62,9 @@ class StockReader(_DcpReader):
         super().__init__(context, index)
         self.catalog = from_dcp_keys(index.entries, index.planner_data)
         self._disjoint: set[str] = set()
-        self._seen: list[ObjectInfo | None] = []
+        self._seen = context.store.stat(KEY)
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
-        self._begin()
         asks = []
         for entry, box in wanted:
             places = self._index.places[key := dotted(entry.path)]
@@ -78,12 +76,11 @@ class StockReader(_DcpReader):
         return [[next(chunks) for _ in its_asks] for its_asks in asks]
 
     def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
-        self._begin()
         return [*self._archives.values([(e, self._index.places[dotted(e.path)][0][1]) for e in entries])]
 
     def confirm(self) -> None:
         store = self._context.store
-        if self._seen and store.stat(KEY) != self._seen[0]:
+        if store.stat(KEY) != self._seen:
             raise CorruptCheckpointError(
                 f"{store.uri} was replaced or removed during the read, and DCP overwrites its files in "
                 "place. Load it again."
@@ -91,8 +88,3 @@ class StockReader(_DcpReader):
 
     def attachments(self) -> Mapping[str, Any]:
         return {"stock_planner_data": self._index.planner_data}
-
-    def _begin(self) -> None:
-        # Not when it is opened: one rank does that for all, and each may have a copy on its own disk.
-        if not self._seen:
-            self._seen += self._context.workers.run([lambda: self._context.store.stat(KEY)])

@@ -22,17 +22,19 @@ class HfReader(Reader):
         entries = [Entry((name,), *form) for name, form in tensors.items()]
         entries += [Entry((name,), *tensors[twin], alias=(twin,)) for name, twin in self._ties.items()]
         self.catalog = Catalog(entries)
-        self._before: Listing | None = None
+        # A commit on the Hub has no times and cannot change, and asking costs each rank a request.
+        self._may_change = any(info.modified for info in folder.files.values())
+        self._seen = False
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
-        # A commit on the Hub has no times and cannot change, and asking costs each rank a request.
-        if self._before is None and any(info.modified for info in self.folder.files.values()):
-            self._before = self._look()
+        if self._may_change and not self._seen:
+            # Only the sizes: another rank may have read the headers, from its host's own copy of the folder.
+            self._look()
+            self._seen = True
         return [self.folder.tensors[str(entry.path[0])].touching(box) for entry, box in wanted]
 
     def confirm(self) -> None:
-        # Times are compared only with what this rank saw: each host may have its own copy of the folder.
-        if self._before is not None and self._look() != self._before:
+        if self._may_change and self._look() != self.folder.files:
             raise self._changed()
 
     def tied(self, path: KeyPath) -> bool:

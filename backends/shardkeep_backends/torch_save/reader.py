@@ -8,6 +8,7 @@ from shardkeep.backend import (
     CheckpointError,
     CheckpointNotFoundError,
     Chunk,
+    CorruptCheckpointError,
     Entry,
     FormatContext,
     RawChunk,
@@ -25,7 +26,7 @@ class TorchReader(Reader):
         info = store.stat("")
         if info is None:
             raise CheckpointNotFoundError(f"There is no file at {store.uri}. The torch format is one file.")
-        self._size = info.size
+        self._info = info
         tree = load_archive(context, "", 0, info.size, path=store.local_path(""))
         if not isinstance(tree, Mapping):
             raise CheckpointError(
@@ -41,13 +42,20 @@ class TorchReader(Reader):
 
     def check(self) -> list[str]:
         store = self._context.store
-        window = Window(store, "", 0, self._size)
+        window = Window(store, "", 0, self._info.size)
         return [
             f"{store.uri} is damaged: its record {name} fails its checksum."
             for name in (
                 failing_records(window, self._context.workers.slab) if zipfile.is_zipfile(window) else ()
             )
         ]
+
+    def confirm(self) -> None:
+        store = self._context.store
+        if store.stat("") != self._info:
+            raise CorruptCheckpointError(
+                f"{store.uri} was replaced or removed during the read. Read it again."
+            )
 
     def close(self) -> None:
         self._leaves = {}
