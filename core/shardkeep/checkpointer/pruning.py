@@ -36,7 +36,10 @@ class Pruner:
         root = self._root
         root.forget(committed)
         try:
-            steps = root.list()
+            # A run that keeps many steps would otherwise look at each of them after every save.
+            steps = root.list(trusting=True)
+            if self._retention.expired(steps):
+                steps = root.list()
         except CheckpointError as error:
             self._report(None, 0, 0.0, error)
             return

@@ -16,7 +16,7 @@ from shardkeep.backend.store import ObjectInfo, Store, StoreContext, StoreWrappe
 from shardkeep.checkpointer.history import Notes, Step
 from shardkeep.coordinator.group import alone
 from shardkeep.coordinator.operation import Operation
-from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.errors import BackendError, CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from shardkeep.operations.site import Site
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import resolve
@@ -25,6 +25,7 @@ from shardkeep.registry.uri import UriLike, parse
 T = TypeVar("T")
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})/")
+_MAX_PASSES = 20
 
 
 class Root:
@@ -61,16 +62,33 @@ class Root:
     def uri_of(self, step: int) -> str:
         return f"{self.uri.removesuffix('/')}/step-{step}"
 
-    def list(self, progress: Callable[[], None] = lambda: None) -> Sequence[Step]:
-        """Every folder that is named like a step and holds something, ascending."""
+    def list(self, progress: Callable[[], None] = lambda: None, *, trusting: bool = False) -> Sequence[Step]:
+        """Every folder that is named like a step and holds something, ascending.
+
+        With `trusting`, a step that was once found committed is not looked at again.
+        """
         action = f"list the steps in {self.uri}"
         with _Local(action, self.timeout, progress) as operation, self._opened(operation) as site:
-            names = operation.watch(lambda: [info.key for info in site.meter.list(recursive=False)])
-            numbers = sorted(int(found[1]) for name in names if (found := _STEP.fullmatch(name)))
-            steps = site.workers.run([partial(self._examine, operation, number) for number in numbers])
+            before: object = ([], [])
+            for _ in range(_MAX_PASSES):
+                numbers, steps = self._pass(site, trusting)
+                # A trainer may commit a step that this pass has missed, and prune those that it saw.
+                now = numbers, [step.number for step in steps]
+                if now == before or any(step.status != "incomplete" for step in steps):
+                    return steps
+                before = now
+            raise BackendError(f"Could not {action}: they are pruned faster than they are read. Keep more.")
+
+    def _pass(self, site: Site, trusting: bool) -> tuple[Sequence[int], Sequence[Step]]:
+        names = site.operation.watch(lambda: [info.key for info in site.meter.list(recursive=False)])
+        numbers = sorted(int(found[1]) for name in names if (found := _STEP.fullmatch(name)))
         with self._lock:
             self._known = {number: self._known[number] for number in numbers if number in self._known}
-        return [step for step in steps if step]
+            steps = {number: step for number, (_, step) in self._known.items() if trusting}
+        unknown = [number for number in numbers if number not in steps]
+        examined = site.workers.run([partial(self._examine, site.operation, number) for number in unknown])
+        steps |= {step.number: step for step in examined if step}
+        return numbers, [steps[number] for number in numbers if number in steps]
 
     def forget(self, step: int | None = None) -> None:
         """Read the index of a step, or of all, again. A store's times may be too coarse to show a change."""
