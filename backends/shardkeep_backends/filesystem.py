@@ -3,9 +3,11 @@
 import ctypes
 import errno
 import os
+import re
 import secrets
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -16,6 +18,7 @@ from shardkeep.backend import (
     ObjectExistsError,
     ObjectInfo,
     ObjectNotFoundError,
+    ObjectNotStoredError,
     ObjectTooShortError,
     Store,
     StoreBackend,
@@ -25,6 +28,9 @@ from shardkeep.backend import (
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
+_REFUSALS = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.EISDIR}
+"""A rename or link that fails otherwise may have happened, as when NFS loses the reply."""
+_STALE_AFTER = 24 * 3600.0
 _IOV_MAX = 1024
 _WRITEBACK_BYTES = 8 << 20
 _ADVICE = {
@@ -32,6 +38,7 @@ _ADVICE = {
     errno.EDQUOT: "Free some of the quota, or save elsewhere.",
     errno.EACCES: "Check the folder's permissions.",
     errno.EROFS: "Save to a file system that is writable.",
+    errno.EFBIG: "Raise the limit on the size of a file (ulimit -f), or save elsewhere.",
     errno.EMFILE: "Raise the limit on open files (ulimit -n), or lower the threads option.",
 }
 
@@ -44,6 +51,7 @@ class FileStore(Store):
         path = os.path.join(os.getcwd(), os.path.expanduser(context.location))
         self._root = os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
         self._made_root = False
+        self._progress = context.progress
         self.uri = f"file://{self._root}"
 
     def put(
@@ -73,7 +81,8 @@ class FileStore(Store):
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         with self._failing("read", key):
             try:
-                descriptor = os.open(self.local_path(key), os.O_RDONLY)
+                # Opening a pipe that stands in a file's place would wait for a writer.
+                descriptor = os.open(self.local_path(key), os.O_RDONLY | os.O_NONBLOCK)
             except _ABSENT:
                 raise ObjectNotFoundError(f"{self.where(key)} does not exist.") from None
             try:
@@ -111,6 +120,8 @@ class FileStore(Store):
                 yield from self.list(f"{key}/")
 
     def delete(self, keys: Sequence[str]) -> None:
+        for key in {os.path.dirname(key): key for key in keys}.values():
+            self._require_inside(key)
         folders = set()
         for key in keys:
             with self._failing("delete", key), suppress(*_ABSENT):
@@ -141,27 +152,49 @@ class FileStore(Store):
         path = self.local_path(key)
         folder, name = os.path.split(path)
         temporary = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(8)}.tmp")
+        self._require_inside(key)
+        if not key:
+            _remove_stale_temporaries(folder, name[:50])
         try:
-            with self._failing("write", key):
+            with self._failing("write", key, ObjectNotStoredError):
                 descriptor = self._create(temporary)
             try:
                 yield descriptor
-                with self._failing("write", key):
+                with self._failing("write", key, ObjectNotStoredError):
                     os.fsync(descriptor)
             finally:
-                with self._failing("write", key):
+                with self._failing("write", key, ObjectNotStoredError):
                     os.close(descriptor)
-            with self._failing("write", key):
+            # An fsync can outlast a failed save's clean-up, which the file must not follow.
+            self._progress()
+            try:
                 if exclusive:
                     self._publish_once(temporary, key)
                 else:
                     os.replace(temporary, path)
+            except OSError as error:
+                kind = ObjectNotStoredError if error.errno in _REFUSALS else BackendError
+                raise self._explained(error, "write", key, kind) from error
+            with self._failing("write", key):
+                if exclusive:
+                    with suppress(FileNotFoundError):
+                        os.unlink(temporary)
                 self._sync_folders(folder)
         except BaseException:
             with suppress(OSError):
                 os.unlink(temporary)
             self._remove_empty(folder)
             raise
+
+    def _require_inside(self, key: str) -> None:
+        """A linked folder may be another checkpoint, such as a step that was borrowed from another run."""
+        if "/" in key:
+            root = os.path.realpath(self._root)
+            if os.path.commonpath([root, os.path.realpath(os.path.dirname(self.local_path(key)))]) != root:
+                raise BackendError(
+                    f"{self.where(key)} lies behind a link that leads out of {self.uri}, so it is not "
+                    "deleted or written. Remove the link, or put a copy in its place."
+                )
 
     def _create(self, path: str) -> int:
         # Another writer's clean-up may remove a folder between our making it and using it.
@@ -184,7 +217,7 @@ class FileStore(Store):
         written = flushed = 0
         for buffer in data:
             view = memoryview(buffer)
-            with self._failing("write", key):
+            with self._failing("write", key, ObjectNotStoredError):
                 while view.nbytes:
                     count = os.write(descriptor, view)
                     written += count
@@ -210,8 +243,6 @@ class FileStore(Store):
             if os.path.lexists(path):
                 raise taken from None
             os.replace(temporary, path)
-            return
-        os.unlink(temporary)
 
     def _sync_folders(self, folder: str) -> None:
         """Up to the root's parent: whoever made these folders may have died before syncing them."""
@@ -227,13 +258,24 @@ class FileStore(Store):
                 folder = os.path.dirname(folder)
 
     @contextmanager
-    def _failing(self, action: str, key: str) -> Iterator[None]:
+    def _failing(self, action: str, key: str, kind: type[BackendError] = BackendError) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            advice = _ADVICE.get(error.errno or 0, "")
-            message = f"Cannot {action} {self.where(key)}: {error.strerror or error}. {advice}"
-            raise BackendError(message.rstrip()) from error
+            raise self._explained(error, action, key, kind) from error
+
+    def _explained(self, error: OSError, action: str, key: str, kind: type[BackendError]) -> BackendError:
+        advice = _ADVICE.get(error.errno or 0, "")
+        return kind(f"Cannot {action} {self.where(key)}: {error.strerror or error}. {advice}".rstrip())
+
+
+def _remove_stale_temporaries(folder: str, name: str) -> None:
+    """What killed saves of a single file have left beside it. That is outside what any format can list."""
+    pattern = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{16}}\.tmp")
+    with suppress(OSError), os.scandir(folder) as scan:
+        for child in scan:
+            if pattern.fullmatch(child.name) and child.stat().st_mtime < time.time() - _STALE_AFTER:
+                os.unlink(child.path)
 
 
 def _sync_folder(folder: str) -> None:

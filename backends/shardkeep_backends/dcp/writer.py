@@ -16,11 +16,9 @@ from shardkeep.backend import (
     BackendError,
     Box,
     Buffer,
-    CheckpointExistsError,
     Entry,
     FormatContext,
     KeyPath,
-    ObjectExistsError,
     RawChunk,
     SaveJob,
     WriteItem,
@@ -29,6 +27,7 @@ from shardkeep.backend import (
     dotted,
     to_dcp_keys,
 )
+from shardkeep_backends.committing import commit_by_put
 from shardkeep_backends.dcp import folder, ledger, metadata
 from shardkeep_backends.dcp.data_files import Blob, DataFile
 from shardkeep_backends.dcp.metadata import Place
@@ -139,28 +138,29 @@ class DcpWriter(Writer):
             metadata.parse(data, store.where(metadata.KEY), allow_pickle=self._allow_pickle)
         if job.overwrite and (old := folder.committed(self._context)):
             self._replaced = old[1]
-        self.might_be_committed = True
-        try:
-            store.put(metadata.KEY, [data], size=len(data), exclusive=not job.overwrite)
-        except ObjectExistsError:
-            # A retried request finds its own first attempt.
-            if (winner := folder.committed(self._context)) is None or winner[0] != self._id:
-                self.might_be_committed = False
-                raise CheckpointExistsError(
-                    f"{store.uri} gained a checkpoint from another job while this one was saving. "
-                    "Choose another URI, or pass overwrite=True."
-                ) from None
+        commit_by_put(self, store, metadata.KEY, data, overwrite=job.overwrite, is_ours=self._is_committed)
 
     def tidy(self) -> None:
         self._store.delete(self._replaced)
+        listing = list(self._store.list(recursive=False))
+        ours = [info.key for info in listing if self._id in info.key]
+        # A job that overwrites at the same time may have replaced this save without having seen it.
+        if sum(info.key.endswith(".distcp") for info in listing) > len(ours) and self._is_replaced():
+            self._store.delete(ours)
         cutoff = time.time() - self._context.options["stale_after"]
-        if any(info.modified < cutoff for info in self._store.list(recursive=False) if info.size):
+        if any(info.modified < cutoff for info in listing):
             for save in folder.holdings(self._context).leftovers:
                 if max(info.modified for info in save) < cutoff:
                     self._store.delete([info.key for info in save])
 
     def discard(self) -> None:
         self._store.delete([file.key for file in self._files])
+
+    def _is_committed(self) -> bool:
+        return (winner := folder.committed(self._context)) is not None and winner[0] == self._id
+
+    def _is_replaced(self) -> bool:
+        return (winner := folder.committed(self._context)) is not None and winner[0] != self._id
 
     def _require_visible(self, files: Sequence[DataFile]) -> None:
         sizes = {info.key: info.size for info in self._store.list(recursive=False)}

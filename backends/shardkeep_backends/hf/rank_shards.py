@@ -44,6 +44,7 @@ class RankShardWriter(FolderWriter):
     def commit(self, receipts: Sequence[bytes]) -> None:
         # With these, the subfolder is a checkpoint by itself, and can be consolidated into its parent.
         for name, document in self._documents.items():
+            self._written.append(names.SHARDED + name)
             write_document(self.context.store, names.SHARDED + name, document)
         files = [key.removeprefix(names.SHARDED) for key in sizes_in(receipts)]
         self._publish(receipts, names.SHARDED + names.SHARD_LIST, {"files": files})

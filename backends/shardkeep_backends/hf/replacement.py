@@ -48,17 +48,19 @@ class Replacement:
         self._overwrite = overwrite
         self._sources = sources
         self._marker: dict[str, object] = {}
-        self._replaced = False
+        self._files: list[str] = []
+        self._marked = False
+        self._replaced = names.MARKER in listing
 
-    def begin(self, planned: Collection[str]) -> None:
+    def begin(self, planned: Collection[str], beside: Collection[str]) -> None:
         """Mark the folder and remove its weights. `planned` are the whole files to come, if any are.
 
         Per-rank shards may be what whole files are made from, so then they stay until `remove_shards`.
+        `beside` are the files to come that are not weights.
         """
         store = self._store
         old = self._old_weights() if self._overwrite else []
         shards = self._old_shards() if self._overwrite else []
-        self._replaced = bool(old or shards) or names.MARKER in self._listing
         for key in [*old, *(planned or shards)] if self._sources else ():
             if identity(store, key) in self._sources:
                 raise CheckpointError(
@@ -80,6 +82,9 @@ class Replacement:
         if not self._overwrite and list_folder(store).keys() & {names.INDEX, names.WEIGHTS}:
             store.delete([names.MARKER])
             raise CheckpointExistsError(f"Another job has just exported to {store.uri}. Choose another URI.")
+        self._marked = True
+        self._replaced |= bool(old or shards)
+        self._files = [*planned, *beside]
         for key in _STARTING_POINTS:
             if key in old:
                 store.delete([key])
@@ -91,9 +96,7 @@ class Replacement:
         """Before the commit: that the files are there, and that no other export has begun meanwhile."""
         store = self._store
         if self._current_marker().get("id") != self._marker["id"]:
-            # Files of the two exports may have replaced each other, so neither may stand.
-            write_document(store, names.MARKER, self._marker)
-            self._replaced = True
+            self._spoil()
             raise CheckpointExistsError(
                 f"Another job exported to {store.uri} at the same time. The folder is marked as incomplete: "
                 "export again, with overwrite=True."
@@ -111,7 +114,18 @@ class Replacement:
 
     def withdraw(self) -> None:
         """After a failure. Where weights were removed, the marker stays to say what became of them."""
-        if not self._replaced and self._current_marker().get("id") == self._marker["id"]:
+        if not self._marker:
+            return
+        if self._current_marker().get("id") != self._marker["id"]:
+            if self._marked:
+                self._spoil()
+            return
+        # All ranks' files, since what a dead rank has left could pass for a model once the marker is gone.
+        now = list_folder(self._store)
+        made = [*self._files, *filter(_HALF_WRITTEN.fullmatch, now)]
+        had = {key.removesuffix("/") for key in self._listing}
+        self._store.delete([key for key in made if key.partition("/")[0] not in had])
+        if not self._replaced:
             self.finish()
 
     def remove_shards(self) -> None:
@@ -119,6 +133,11 @@ class Replacement:
         # The list goes first, since the shards are not read without it.
         self._store.delete([key for key in keys if key.endswith(names.SHARD_LIST)])
         self._store.delete(keys)
+
+    def _spoil(self) -> None:
+        """The files of two exports may have replaced each other, so neither may stand."""
+        self._replaced = True
+        write_document(self._store, names.MARKER, self._marker)
 
     def _old_shards(self) -> list[str]:
         listed = list_folder(self._store, names.SHARDED) if names.SHARDED in self._listing else {}

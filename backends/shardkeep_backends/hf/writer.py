@@ -1,7 +1,7 @@
 """Exporting whole tensors: a folder that `from_pretrained` loads, or one `.safetensors` file."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -84,16 +84,10 @@ class FolderWriter(Writer):
             )
             self._documents = companions.documents(config)
             tasks = companions.tasks(config, quantized=holds_codes(self.tensors.values()))
-            replacement = Replacement(store, listing, self.job.overwrite, self._sources())
-            replacement.begin(self._planned())
-            self._replacement = replacement
-            try:
-                # Before the weights: a lone model.safetensors is live as soon as it is there.
-                self.context.workers.run(tasks)
-            except CheckpointError:
-                with suppress(CheckpointError):
-                    replacement.withdraw()
-                raise
+            self._replacement = Replacement(store, listing, self.job.overwrite, self._sources())
+            self._replacement.begin(self._planned(), beside=self._documents)
+            # Before the weights: a lone model.safetensors is live as soon as it is there.
+            self.context.workers.run(tasks)
         return ticket
 
     def _sources(self) -> set[str]:
@@ -128,9 +122,10 @@ class FolderWriter(Writer):
         """Check that all is there, write `index` under `key` unless it is None, and lift the marker."""
         assert self._replacement is not None
         self._replacement.require_written(sizes_in(receipts))
-        self.might_be_committed = True
         if index is not None:
+            self._written.insert(0, key)
             write_document(self.context.store, key, index)
+        self.might_be_committed = True
         self._replacement.finish()
 
 

@@ -16,9 +16,10 @@ from shardkeep.backend import (
     FormatContext,
     KeyPath,
     ObjectNotFoundError,
+    ObjectNotStoredError,
     SaveJob,
 )
-from shardkeep_backends.native import manifest
+from shardkeep_backends.native import manifest, removal
 from shardkeep_backends.native.manifest import DataObject, Manifest
 from shardkeep_backends.native.positions import Positions
 from shardkeep_backends.native.writer import NativeWriter
@@ -48,17 +49,21 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
             "Each attempt needs its own."
         )
     writer = NativeWriter(context, job)
+    offered = False
     try:
         writer.write(attempt.encode())
-    except CheckpointError:
-        with suppress(CheckpointError):
-            writer.discard()
+        objects = [
+            (record, [item.entry.path for item in items if item.entry.path])
+            for record, items in writer.written
+        ]
+        data = manifest.seal(_Part(summary, objects))
+        offered = True
+        store.put(keys[job.rank], [data], size=len(data), exclusive=True)
+    except BaseException as error:
+        if not offered or isinstance(error, ObjectNotStoredError):
+            with suppress(CheckpointError):
+                context.workers.clean_up(writer.discard_own)
         raise
-    objects = [
-        (record, [item.entry.path for item in items if item.entry.path]) for record, items in writer.written
-    ]
-    data = manifest.seal(_Part(summary, objects))
-    store.put(keys[job.rank], [data], size=len(data), exclusive=True)
 
     # Of the ranks that finish at about the same time, at least the last sees all. Several may.
     if not {info.key for info in store.list(folder)}.issuperset(keys):
@@ -67,7 +72,12 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
         parts = context.workers.run([partial(manifest.unseal, store, key, _Part) for key in keys])
     except ObjectNotFoundError:
         return is_committed()
-    writer.publish(_join(attempt, parts))
+    try:
+        writer.publish(_join(attempt, parts))
+    except CheckpointExistsError:
+        with suppress(CheckpointError):
+            removal.remove_save(store, attempt)
+        raise
     try:
         store.delete(keys)
         writer.tidy()

@@ -1,6 +1,5 @@
 """Writing a native checkpoint: each rank's objects, then the manifest."""
 
-import re
 import secrets
 import time
 from collections.abc import Sequence
@@ -11,26 +10,18 @@ import msgspec
 from shardkeep.backend import (
     BackendError,
     Box,
-    CheckpointExistsError,
     Entry,
     FormatContext,
-    ObjectExistsError,
     SaveJob,
     Store,
     WriteItem,
     Writer,
 )
-from shardkeep_backends.native import manifest
+from shardkeep_backends.committing import commit_by_put
+from shardkeep_backends.native import manifest, removal
 from shardkeep_backends.native.bundles import bundle
 from shardkeep_backends.native.manifest import DataObject, Manifest
 from shardkeep_backends.native.objects import write_object
-
-OURS = re.compile(
-    manifest.FOLDER.pattern
-    + r"(\d{5,}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|(parts/)?\.\d[\w.-]*\.tmp)"
-)
-"""All that a save can leave in its folder, the temporary files of a killed one included."""
-HALF_WRITTEN_MANIFEST = re.compile(rf"\.{re.escape(manifest.KEY)}\.\w+\.tmp")
 
 _decode_receipt = msgspec.msgpack.Decoder(list[DataObject]).decode
 
@@ -84,33 +75,24 @@ class NativeWriter(Writer):
         old = manifest.committed(self._store) if self._job.overwrite else None
         if old and old.id != new.id:
             self._replaced = [key for key, _ in old.keyed()]
+
+        def is_ours() -> bool:
+            return (winner := manifest.committed(self._store)) is not None and winner.id == new.id
+
         data = manifest.seal(new)
-        self.might_be_committed = True
-        try:
-            self._store.put(manifest.KEY, [data], size=len(data), exclusive=not self._job.overwrite)
-        except ObjectExistsError:
-            if (winner := manifest.committed(self._store)) is None or winner.id != new.id:
-                self.might_be_committed = False
-                raise CheckpointExistsError(
-                    f"Another job committed a checkpoint at {self._store.uri} during this save, which was "
-                    "dropped. Choose another URI, or pass overwrite=True."
-                ) from None
+        commit_by_put(self, self._store, manifest.KEY, data, overwrite=self._job.overwrite, is_ours=is_ours)
 
     def tidy(self) -> None:
-        store = self._store
-        store.delete(self._replaced)
-        cutoff = time.time() - self._context.options["stale_after"]
-        for top in list(store.list(recursive=False)):
-            if HALF_WRITTEN_MANIFEST.fullmatch(top.key) and top.modified < cutoff:
-                store.delete([top.key])
-            elif manifest.FOLDER.fullmatch(top.key) and top.key != manifest.folder(self._id):
-                found = [info for info in store.list(top.key) if OURS.fullmatch(info.key)]
-                stale = found and max(info.modified for info in found) < cutoff
-                # Another job may have committed since we did.
-                if stale and top.key != manifest.folder(manifest.read(store).id):
-                    store.delete([info.key for info in found])
+        self._store.delete(self._replaced)
+        removal.remove_other_saves(self._store, self._id, time.time() - self._context.options["stale_after"])
 
     def discard(self) -> None:
+        self.discard_own()
+        if self._id and self._job.rank == 0 and self._job.world_size > 1:
+            # For the ranks that have died.
+            removal.remove_save(self._store, self._id)
+
+    def discard_own(self) -> None:
         self._store.delete(self._keys)
 
 

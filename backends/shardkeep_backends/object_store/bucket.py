@@ -42,6 +42,7 @@ class Head:
     size: int
     modified: float
     writer: str | None
+    version: str = ""
 
 
 class Upload(ABC):
@@ -158,7 +159,7 @@ class BucketStore(Store):
                 self._put_parts(new, first, parts)
                 return
             try:
-                self.requests.run(self._publish(new, lambda: self.put_whole(new, first)))
+                self.requests.run(self._publish(new, lambda: self.put_whole(new, first)), creates=True)
             finally:
                 first.release()
 
@@ -221,7 +222,7 @@ class BucketStore(Store):
         name = self._name(key)
         with self._failing("look up", key):
             head = self.requests.run(self.find(name)) if name else None
-        return ObjectInfo(key, head.size, head.modified) if head else None
+        return ObjectInfo(key, head.size, head.modified, head.version) if head else None
 
     def close(self) -> None:
         self.pool.clear()
@@ -244,6 +245,11 @@ class BucketStore(Store):
                 tasks.discard(task)
                 part.release()
 
+        async def begin() -> None:
+            nonlocal begun
+            await upload.begin()
+            begun = True
+
         async def abort() -> None:
             for task in tasks:
                 task.cancel()
@@ -256,8 +262,7 @@ class BucketStore(Store):
                     log.warning("The failed upload of %s may have left parts behind (%s).", new.name, detail)
 
         try:
-            requests.run(upload.begin())
-            begun = True
+            requests.run(begin(), creates=True)
             for part in chain([first], rest):
                 held = None
                 sending.append(requests.start(send(part)))
@@ -265,7 +270,7 @@ class BucketStore(Store):
                 sending = [future for future in sending if not future.done() or future.exception()]
                 requests.wait(sending[: max(0, len(sending) - upload.window + 1)])
             requests.wait(sending)
-            requests.run(self._publish(new, upload.finish))
+            requests.run(self._publish(new, upload.finish), creates=True)
         except BaseException:
             if held:
                 held.release()
@@ -280,7 +285,11 @@ class BucketStore(Store):
         except Failure as failure:
             if failure.cause not in (Cause.TAKEN, Cause.NO_UPLOAD):
                 raise
-            head = await self.find(new.name)
+            try:
+                head = await self.find(new.name)
+            except Failure as other:
+                other.refused = False
+                raise
             if head is None or head.writer != new.writer:
                 if head and new.exclusive:
                     raise Failure(Cause.TAKEN, new.name) from None

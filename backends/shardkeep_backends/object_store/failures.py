@@ -10,6 +10,7 @@ from shardkeep.backend import (
     CheckpointError,
     ObjectExistsError,
     ObjectNotFoundError,
+    ObjectNotStoredError,
     ObjectTooShortError,
 )
 
@@ -34,11 +35,13 @@ class Cause(Enum):
 class Failure(Exception):
     """A failed request, whichever client made it."""
 
-    def __init__(self, cause: Cause, detail: str) -> None:
+    def __init__(self, cause: Cause, detail: str, status: int = 0) -> None:
         super().__init__(detail)
         self.cause = cause
         self.detail = detail
         self.effort = ""
+        self.refused = 400 <= status < 500
+        """Whether the service turned every attempt down, so that none has taken effect or ever will."""
 
     @classmethod
     def of(cls, cause: Cause, error: BaseException) -> "Failure":
@@ -86,7 +89,7 @@ def explain(failure: Failure, action: str, where: str, storage_options: Mapping[
             text = f"the store failed{failure.effort} ({detail}). Try again later, or raise the timeout."
         case _:
             text = f"{detail}."
-    return BackendError(f"{head} {text}")
+    return (ObjectNotStoredError if failure.refused and action == "write" else BackendError)(f"{head} {text}")
 
 
 def scrub(text: str, storage_options: Mapping[str, Any]) -> str:

@@ -167,14 +167,14 @@ class GcsStore(BucketStore):
     def _refusal(self, status: int, body: bytes, missing: Cause) -> Failure:
         cause = missing if status in (404, 410) else cause_of_status(status)
         if cause is Cause.NO_BUCKET:
-            return Failure(cause, repr(self.bucket))
+            return Failure(cause, repr(self.bucket), status)
         if cause is Cause.TOO_SHORT:
             return Failure(cause, "it ends before the bytes that were asked for")
         try:
             message = json.loads(body)["error"]["message"]
         except (ValueError, KeyError, TypeError):
             message = body[:200].decode(errors="replace")
-        return Failure(cause, f"{status}: {message or 'no message'}")
+        return Failure(cause, f"{status}: {message or 'no message'}", status)
 
 
 class _Resumable(Upload):

@@ -14,6 +14,8 @@ from shardkeep_backends.object_store.retry import Patience
 
 T = TypeVar("T")
 
+_LAST_MOMENT = 3.0
+
 
 class Requests:
     def __init__(
@@ -39,7 +41,7 @@ class Requests:
     async def retry(self, attempt: Callable[[Patience], Awaitable[T]], timeout: float | None = None) -> T:
         """Repeat `attempt` until it succeeds, fails for good or runs out of time. Raises `Failure`."""
         patience = Patience(timeout or self._context.timeout, f"A request to {self._uri}", self._pulse)
-        client = self.client
+        client, refused = self.client, True
         while True:
             try:
                 result = await patience.watch(attempt(patience))
@@ -50,6 +52,7 @@ class Requests:
             else:
                 client.answered = self._alive = True
                 return result
+            refused = failure.refused = refused and failure.refused
             if failure.cause is Cause.DENIED:
                 client.expires = 0  # The next save looks for credentials afresh.
             await asyncio.sleep(patience.pause_after(failure, answered_before=client.answered))
@@ -57,11 +60,15 @@ class Requests:
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self.client.loop)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run(self, work: Coroutine[Any, Any, T], *, creates: bool = False) -> T:
+        """Work that `creates` something gets a moment to end when the operation fails. A cancelled request
+        may land after the clean-up."""
         future = self.start(work)
         try:
             self.wait([future])
         except BaseException:
+            if creates:
+                wait([future], min(_LAST_MOMENT, self._context.timeout / 5))
             if future.cancel():
                 # Once the loop has seen the cancellation, nothing more is written to the caller's buffers.
                 self.start(asyncio.sleep(0)).result()

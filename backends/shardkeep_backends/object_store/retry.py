@@ -19,6 +19,8 @@ _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 10.0
 _FIRST_STALL = 30.0
 _WARN_AFTER = 5.0
+_jitter = random.SystemRandom()
+"""Not the global generator: its state is the training run's, and is seeded alike on every rank."""
 
 
 class Patience:
@@ -65,7 +67,7 @@ class Patience:
                 "%s has been failing for %.0f s. Retrying for up to %.0f s.", self._what, stuck, limit
             )
         # The jitter keeps thousands of throttled ranks from coming back at the same moment.
-        pause = min(random.uniform(self._pause / 2, self._pause), 0.95 * limit - stuck)
+        pause = min(_jitter.uniform(self._pause / 2, self._pause), 0.95 * limit - stuck)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         self.attempts += 1
         self._pulse()

@@ -149,7 +149,8 @@ class S3Store(BucketStore):
     async def head(self, name: str, patience: Patience) -> Head:
         reply = await self.call("head_object", Key=name)
         metadata = {field.lower(): value for field, value in reply.get("Metadata", {}).items()}
-        return Head(reply["ContentLength"], reply["LastModified"].timestamp(), metadata.get(WRITER))
+        modified = reply["LastModified"].timestamp()
+        return Head(reply["ContentLength"], modified, metadata.get(WRITER), reply.get("ETag", ""))
 
     async def page(
         self, prefix: str, recursive: bool, token: str | None, patience: Patience
@@ -160,7 +161,7 @@ class S3Store(BucketStore):
         if "IsTruncated" not in reply or (reply["IsTruncated"] and not reply.get("NextContinuationToken")):
             raise Failure(Cause.OTHER, "the reply is not a whole S3 listing. Check the endpoint")
         found = [
-            ObjectInfo(item["Key"], item["Size"], item["LastModified"].timestamp())
+            ObjectInfo(item["Key"], item["Size"], item["LastModified"].timestamp(), item.get("ETag", ""))
             for item in reply.get("Contents", ())
         ]
         found += [ObjectInfo(item["Prefix"], 0, 0) for item in reply.get("CommonPrefixes", ())]
@@ -197,11 +198,11 @@ class S3Store(BucketStore):
     def _refusal(self, error: Mapping[str, Any], status: int) -> Failure:
         code = error.get("Code") or str(status)
         if code == "NoSuchBucket":
-            return Failure(Cause.NO_BUCKET, repr(self.bucket))
+            return Failure(Cause.NO_BUCKET, repr(self.bucket), status)
         cause = _CODES.get(code) or cause_of_status(status)
         if cause is Cause.TOO_SHORT:
             return Failure(cause, "it ends before the bytes that were asked for")
-        return Failure(cause, f"{code}: {error.get('Message') or 'no message'}")
+        return Failure(cause, f"{code}: {error.get('Message') or 'no message'}", status)
 
 
 class _Multipart(Upload):

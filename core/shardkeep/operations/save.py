@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardkeep.backend.format import Format, Writer
 from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.collector import collector_paused
 from shardkeep.engine.fingerprint import fingerprint
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("shardkeep")
 
+_IN_DOUBT = "The save may have been committed all the same, so what it wrote is kept."
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -44,6 +47,7 @@ class Planned:
     """With `collective=False`: the id of the save, and this rank's summary."""
 
 
+@interrupts_deferred()
 @collector_paused()
 def save(
     uri: UriLike,
@@ -147,13 +151,17 @@ def require_storable(site: Site, format: Format, catalog: Catalog) -> None:
         )
 
 
+@interrupts_deferred()
 def write(operation: Operation, site: Site, format: Format, job: Job, clock: Stopwatch) -> None:
     """Collective: write the job's items and commit. After a failure, what this rank wrote is removed."""
     writer = format.writer(job)
+    begun = offered = False
 
     def issue_ticket(proposals: list[bytes]) -> bytes:
+        nonlocal begun
         site.require_room(job.overwrite)
         writer.consider(proposals)
+        begun = True
         return writer.prepare()
 
     def publish(receipts: list[bytes]) -> None:
@@ -165,6 +173,8 @@ def write(operation: Operation, site: Site, format: Format, job: Job, clock: Sto
             raise
 
     def commit(receipts: list[bytes]) -> bytes:
+        if job.confirm:
+            operation.watch(job.confirm)
         operation.seal()
         operation.watch(lambda: publish(receipts))
         _tidy(site, writer.tidy)
@@ -173,22 +183,26 @@ def write(operation: Operation, site: Site, format: Format, job: Job, clock: Sto
     if site.target.layer:
         operation.barrier()
     site.layer.before_write(job.overwrite)
-    ticket = operation.agree(writer.propose(), lambda notes: operation.watch(lambda: issue_ticket(notes)))
     try:
+        ticket = operation.agree(writer.propose(), lambda notes: operation.watch(lambda: issue_ticket(notes)))
+        begun = True
         with ExitStack() as stack:
             if format.gathers and job.source.handler and operation.size > 1:
                 job.peers = stack.enter_context(operation.serve(range(operation.size), job.source.handler))
             receipt = operation.watch(lambda: writer.write(ticket))
-        if job.confirm:
-            operation.watch(job.confirm)
         site.layer.before_commit()
         clock.lap("write")
+        offered = True
         operation.agree(receipt, commit)
         site.layer.after_commit()
         clock.lap("commit")
     except BaseException as error:
-        operation.fail(error)
-        if operation.abandon():
+        first = operation.fail(error)
+        # Without this rank's receipt nothing can commit, even if the other ranks are out of reach.
+        if offered and not operation.abandon():
+            if isinstance(first, CheckpointError):
+                first.args = (f"{first}\n{_IN_DOUBT}",)
+        elif begun:
             _discard(site, writer)
         raise
 
