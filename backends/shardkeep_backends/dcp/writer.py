@@ -31,6 +31,7 @@ from shardkeep_backends.committing import commit_by_put
 from shardkeep_backends.dcp import folder, ledger, metadata
 from shardkeep_backends.dcp.data_files import Blob, DataFile
 from shardkeep_backends.dcp.metadata import Place
+from shardkeep_backends.limits import MAX_METADATA, require_readable
 from shardkeep_backends.torch_save.streaming import pickle_tree, stream_tree
 
 _MIN_FILE = 32 << 20
@@ -133,8 +134,9 @@ class DcpWriter(Writer):
         if store.shared and job.world_size > 1:
             self._require_visible(files)
         data = pickle.dumps(self._metadata(files), protocol=4)
-        if "planner_data" in job.attachments:
-            # What a custom planner adds must not make a checkpoint that we then refuse.
+        require_readable(len(data), MAX_METADATA, store.where(metadata.KEY))
+        if "planner_data" in job.attachments or max(map(len, self._leaves), default=0) > 1000:
+            # What a custom planner adds, or a very long key, must not make a checkpoint that we then refuse.
             metadata.parse(data, store.where(metadata.KEY), allow_pickle=self._allow_pickle)
         if job.overwrite and (old := folder.committed(self._context)):
             self._replaced = old[1]

@@ -85,7 +85,7 @@ class FolderWriter(Writer):
             self._documents = companions.documents(config)
             tasks = companions.tasks(config, quantized=holds_codes(self.tensors.values()))
             self._replacement = Replacement(store, listing, self.job.overwrite, self._sources())
-            self._replacement.begin(self._planned(), beside=self._documents)
+            self._replacement.begin(self._planned(), beside=companions.keys(config))
             # Before the weights: a lone model.safetensors is live as soon as it is there.
             self.context.workers.run(tasks)
         return ticket

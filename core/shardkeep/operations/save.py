@@ -23,6 +23,7 @@ from shardkeep.errors import CheckpointError, bullets
 from shardkeep.operations.site import Site
 from shardkeep.planner import parts
 from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.flaws import require_loadable
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
@@ -154,11 +155,14 @@ def require_storable(site: Site, format: Format, catalog: Catalog) -> None:
 @interrupts_deferred()
 def write(operation: Operation, site: Site, format: Format, job: Job, clock: Stopwatch) -> None:
     """Collective: write the job's items and commit. After a failure, what this rank wrote is removed."""
+    for own in job.own:
+        require_loadable(own.catalog)
     writer = format.writer(job)
     begun = offered = False
 
     def issue_ticket(proposals: list[bytes]) -> bytes:
         nonlocal begun
+        require_loadable(job.catalog)
         site.require_room(job.overwrite)
         writer.consider(proposals)
         begun = True
@@ -231,6 +235,8 @@ def write_part(
     operation: Operation, site: Site, format: Format, job: Job, save_id: str, summary: bytes
 ) -> bool:
     """Returns whether this part completed the checkpoint."""
+    for catalog in (job.catalog, *(own.catalog for own in job.own)):
+        require_loadable(catalog)
     operation.watch(lambda: site.require_room(job.overwrite))
     if committed := operation.watch(lambda: format.write_part(job, save_id, summary)):
         _tidy(site)
