@@ -199,3 +199,9 @@ def test_the_restored_step_may_be_saved_again_but_none_below_it(tmp_path):
         ckpt.save(6, state_at(6, run=1))
     assert ckpt.steps() == [5, 6] and sk.read(tmp_path / "step-5")["run"] == 1
     assert sk.inspect(tmp_path / "step-5").details["notes"] == {"metrics": {"loss": 1.0}, "pinned": True}
+
+
+def test_a_step_given_as_the_root_does_not_start_from_zero(tmp_path):
+    fill(tmp_path, [1])
+    with pytest.raises(sk.CheckpointError, match="one checkpoint, and not a root"):
+        resume(tmp_path / "step-1")

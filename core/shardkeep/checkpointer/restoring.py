@@ -70,6 +70,12 @@ class Search:
         if wanted is not None:
             there = ", ".join(map(str, census.numbers()[-20:])) or "none"
             raise CheckpointNotFoundError(f"There is no step {wanted} in {where}. The steps are: {there}.")
+        for root in self.roots:
+            if root.shared and root.is_checkpoint():
+                raise CheckpointError(
+                    f"{root.uri} is one checkpoint, and not a root of steps. Give the Checkpointer the "
+                    "folder above it and call restore(state, step), or use load."
+                )
         if unfinished := sorted({step.number for step in census.everything}):
             logger.warning("%s has no checkpoint, only unfinished saves of steps %s.", where, unfinished)
         return None

@@ -90,6 +90,12 @@ class Root:
         steps |= {step.number: step for step in examined if step}
         return numbers, [steps[number] for number in numbers if number in steps]
 
+    def is_checkpoint(self) -> bool:
+        """Whether the location itself is a checkpoint of the root's format."""
+        with Operation(f"look at {self.uri}", self.timeout) as operation, self._opened(operation) as site:
+            found = operation.watch(site.detect)
+        return found is not None and found.name == self.format
+
     def forget(self, step: int | None = None) -> None:
         """Read the index of a step, or of all, again. A store's times may be too coarse to show a change."""
         with self._lock:
