@@ -38,6 +38,7 @@ _ADVICE = {
     errno.EDQUOT: "Free some of the quota, or save elsewhere.",
     errno.EACCES: "Check the folder's permissions.",
     errno.EROFS: "Save to a file system that is writable.",
+    errno.ENOENT: "Another job may be saving or deleting there.",
     errno.EFBIG: "Raise the limit on the size of a file (ulimit -f), or save elsewhere.",
     errno.EMFILE: "Raise the limit on open files (ulimit -n), or lower the threads option.",
 }
@@ -202,7 +203,7 @@ class FileStore(Store):
             with suppress(FileNotFoundError):
                 self._make_folder(os.path.dirname(path))
                 return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        raise FileNotFoundError(errno.ENOENT, "The folder cannot be created, or is a dangling link")
+        raise OSError("The folder cannot be created, or is a dangling link")
 
     def _make_folder(self, folder: str) -> None:
         if os.path.isdir(folder):
