@@ -94,13 +94,20 @@ def clear(root, rank, name):
         os.sync()
 
 
+def evict(root, name):
+    for path in root.rglob("*"):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
 def llama(rank, root):
     ranks = dist.get_world_size()
     state = llama_state(shard_dim=0 if ranks > 1 else None)
     saves = race(savers(state, root, rank), before=partial(clear, root, rank))
     loads = race(loaders(state, root, rank))
     if ranks == 1:
-        return saves, loads, None
+        return saves, loads, race(loaders(state, root, rank), before=partial(evict, root))
     columns = loaders(llama_state(shard_dim=1), root, rank)
     return saves, loads, race({name: columns[name] for name in ("shardkeep", "DCP")})
 
@@ -139,11 +146,13 @@ def main():
     parts = os.environ.get("BENCH_PARTS", "1 2 small memory").split()
     for ranks, load_target in [(1, 5), (2, 2)]:
         if str(ranks) in parts:
-            saves, loads, resharded = measure(ranks, llama)
+            saves, loads, harder = measure(ranks, llama)
             report(f"Durable save of 1 GiB, {ranks} rank(s)", saves, {"DCP": 1.15, "raw": 0.91})
             report(f"Warm load of 1 GiB, {ranks} rank(s)", loads, {"DCP": load_target})
-            if resharded:
-                report("Warm load of 1 GiB, 2 ranks, rows to columns", resharded, {"DCP": 2})
+            if ranks == 1:
+                report("Load of 1 GiB that is not in the page cache, 1 rank", harder)
+            else:
+                report("Warm load of 1 GiB, 2 ranks, rows to columns", harder, {"DCP": 2})
     if "small" in parts:
         saves, loads = measure(1, small)
         report("Durable save of 20,000 tensors of 4 KiB", saves, {"DCP": 12})

@@ -1,20 +1,26 @@
 """Saving to and loading from MinIO on the loopback interface, beside DCP's fsspec writer and reader."""
 
 import math
-import os
-import subprocess
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 import shardkeep as sk
-from benchmarks.harness import MIB, REPEATS, llama_shapes, llama_state, on_ranks, peak_memory, race, report
+from benchmarks.harness import (
+    MIB,
+    REPEATS,
+    llama_shapes,
+    llama_state,
+    minio_server,
+    on_ranks,
+    peak_memory,
+    race,
+    report,
+)
 from support.proxy import Proxy
-from support.servers import run_s3
 
 SIZE = 512 * MIB
 LATENCY = 0.03
@@ -102,9 +108,7 @@ def memory(minio, title):
 
 
 def main(parts=(direct, delayed, memory)):
-    installer = Path(__file__).parents[2] / ".ci/minio"
-    binary = os.environ.get("TEST_MINIO") or subprocess.check_output([installer], text=True).strip()
     size = 2 * sum(map(math.prod, llama_shapes(SIZE).values()))
-    with run_s3(binary) as minio:
+    with minio_server() as minio:
         for part in parts:
             part(minio, f"{size / MIB:.0f} MiB on MinIO, 1 rank")

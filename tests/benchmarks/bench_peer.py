@@ -1,7 +1,7 @@
 """Peer replication and live recovery on 2 ranks, beside torch's stager and transport, raw gloo and MinIO.
 
 Each rank has a folder of its own as its node's disk. Both share this machine's cores and one real disk.
-BENCH_PARTS picks some of "save", "transfer" and "recovery". The last needs TEST_MINIO.
+BENCH_PARTS picks some of "save", "transfer" and "recovery".
 """
 
 import os
@@ -17,12 +17,11 @@ from torch.distributed.checkpoint import _pg_transport
 from torch.distributed.checkpoint.staging import _ReplicationStager
 
 import shardkeep as sk
-from benchmarks.harness import GIB, llama_state, on_ranks, race, report, scratch
+from benchmarks.harness import GIB, llama_state, minio_server, on_ranks, race, report, scratch
 from shardkeep.backend import Store
 from shardkeep.coordinator.group import coordinator_of
 from shardkeep.engine.memory import host_bytes
 from shardkeep_backends.peer.transport import PGTransport
-from support.servers import MINIO, run_s3
 
 PARTS = os.environ.get("BENCH_PARTS", "save transfer recovery").split()
 TIMEOUT = timedelta(minutes=5)
@@ -143,9 +142,7 @@ def main():
         for name in (name for name in seconds if name not in others):
             title = f"1 GiB from one rank to another ({name})"
             report(title, {"shardkeep": seconds[name], **others}, {"raw gloo": 0.8})
-    if "recovery" in PARTS and not MINIO:
-        print("\nRecovery is not measured: set TEST_MINIO=$(.ci/minio).")
-    elif "recovery" in PARTS:
-        with scratch() as root, run_s3() as server:
+    if "recovery" in PARTS:
+        with scratch() as root, minio_server() as server:
             title = "Load of 1 GiB on 2 ranks after one node was wiped, its copies made again (warm cache)"
             report(title, on_ranks(2, recoveries, root, server.uri(), server))

@@ -3,6 +3,7 @@
 import os
 import shutil
 import statistics
+import subprocess
 import tempfile
 import threading
 import time
@@ -125,6 +126,14 @@ def scratch():
         yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)
+
+
+def minio_server():
+    """MinIO on the loopback interface: the binary at TEST_MINIO, or else one that is installed for this."""
+    from support.servers import run_s3
+
+    installer = Path(__file__).parents[2] / ".ci/minio"
+    return run_s3(os.environ.get("TEST_MINIO") or subprocess.check_output([installer], text=True).strip())
 
 
 def on_ranks(size, body, *arguments):
