@@ -109,7 +109,8 @@ def llama(rank, root):
     if ranks == 1:
         return saves, loads, race(loaders(state, root, rank), before=partial(evict, root))
     columns = loaders(llama_state(shard_dim=1), root, rank)
-    return saves, loads, race({name: columns[name] for name in ("shardkeep", "DCP")})
+    columns["shardkeep, threads=1"] = partial(columns["shardkeep"], options={"threads": 1})
+    return saves, loads, race({name: columns[name] for name in ("shardkeep", "shardkeep, threads=1", "DCP")})
 
 
 def small(rank, root):
