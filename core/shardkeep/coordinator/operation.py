@@ -171,6 +171,11 @@ class Operation:
         """Give the commit up. Returns whether it is certain that nothing was committed, or will be."""
         return not self._sealed
 
+    def give_up(self) -> None:
+        """From any thread: fail the operation, unless its commit has begun."""
+        if self.abandon():
+            self.fail(CheckpointError(f"Could not {self.action}: it was interrupted."))
+
     def close(self) -> None:
         """End the operation on this rank."""
 
