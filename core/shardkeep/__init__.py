@@ -1,5 +1,8 @@
 """Save and load distributed PyTorch training state."""
 
+import importlib
+import typing
+
 from shardkeep.api import async_save, convert, inspect, load, read, recover, save, verify
 from shardkeep.backend.events import Event
 from shardkeep.checkpointer import Checkpointer, Tier
@@ -41,3 +44,12 @@ __all__ = [
     "save",
     "verify",
 ]
+
+# Hidden from type checkers, which would otherwise accept every misspelt name.
+if not typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """`shardkeep.dcp` imports torch, so it waits for its first use."""
+        if name == "dcp":
+            return importlib.import_module("shardkeep.dcp")
+        raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")

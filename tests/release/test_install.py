@@ -22,6 +22,7 @@ WITHOUT_EXTRAS = """
 import sys
 
 assert sk.__file__.startswith(sys.prefix), sk.__file__
+assert sk.dcp.StorageWriter and not hasattr(sk, "dpc")
 for format in ("hf", "dcp", "torch"):
     sk.convert("run/step-120", f"{format}+file://{format}", subtree="model")
     assert torch.equal(sk.read(format)["weight"], model.weight)
