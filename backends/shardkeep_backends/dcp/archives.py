@@ -27,8 +27,8 @@ from shardkeep_backends.torch_save.archive import (
     failing_records,
     load_archive,
     load_bytes,
-    storage_offset_of,
 )
+from shardkeep_backends.torch_save.screening import storage_offset_of
 from shardkeep_backends.torch_save.window import Window
 
 _HEAD = 1024

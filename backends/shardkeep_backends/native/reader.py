@@ -177,7 +177,11 @@ class NativeReader(Reader):
                 raise ValueError(flaw)
             if any(entry.kind == "own" for entry in catalog.entries):
                 raise ValueError("per-rank state within per-rank state")
-        except (ValueError, RecursionError, ObjectNotFoundError, ObjectTooShortError) as error:
+        except (ObjectNotFoundError, ObjectTooShortError) as error:
+            raise CorruptCheckpointError(
+                f"{error} The checkpoint is damaged, or was replaced or removed during the read."
+            ) from None
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise damaged(self._store, chunk.key, f"the catalog of rank {rank} gives {error}") from None
         return _OwnReader(self, rank, catalog)
 

@@ -1,5 +1,6 @@
 """Opening `torch.save` data in a store without reading its tensors, and then reading boxes of them."""
 
+import errno
 import io
 import pickle
 import re
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardkeep.backend import (
+    BackendError,
     Box,
     CheckpointError,
     Chunk,
@@ -22,8 +24,16 @@ from shardkeep.backend import (
     Store,
 )
 from shardkeep_backends.torch_save import ZIP_MAGIC
-from shardkeep_backends.torch_save.screening import screen_archive, screen_members, screen_tensors
+from shardkeep_backends.torch_save.screening import (
+    screen_archive,
+    screen_members,
+    screen_tensors,
+    storage_offset_of,
+)
 from shardkeep_backends.torch_save.window import Window
+
+_OF_THE_SYSTEM = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO)
+_CANNOT_MAP = ("unable to open file", "unable to mmap")
 
 
 def load_archive(context: FormatContext, key: str, start: int, size: int, *, path: str | None = None) -> Any:
@@ -54,7 +64,7 @@ def load_archive(context: FormatContext, key: str, start: int, size: int, *, pat
             window.seek(0)
             tree = torch.load(window, "meta" if zipped else "cpu", weights_only=safe)  # type: ignore[arg-type]
         if safe:
-            screen_tensors(tree, size)
+            screen_tensors(tree, size, members)
         return tree
     except (CheckpointError, MemoryError):
         raise
@@ -101,13 +111,12 @@ def _explain(error: Exception, where: str) -> CheckpointError:
             'pass options={"allow_pickle": True}.'
         )
     reason = str(error).partition("\n")[0][:300]
-    return CorruptCheckpointError(f"{where} is damaged, or is not from torch.save ({reason}).")
-
-
-def storage_offset_of(tensor: Tensor) -> int | None:
-    """Where in its archive the storage of a meta tensor of `load_archive` starts."""
-    # torch's notes on serialization document this attribute, for just this use.
-    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    if getattr(error, "errno", None) in _OF_THE_SYSTEM or reason.startswith(_CANNOT_MAP):
+        return BackendError(f"Cannot read {where}: {reason}.")
+    return CorruptCheckpointError(
+        f"{where} is damaged, or is not from torch.save ({reason}). "
+        "Or it was replaced or removed during the read."
+    )
 
 
 def chunk_of(

@@ -3,6 +3,7 @@
 import copy
 import io
 import zipfile
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,8 +52,9 @@ def screen_members(members: Sequence[zipfile.ZipInfo], size: int) -> None:
     _require_proportion(sum(max(m.file_size, m.compress_size) for m in members), size, "records")
 
 
-def screen_tensors(tree: Any, size: int) -> None:
-    """After `torch.load`: views can repeat the same stored bytes any number of times."""
+def screen_tensors(tree: Any, size: int, members: Sequence[zipfile.ZipInfo] = ()) -> None:
+    """After `torch.load`: views can repeat the same stored bytes any number of times, or reach past them."""
+    records = sorted((member.header_offset, member.file_size) for member in members)
     views: dict[object, int] = {}
     seen: set[int] = set()
     pending = [tree]
@@ -60,19 +62,36 @@ def screen_tensors(tree: Any, size: int) -> None:
         node = pending.pop()
         if isinstance(node, Tensor):
             views[_identity(node)] = node.numel() * node.element_size()
+            if node.is_meta and node.numel() and (start := storage_offset_of(node)) is not None:
+                _require_within_record(node, records[max(bisect_left(records, (start, 0)) - 1, 0)][1])
         elif isinstance(node, Mapping | list | tuple | set | frozenset) and id(node) not in seen:
             seen.add(id(node))
             pending += (*node.keys(), *node.values()) if isinstance(node, Mapping) else node
     _require_proportion(sum(views.values()), size, "tensors")
 
 
+def storage_offset_of(tensor: Tensor) -> int | None:
+    """Where in its archive the storage of a meta tensor starts."""
+    # torch's notes on serialization document this attribute, for just this use.
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if tensor.layout is strided else None
+
+
 def _identity(tensor: Tensor) -> object:
     """Equal for tied tensors, which are read once."""
     if type(tensor) not in (Tensor, Parameter) or tensor.layout is not strided or tensor.is_nested:
         return id(tensor)
-    storage = tensor.untyped_storage()
-    start = getattr(storage, "_checkpoint_offset", id(tensor)) if tensor.is_meta else storage.data_ptr()
+    start = (
+        (storage_offset_of(tensor) or id(tensor)) if tensor.is_meta else tensor.untyped_storage().data_ptr()
+    )
     return start, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _require_within_record(tensor: Tensor, size: int) -> None:
+    """On the meta device, torch lets a view be larger than its storage."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = int(tensor.storage_offset()) + sum((length - 1) * stride for length, stride in steps)
+    if min(tensor.storage_offset(), *tensor.stride(), 0) < 0 or (last + 1) * tensor.element_size() > size:
+        raise ValueError("a tensor is larger than its record")
 
 
 def _require_proportion(total: int, size: int, what: str) -> None:

@@ -54,6 +54,8 @@ class TorchWriter(Writer):
         catalog, allow_pickle = self._job.catalog, self._context.options["allow_pickle"]
         leaves: dict[KeyPath, Any] = {entry.path: entry for entry in catalog.entries}
         checked = set()
+        if not allow_pickle:
+            _require_plain_nesting(catalog)
         for entry in catalog.entries:
             if entry.alias is not None:
                 leaves[entry.path] = leaves[entry.alias]
@@ -71,7 +73,21 @@ def _require_weights_only(entry: Entry, encoded: bytes) -> None:
     try:
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     except pickle.UnpicklingError:
-        raise CheckpointError(
-            f"{dotted(entry.path)} holds a type that torch.load(weights_only=True) refuses. Leave it "
-            'out, use the native format, or pass options={"allow_pickle": True} at both ends.'
-        ) from None
+        raise _refusal(entry.path) from None
+
+
+def _require_plain_nesting(catalog: Catalog) -> None:
+    """The same for the containers and the keys that tensors stand in."""
+    for container in catalog.containers:
+        if container.kind == "deque":
+            raise _refusal(container.path)
+    odd = {part: e.path for e in catalog.entries for part in e.path if not isinstance(part, str | int)}
+    for path in odd.values():
+        _require_weights_only(Entry(path, kind="value"), b"null")
+
+
+def _refusal(path: KeyPath) -> CheckpointError:
+    return CheckpointError(
+        f"{dotted(path)} holds a type that torch.load(weights_only=True) refuses. Leave it "
+        'out, use the native format, or pass options={"allow_pickle": True} at both ends.'
+    )

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardkeep.errors import CheckpointError
+from shardkeep.errors import CheckpointError, CorruptCheckpointError
 from shardkeep.planner import copies
 from shardkeep.planner.balance import spread_by_key
 from shardkeep.planner.catalog import Catalog, Entry
@@ -55,21 +55,31 @@ def join_parts(summaries: Sequence[bytes]) -> Catalog:
 
     Raises `CheckpointError` when what the ranks wrote does not add up to one state.
     """
-    parts = [msgspec.msgpack.decode(summary, type=_Summary) for summary in summaries]
+    try:
+        return _joined([msgspec.msgpack.decode(summary, type=_Summary) for summary in summaries])
+    except (ValueError, LookupError, msgspec.DecodeError) as error:
+        raise CorruptCheckpointError(f"The ranks' parts of the save are damaged ({error}).") from error
+
+
+def _joined(parts: Sequence[_Summary]) -> Catalog:
     members: dict[bytes, list[int]] = {}
     for rank, part in enumerate(parts):
         members.setdefault(part.catalog, []).append(rank)
     catalogs = {encoded: msgspec.msgpack.decode(encoded, type=Catalog) for encoded in members}
+    for catalog in catalogs.values():
+        require_loadable(catalog)
     plan = merge([(catalogs[encoded], ranks) for encoded, ranks in members.items()], len(parts), "parts")
-    slots = copies.slots(plan, frozenset(plan.compare))
+    slots = copies.slots(plan, frozenset((*plan.compare, *plan.buffers)))
 
     def report(rank: int, part: _Summary) -> tuple[bytes, bytes]:
         paths = (entry.path for entry in catalogs[part.catalog].entries)
         prints: dict[Path, bytes] = dict(zip(paths, part.fingerprints, strict=True))
         return part.catalog, copies.digests(plan, slots, rank, lambda entry: prints[entry.path])
 
-    found = copies.differing(plan, slots, [report(rank, part) for rank, part in enumerate(parts)])
-    joined = keep_apart(plan.catalog, [slot[0] for slot in found])
+    reports = [report(rank, part) for rank, part in enumerate(parts)]
+    found = [slot[0] for slot in copies.differing(plan, slots, reports)]
+    drifted = set(plan.buffers).difference(copies.buffers_to_compare(plan, found))
+    joined = keep_apart(plan.catalog, [index for index in found if index not in drifted])
     irregular = {
         e.path for e in joined.entries if e.kind == "own" or not isinstance(joined.layouts[e.layout], Mesh)
     }
