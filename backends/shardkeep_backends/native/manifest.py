@@ -72,6 +72,8 @@ def damaged(store: Store, key: str, reason: object) -> CorruptCheckpointError:
 
 def seal(body: Struct) -> bytes:
     """`body` as JSON, in a versioned and checksummed envelope."""
+    if isinstance(body, Manifest) and (lost := [record for record in body.objects if record.first < 0]):
+        raise CorruptCheckpointError(f"The part of rank {lost[0].rank} lists a key that its catalog lacks.")
     encoded = msgspec.json.encode(body)
     checksum = envelopes.checksum(VERSION, encoded)
     sealed = msgspec.json.encode(
