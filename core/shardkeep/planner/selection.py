@@ -58,7 +58,7 @@ class Selection:
             source = self.sources[path] = by_path[entry.alias or old]
             # When a tensor is left out, the first of those tied to it takes over its bytes.
             holder = stored.setdefault(source.path, moved.get(source.path, path))
-            new_dtype = converted(old, entry.dtype, entry.shape, dtype)
+            new_dtype = converted(source.path, entry.dtype, entry.shape, dtype)
             selected.append(
                 replace(entry, path=path, dtype=new_dtype, alias=None if holder == path else holder)
             )
