@@ -27,7 +27,7 @@ from shardkeep.registry.plugins import registry
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 MODULES = ["shardkeep", "shardkeep.backend", "shardkeep.dcp", "shardkeep.testing"]
 INTERNAL = {
-    *("Catalog.holds", "Catalog.pieces_held", "Registration.__init__"),
+    *("Catalog.holds", "Catalog.pieces_held", "Registration.__init__", "Tier.expired"),
     *("FormatContract.subject", "LayerContract.subject", "StoreContract.open_store", "StoreContract.store"),
 }
 """Members that only Shardkeep itself uses."""
@@ -54,7 +54,11 @@ def describe_class(name, cls, public):
     elif dataclasses.is_dataclass(cls):
         fields = [field.name for field in dataclasses.fields(cls)]
         yield f"{name}{signature(cls)}"
-    members = dict.fromkeys(inspect.get_annotations(cls)) | dict(vars(cls))
+    members = {}
+    for base in reversed(cls.__mro__):
+        # What a public base has is listed there.
+        if base is cls or (base.__module__.startswith("shardkeep") and base not in public):
+            members |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
     for key, member in members.items():
         hidden = key.startswith(("_", "test_")) and (key not in SPECIAL or fields)
         dictated = key != "__init__" and any(
