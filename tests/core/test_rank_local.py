@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._shard.sharded_tensor import Shard, init_from_local_shards
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 
@@ -103,3 +104,15 @@ def test_replicas_that_are_not_what_they_claim_are_refused(ranks, tmp_path):
 
     ranks.run(4, body)
     assert not (tmp_path / "shardkeep.json").exists()
+
+
+def test_irregular_shards_add_up_too(ranks, tmp_path):
+    full = torch.arange(12.0).view(4, 3)
+
+    def body(rank):
+        start, stop = ((0, 1), (1, 4))[rank]
+        shard = Shard.from_tensor_and_offsets(full[start:stop].clone(), [start, 0], rank)
+        sk.save(tmp_path, {"w": init_from_local_shards([shard], 4, 3)}, collective=False)
+
+    ranks.run(2, body)
+    assert torch.equal(sk.read(tmp_path)["w"], full)

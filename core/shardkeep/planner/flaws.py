@@ -5,6 +5,8 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from shardkeep.errors import CheckpointError
 from shardkeep.planner import limits, ranks
 from shardkeep.planner.boxes import Shape
@@ -36,7 +38,14 @@ def flaw_of(catalog: Catalog) -> str | None:
 
 def require_loadable(catalog: Catalog) -> None:
     """Before a commit: refuse what a load would."""
-    if flaw := flaw_of(catalog):
+    # In one rank's catalog, a list of boxes has no holders yet.
+    layouts = [
+        Boxes(tuple((box, held or ((0, 1),)) for box, held in layout.boxes))
+        if isinstance(layout, Boxes)
+        else layout
+        for layout in catalog.layouts
+    ]
+    if flaw := flaw_of(replace(catalog, layouts=layouts)):
         raise CheckpointError(f"Cannot save this state, which would not load again: it has {flaw}.")
 
 
