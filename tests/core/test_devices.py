@@ -54,11 +54,43 @@ def test_a_device_that_is_not_cuda(ranks, tmp_path):
         assert fresh.state[parameter]["step"].is_cpu
         assert torch.equal(torch.rand(3, generator=torch.standin.generator), drawn)
 
+        # A file records no devices, and its hyperparameters say that the step count belongs on this one.
+        optimizer.param_groups[0]["capturable"] = True
+        optimizer.state[parameter]["step"] = torch.tensor(4.0)
+        sk.save(f"torch+file://{tmp_path}.pt", {"optim": optimizer})
+        sk.load(f"{tmp_path}.pt", {"optim": fresh})
+        assert to_cpu(fresh.state[parameter]["step"]) == 4
+
     try:
         ranks.run(2, body)
     finally:
         ranks.close()
     assert sk.inspect(tmp_path).per_rank == ("nudged", "swapped", "rng")
+
+
+class LazyGenerators:
+    """Generators that behave as CUDA's do: until the device starts, seeds are queued behind all else."""
+
+    def __init__(self, seed, current):
+        self.states, self.queued = {}, []
+        self.seeds = [(torch.tensor([seed + index], dtype=torch.uint8), index) for index in range(2)]
+        self.current_device, self.device_count = lambda: current, lambda: 2
+
+    def get_rng_state(self, index=None):
+        self.states = self.states or {at: state for state, at in self.queued + self.seeds}
+        return self.states[self.current_device() if index is None else index]
+
+    def set_rng_state(self, state, index=None):
+        index = self.current_device() if index is None else index
+        self.states.update({index: state}) if self.states else self.queued.append((state, index))
+
+
+@pytest.mark.parametrize(("current", "expected"), [(0, [10, 11]), (1, [20, 10])])
+def test_generators_of_devices_that_are_idle_or_not_current(tmp_path, monkeypatch, current, expected):
+    for call, device in ((sk.save, LazyGenerators(10, 0)), (sk.load, LazyGenerators(20, current))):
+        monkeypatch.setattr("shardkeep.state.markers._accelerator", lambda device=device: ("cuda", device))
+        call(tmp_path, {"rng": sk.RNG()})
+    assert [device.get_rng_state(index).item() for index in range(2)] == expected
 
 
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")

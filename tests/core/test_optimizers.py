@@ -84,6 +84,7 @@ def test_the_dtype_option_leaves_step_counts_exact(tmp_path):
     model = nn.Linear(2, 2)
     state = {"model": model, "optim": stepped(optim.Adam(model.parameters(), lr=torch.tensor(0.001)))}
     state["optim"].state[model.bias]["step"].fill_(1001)
+    state["lr"] = state["optim"].param_groups[0]["lr"]
     half = {"dtype": torch.bfloat16}
     sk.save(tmp_path / "full", state)
     sk.save(tmp_path / "saved", state, options=half)

@@ -90,7 +90,7 @@ def test_buffers_take_the_lowest_ranks(ranks, tmp_path):
     assert sk.read(tmp_path)["running_mean"].unique().tolist() == [1]
 
 
-@pytest.mark.parametrize("collective", [True])
+@pytest.mark.parametrize("collective", [True, False])
 def test_buffers_return_to_their_rank_where_the_parameters_differ(ranks, tmp_path, collective):
     def body(rank):
         for step, weight in enumerate([rank, rank, 1]):
@@ -174,3 +174,20 @@ def test_generators_keep_their_state_on_a_resize_and_say_so(saved_on_three):
     with pytest.warns(UserWarning, match="keep their live state"):
         sk.load(saved_on_three, {"rng": sk.RNG()})
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_per_rank_state_in_a_torch_file_does_not_go_to_every_rank(ranks, tmp_path):
+    uri = f"torch+file://{tmp_path}/file"
+    sk.save(uri, {"rng": sk.RNG(), "data": sk.PerRank({"seen": torch.ones(1), "at": 6})})
+
+    def body(rank):
+        before = torch.manual_seed(rank).get_state()
+        with pytest.raises(sk.StateMismatchError, match="data is each rank's own, saved on 1"):
+            sk.load(uri, {"data": sk.PerRank({})})
+        data = sk.PerRank({}, on_resize=lambda saved, rank, size: saved[0] | {"at": saved[0]["at"] + rank})
+        with pytest.warns(UserWarning, match="keep their live state"):
+            sk.load(uri, {"rng": sk.RNG(), "data": data})
+        assert torch.equal(torch.get_rng_state(), before)
+        assert_same(data.value, {"seen": torch.ones(1), "at": 6 + rank})
+
+    ranks.run(2, body)

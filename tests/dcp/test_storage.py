@@ -246,6 +246,23 @@ def test_a_failure_on_one_rank_keeps_the_old_checkpoint_and_leaves_nothing(ranks
     assert_same(sk.read(tmp_path), sample())
 
 
+def test_a_planner_that_raises_on_one_rank_does_not_hold_the_others_for_the_timeout(ranks, tmp_path):
+    def body(rank):
+        class Planner(dcp.DefaultSavePlanner):
+            def finish_plan(self, plan):
+                if rank:
+                    raise ValueError("no plan")
+                return super().finish_plan(plan)
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointException, match="no plan"):
+            patch.setattr("shardkeep.dcp.writer._ARRIVAL", 0.1)
+            dcp.save(sample(1), storage_writer=StorageWriter(tmp_path), planner=Planner())
+        dcp.save(sample(), storage_writer=StorageWriter(tmp_path, overwrite=False))
+
+    ranks.run(2, body)
+    assert_same(sk.read(tmp_path), sample())
+
+
 def test_replacing_a_stock_folder_leaves_no_old_state_for_stock_code_to_find(tmp_path):
     dcp.save(sample(), checkpoint_id=tmp_path)
     dcp.save(sample(1), storage_writer=StorageWriter(tmp_path))

@@ -11,6 +11,7 @@ import msgspec
 
 from shardkeep.backend.format import Reader
 from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.collector import collector_paused
 from shardkeep.engine.exchange import Exchange
@@ -51,6 +52,7 @@ class _Opened:
     site: Site | None
 
 
+@interrupts_deferred()
 @collector_paused()
 def load(
     uri: UriLike,

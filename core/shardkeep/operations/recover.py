@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.coordinator.pair import pair_with
 from shardkeep.engine.live import LiveReader, LiveSource
@@ -30,6 +31,7 @@ _FORMAT = "live"
 _OPTIONS = ("allow_pickle", "memory_budget", "verify")
 
 
+@interrupts_deferred()
 def recover(
     state: object,
     *,

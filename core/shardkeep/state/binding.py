@@ -62,7 +62,9 @@ class Action(Struct):
 
 
 class Binding:
-    def __init__(self, saved: Saved, sharder: Sharder, bind_optimizer: "OptimizerBinder") -> None:
+    def __init__(
+        self, saved: Saved, sharder: Sharder, bind_optimizer: Callable[["Binding", OptimizerNode, Path], None]
+    ) -> None:
         self.saved = saved
         self.wants: list[Want] = []
         self.twins: list[tuple[Want, Want]] = []
@@ -329,9 +331,6 @@ class Binding:
             return len({catalog.entries[self.saved.leaves[at].index].holders for at in others}) > 1
         mine = len(self.saved.under(found)) - len(others)
         return mine > 0 and not set(others).isdisjoint(at for at, _ in walk(inner, found))
-
-
-OptimizerBinder = Callable[[Binding, OptimizerNode, Path], None]
 
 
 def _fills_in_place(node: Node) -> bool:

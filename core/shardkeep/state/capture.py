@@ -117,12 +117,12 @@ class Capture:
         local = self._sharder.split(tensor, path)
         if local is None:
             return
-        dtype = converted(path, local.dtype, local.shape, self._dtype)
-        if dtype != local.dtype:
-            self.cast.append(path)
         layout = 0 if local.layout is None else self._layouts.setdefault(local.layout, len(self._layouts) + 1)
         twin = path if local.memory is None else self._tied.setdefault(local.memory, path)
         alias = None if twin is path else twin
+        dtype = converted(twin, local.dtype, local.shape, self._dtype)
+        if dtype != local.dtype:
+            self.cast.append(path)
         entry = Entry(path, dtype, local.shape, "tensor", local.device, alias, buffer, layout)
         self._keep(entry, local.shards)
 

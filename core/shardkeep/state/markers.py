@@ -43,15 +43,23 @@ class RNG:
         import numpy as np
         import torch
 
+        numpy_state: Any = np.random.get_state(legacy=False)
+        if numpy_state["bit_generator"] == "MT19937":
+            # As an array, it would keep the state out of files for `torch.load(weights_only=True)`.
+            numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
         state = {
             "python": random.getstate(),
-            "numpy": np.random.get_state(legacy=False),
+            "numpy": numpy_state,
             "torch": torch.get_rng_state().numpy().tobytes(),
         }
         name, module = _accelerator()
         # A device that was never used has no state worth the cost of starting it.
         if module is not None and getattr(module, "is_initialized", lambda: True)():
             state["devices"] = {name: module.get_rng_state().numpy().tobytes()}
+            # A process may use devices other than its current one, as a model that is split over them does.
+            if (count := module.device_count()) > 1:
+                each = [module.get_rng_state(index).numpy().tobytes() for index in range(count)]
+                state["all_devices"] = {"current": module.current_device(), "states": each}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -69,6 +77,14 @@ class RNG:
             if device == name:
                 # This starts the device. Until then CUDA queues the new state, and an earlier seed after it.
                 module.get_rng_state()
+                # Indexes mean the same only if this rank sits where it sat.
+                every = state.get("all_devices")
+                if every and (every["current"], len(every["states"])) == (
+                    module.current_device(),
+                    module.device_count(),
+                ):
+                    for index, saved in enumerate(every["states"]):
+                        module.set_rng_state(as_tensor(saved), index)
                 module.set_rng_state(as_tensor(data))
             else:
                 warnings.warn(

@@ -3,13 +3,14 @@
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from shardkeep.backend.format import Reader
 from shardkeep.engine.memory import DTYPES, allocate
 from shardkeep.engine.reading import Fill, Loader
 from shardkeep.planner.boxes import whole
 from shardkeep.planner.casting import converted
-from shardkeep.planner.catalog import Container, Entry
+from shardkeep.planner.catalog import Catalog, Container, Entry
 from shardkeep.planner.keys import Part, Path
 from shardkeep.state import values
 
@@ -77,6 +78,22 @@ def read_own(
 ) -> Any:
     """What one rank saved under an `own` entry."""
     own = reader.own(rank)
-    entries = [entry for entry in own.catalog.entries if entry.path[: len(root)] == root]
-    leaves = read_leaves(loader, own, entries, allow_pickle=allow_pickle, dtype=dtype)
-    return nest(leaves, {container.path: container for container in own.catalog.containers}, root)
+    if own not in _outlines:
+        _outlines[own] = _Outline(own.catalog)
+    outline = _outlines[own]
+    leaves = read_leaves(loader, own, outline.below.get(root, ()), allow_pickle=allow_pickle, dtype=dtype)
+    return nest(leaves, outline.containers, root)
+
+
+class _Outline:
+    """A catalog by subtree. A rank may have thousands of `own` entries, which are read one at a time."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.containers = {container.path: container for container in catalog.containers}
+        self.below: dict[Path, list[Entry]] = {}
+        for entry in catalog.entries:
+            for length in range(1, len(entry.path) + 1):
+                self.below.setdefault(entry.path[:length], []).append(entry)
+
+
+_outlines: WeakKeyDictionary[Reader, _Outline] = WeakKeyDictionary()

@@ -19,7 +19,7 @@ from shardkeep.planner.merge import root_in
 from shardkeep.state import values
 from shardkeep.state.markers import RNG, PerRank
 from shardkeep.state.modules import without_wrappers
-from shardkeep.state.nesting import read_own
+from shardkeep.state.nesting import nest, read_leaves, read_own
 from shardkeep.state.renaming import Renamer
 from shardkeep.state.survey import container_of, holds_live, is_container, items_of
 
@@ -105,6 +105,28 @@ class Saved:
             own = self.reader.own(rank)
             found = zip(own.catalog.entries, self._renamer.paths(own.catalog), strict=True)
             self._add(own, [(roots[root], e, path) for e, path in found if (root := root_in(roots, e.path))])
+        # A format with no per-rank state holds one process's as if it were everyone's.
+        if self.resized and self.catalog.world_size == 1 and not self.catalog.flattened:
+            for path, marker in markers.items():
+                self._settle_unmarked(path, marker, marker.on_resize or default)
+
+    def _settle_unmarked(self, path: Path, marker: PerRank, policy: Any) -> None:
+        found = self.under(path)
+        if not found or policy == "first" or any(leaf.inner for _, leaf in found):
+            return
+        for at, leaf in found:
+            del self.leaves[at]
+            self.opened.add(leaf.index)
+        self._forget_indexes()
+        if not callable(policy):
+            self._keep(path, policy, marker)
+            return
+        entries = [self.catalog.entries[leaf.index] for _, leaf in found]
+        read = read_leaves(self._loader, self.reader, entries, allow_pickle=self._allow_pickle)
+        saved = nest(
+            [(at, item) for (at, _), (_, item) in zip(found, read, strict=True)], self.containers, path
+        )
+        self._graft(path, policy([saved], self.rank, self._world_size), found[0][1].index)
 
     def read_values(self, leaves: Sequence[Stored]) -> None:
         """Read these leaves' values together, which is much faster than one by one."""
