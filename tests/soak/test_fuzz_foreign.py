@@ -15,11 +15,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 import shardkeep as sk
-from shardkeep.backend import StoreBackend, StoreWrapper
-from shardkeep_backends.filesystem import FileStore
-from support.faults import plugin
 from support.hf_folders import INDEX, blank, tensors, write_folder
-from support.hostile import campaign, judge, safetensors_header, split_safetensors, tensors_in
+from support.hostile import campaign, judge, safetensors_header, split_safetensors, tensors_in, unmapped
 from support.mutation import mutated, mutated_bytes, mutated_pickle, rezipped
 from support.soak import count
 
@@ -177,14 +174,6 @@ def test_quantized_folders(scheme, tmp_path):
     campaign(f"quantized, {scheme}", cases, tmp_path, mutate, lambda r: judge(tmp_path, r))
 
 
-class Remote(StoreWrapper):
-    def __init__(self, context):
-        super().__init__(FileStore(context))
-
-    def local_path(self, key):
-        return None
-
-
 def small_state():
     w = torch.arange(6.0).view(2, 3)
     return {
@@ -212,8 +201,8 @@ def test_torch_save_files(store, tmp_path):
     def check(random):
         if store == "file":
             return judge(path, random, small_state)
-        with plugin(StoreBackend(["remote"], Remote)):
-            return judge(f"remote://{path}", random, small_state)
+        with unmapped(path) as uri:
+            return judge(uri, random, small_state)
 
     campaign(
         f"torch.save, {store}",

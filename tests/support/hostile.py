@@ -15,6 +15,9 @@ import torch
 import xxhash
 
 import shardkeep as sk
+from shardkeep.backend import StoreBackend, StoreWrapper
+from shardkeep_backends.filesystem import FileStore
+from support.faults import plugin
 from support.soak import LONG
 
 FOREIGN = re.compile(r"Could not .*: [A-Za-z]*(Error|Exception|Iteration|BadZipFile|error)\b")
@@ -32,6 +35,18 @@ def capped_memory(extra=3 << 30):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@contextmanager
+def unmapped(path):
+    """A URI for a local path that is read by offsets, as an object store's is."""
+
+    class Remote(StoreWrapper):
+        def local_path(self, key):
+            return None
+
+    with plugin(StoreBackend(["remote"], lambda context: Remote(FileStore(context)))):
+        yield f"remote://{path}"
 
 
 def sealed(body, field="body", version=1):
