@@ -45,6 +45,7 @@ class PendingSave(Future[SaveReport]):
             # The next save need not wait for the user's callbacks, which may well wait for it.
             self._followed_up.set()
         self._thread: threading.Thread | None = None
+        self._operation: Operation | None = None
         self.set_running_or_notify_cancel()
 
     def result(self, timeout: float | None = None) -> SaveReport:
@@ -56,10 +57,17 @@ class PendingSave(Future[SaveReport]):
         self.collected = True
         return error
 
-    def start(self, work: Callable[[], SaveReport]) -> None:
+    def start(self, work: Callable[[], SaveReport], operation: Operation | None) -> None:
+        """`operation` is the one that `work` carries out, unless another process does."""
+        self._operation = operation
         # A daemon, so that Ctrl-C can still end an exit that is waiting for it.
         self._thread = threading.Thread(target=self._run, args=(work,), name="shardkeep-save", daemon=True)
         self._thread.start()
+
+    def give_up(self) -> None:
+        """Fail the save, unless it is committing."""
+        if operation := self._operation:
+            operation.give_up()
 
     def await_turn(self, operation: Operation | None = None) -> None:
         """Wait for the save before this one."""
@@ -84,12 +92,14 @@ class PendingSave(Future[SaveReport]):
         try:
             report = work()
         except BaseException as raised:
+            self._operation = None
             # Even a save that fails early ends in its turn, since the next one waits for this one alone.
             self.await_turn()
             self.error = error = _detached(raised)
             self._watcher.failed(error)
             self.set_exception(error)
         else:
+            self._operation = None
             self._watcher.committed(report)
             self.set_result(report)
             self._watcher.follow_up()

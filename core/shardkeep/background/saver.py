@@ -17,11 +17,12 @@ from typing import TYPE_CHECKING, Any
 from shardkeep.background import exiting
 from shardkeep.background.cores import leave_a_core
 from shardkeep.background.pending import PendingSave, Watcher, keep_alive
-from shardkeep.background.process import ProcessExecutor, whereabouts_of
+from shardkeep.background.process import GRACE, ProcessExecutor, whereabouts_of
 from shardkeep.background.wire import Whereabouts
 from shardkeep.coordinator.deputy import store_host
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.engine.job import Job
 from shardkeep.engine.staging import Stage, all_items
@@ -88,6 +89,7 @@ class Saver:
         self._process = ProcessExecutor()
         exiting.watch(self)
 
+    @interrupts_deferred()
     def submit(
         self,
         state: object,
@@ -141,6 +143,15 @@ class Saver:
     def at_exit(self) -> None:
         if unfinished := sum(not save.done() for save in self._saves):
             logger.info("Waiting for %d background save(s) before exiting.", unfinished)
+        try:
+            self.drain()
+        except KeyboardInterrupt:
+            # The threads die with the process, so they get a moment to remove what they have written.
+            for save in list(self._saves):
+                save.give_up()
+            for save in list(self._saves):
+                save.settle(GRACE)
+            raise
         self.close()
         for name, error in self._collect():
             logger.error("%s failed, and nobody collected the error: %s", name, error)
@@ -195,7 +206,7 @@ class Saver:
                 lane = leg.destination.lane
                 save = PendingSave(leg.name, self._last.get(lane), leg.destination.watcher)
                 write = partial(self._write, save, leg, plan, copy.deepcopy(clock), stage, place, coordinator)
-                save.start(partial(_holding, host, write))
+                save.start(partial(_holding, host, write), None if place else leg.operation)
                 self._last[lane] = save
                 self._saves.append(save)
                 saves.append(save)
