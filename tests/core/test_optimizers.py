@@ -137,6 +137,37 @@ def test_state_that_is_kept_for_local_shards_stays_plain(ranks, tmp_path):
     ranks.run(2, body)
 
 
+def test_sharded_tensors_anywhere_in_an_optimizer_keep_their_sharding(ranks, tmp_path):
+    def body(rank):
+        class Lookahead(optim.SGD):
+            def state_dict(self):
+                return super().state_dict() | {"slow": self.slow}
+
+            def load_state_dict(self, state):
+                self.slow = state["slow"]
+                super().load_state_dict(state)
+
+        def job(seed):
+            model = parallelize(Net(seed), "fsdp2")
+            optimizer = Lookahead(model.parameters())
+            optimizer.slow = [model.head.weight.detach() * 2]
+            optimizer.state[model.head.weight] = {"factors": [model.head.bias.detach() * 2]}
+            return {"model": model, "optim": optimizer}
+
+        def local(state):
+            optimizer = state["optim"]
+            [factor] = optimizer.state[state["model"].head.weight]["factors"]
+            return optimizer.slow[0].to_local(), factor.to_local()
+
+        sk.save(tmp_path, saved := job(0))
+        sk.load(tmp_path, fresh := job(1))
+        assert_same(local(fresh), local(saved))
+        with pytest.warns(UserWarning, match="optim was saved sharded, and loads whole on every rank"):
+            sk.load(tmp_path, {"optim": {}})
+
+    ranks.run(2, body)
+
+
 def test_zero_redundancy_needs_no_consolidation_and_reshards(ranks, tmp_path):
     def body(rank):
         from torch.distributed.optim import ZeroRedundancyOptimizer

@@ -1,5 +1,7 @@
 """State that differs between ranks, marked or not."""
 
+import collections
+
 import pytest
 import torch
 from torch import nn
@@ -61,6 +63,16 @@ def test_copies_that_differ_return_to_their_rank(ranks, tmp_path, collective):
     }
     assert sk.read(tmp_path, "position") == {"position": {0: 0, 1: 1, 2: 2}}
     sk.verify(tmp_path)
+
+
+def test_an_ordered_dict_keeps_each_ranks_order(ranks, tmp_path):
+    def body(rank):
+        cache = collections.OrderedDict((key, torch.tensor(key)) for key in (rank, 1 - rank))
+        sk.save(tmp_path, {"cache": cache})
+        sk.load(tmp_path, state := {"cache": None})
+        assert state["cache"] == cache
+
+    ranks.run(2, body)
 
 
 def test_copies_are_judged_anew_at_each_save(ranks, tmp_path):

@@ -11,7 +11,7 @@ from shardkeep.errors import CheckpointError
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, Shape, any_overlap, whole
 from shardkeep.planner.catalog import Catalog, Container, Entry
-from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.planner.layouts import Boxes, Cut, Layout, Mesh, replicated
 from shardkeep.planner.ranks import Runs
 
@@ -97,11 +97,28 @@ def _containers_and_conflicts(teams: Sequence[Team]) -> tuple[list[Container], s
             elif first != container:
                 uneven.add(container.path)
                 containers[container.path] = max(first, container, key=lambda c: c.length)
+    uneven |= _in_other_orders(teams, {c.path for c in containers.values() if c.kind == "ordered_dict"})
     if uneven:
         # A list of sharded modules, say, may be longer on one pipeline stage and is still one state.
         sharded = {entry.path for catalog, _ in teams for entry in catalog.entries if entry.layout}
         conflicts |= uneven - {path[:n] for path in sharded for n in range(1, len(path))}
     return [c for c in containers.values() if not root_in(conflicts, c.path)], conflicts
+
+
+def _in_other_orders(teams: Sequence[Team], dicts: Collection[Path]) -> set[Path]:
+    """The ordered dicts, such as caches, that have the same keys in another order on some rank."""
+    orders: dict[tuple[Path, frozenset[Part]], list[Part]] = {}
+    found = set()
+    for catalog, _ in teams if dicts else ():
+        keys: dict[Path, dict[Part, None]] = {}
+        for entry in catalog.entries:
+            for n in range(1, len(entry.path)):
+                if entry.path[:n] in dicts:
+                    keys.setdefault(entry.path[:n], {})[entry.path[n]] = None
+        for path, order in keys.items():
+            if orders.setdefault((path, frozenset(order)), list(order)) != list(order):
+                found.add(path)
+    return found
 
 
 class _Merger:

@@ -1,6 +1,7 @@
 """Matching the live state to a checkpoint. Binding changes nothing; it lists what a load will do."""
 
 import copy
+import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, nullcontext
@@ -16,6 +17,7 @@ from shardkeep.engine.memory import DTYPES, allocate
 from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import can_cast
 from shardkeep.planner.keys import Part, Path, dotted
+from shardkeep.planner.layouts import Mesh
 from shardkeep.state import torch_private, values
 from shardkeep.state.flattening import is_hollow
 from shardkeep.state.markers import RNG
@@ -218,6 +220,7 @@ class Binding:
         flattened = self.saved.catalog.flattened and not isinstance(node, Tensor)
         model = node if isinstance(node, Tensor) else node.live
         if found is not None:
+            self._warn_if_gathered(found, path, live)
             value = self.whole(found, path, lambda at, entry: place(entry, live.get(at)), live)
             return refit(value, model, path) if flattened else retype(value, model)
         if flattened and is_hollow(model):
@@ -226,6 +229,20 @@ class Binding:
             return NOTHING
         self.missing.append(path)
         return NOTHING
+
+    def _warn_if_gathered(self, found: Path, path: Path, live: Mapping[Path, Node]) -> None:
+        """A sharded job that gets whole tensors runs out of memory, or fails in its next step."""
+        for at, leaf in self.saved.under(found) if self.saved.world_size > 1 else ():
+            layout = leaf.reader.catalog.layouts[leaf.entry.layout]
+            cut = layout.cuts if isinstance(layout, Mesh) else len(layout.boxes) > 1
+            if cut and not isinstance(live.get(at[len(found) :]), Tensor):
+                warnings.warn(
+                    f"{dotted(path)} was saved sharded, and loads whole on every rank: the live state has no "
+                    "tensor there to give the sharding. Create those tensors first. For an optimizer, put "
+                    "the object in the state instead of its state_dict().",
+                    stacklevel=2,
+                )
+                return
 
     def _replace(self, live: Any, value: Any, put: Put) -> None:
         # Refilling lets those who hold the same list or dict see the load, as they do with a tensor.

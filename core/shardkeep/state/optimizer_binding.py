@@ -2,19 +2,17 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from shardkeep.engine.memory import DTYPE_NAMES, DTYPES
-from shardkeep.planner.casting import COUNTERS
+from shardkeep.engine.memory import DTYPES
 from shardkeep.planner.catalog import Entry
-from shardkeep.planner.dtypes import FLOATS
 from shardkeep.planner.keys import Part, Path, dotted
-from shardkeep.state import fsdp1, torch_private, values
-from shardkeep.state.binding import NOTHING, Action, Binding, place
+from shardkeep.state import fsdp1, values
+from shardkeep.state.binding import NOTHING, Action, Allocator, Binding, place
 from shardkeep.state.optimizer_names import SavedNames, saved_parameter
+from shardkeep.state.optimizer_tensors import StateTensors, fits, tensors_in, undo_conversions
 from shardkeep.state.optimizers import (
     EMPTY_GROUPS,
     GROUPS,
@@ -28,10 +26,9 @@ from shardkeep.state.optimizers import (
 )
 from shardkeep.state.refitting import nested_optimizer_paths, refit
 from shardkeep.state.schedulers import Regrouping
+from shardkeep.state.shards import is_sharded
 from shardkeep.state.survey import OptimizerNode, Survey, noting
 from shardkeep.state.zero import ZeroShare
-
-_ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"})
 
 
 def bind_optimizer(
@@ -96,8 +93,8 @@ class _OptimizerBinding:
         root = self._root
         for part in dict.fromkeys(at[len(root)] for at, _ in self._saved.under(root) if len(at) > len(root)):
             if part not in (STATE, GROUPS):
-                extra = self._binding.whole((*root, part), (*self._path, part), self._hyperparameter)
-                self._extras[values.from_part(part)] = extra
+                key = values.from_part(part)
+                self._extras[key] = self._whole((*root, part), (*self._path, part), self._raw.get(key), _anew)
         empty = self._extras.pop(EMPTY_GROUPS, {})
         empty |= {index: group for index, group in enumerate(self._listed or ()) if not group["params"]}
         for index, size in enumerate(self._named.sizes):
@@ -108,12 +105,10 @@ class _OptimizerBinding:
 
     def _note_regrouping(self, saved_names: list[Part], names: list[Part | None]) -> None:
         """Tell this optimizer's schedulers, if its groups are no longer where they were."""
-        members = None
+        members, container = None, self._saved.containers.get(self._root)
         if self._listed is not None:
             members = [group["params"] for group in self._listed]
-        elif (container := self._saved.containers.get(self._root)) and not self._saved.is_per_rank(
-            (*self._root, GROUPS)
-        ):
+        elif container and not self._saved.is_per_rank((*self._root, GROUPS)):
             members = split_by_sizes(saved_names, container.groups)
         if members is None:
             return
@@ -129,7 +124,7 @@ class _OptimizerBinding:
         at = (*self._root, GROUPS)
         if at not in self._saved.leaves and at not in self._saved.containers:
             return
-        listed = self._binding.whole(at, (*self._path, GROUPS), lambda _, entry: place(entry, None))
+        listed = self._binding.whole(at, (*self._path, GROUPS), _anew)
         if isinstance(listed, list | tuple) and all(isinstance(g, dict) and "params" in g for g in listed):
             self._listed = list(listed)
         else:
@@ -170,10 +165,23 @@ class _OptimizerBinding:
             )
 
     def _hyperparameter(self, below: Path, entry: Entry) -> Tensor:
-        """One tensor for one saved entry, so that parameters which shared a tensor still do."""
+        """One tensor for one saved entry, so that the parameters of a group still share it.
+
+        State is never shared so: FSDP1 gives parameters one step count, which each would then advance.
+        """
         if entry.path not in self._tensors:
             self._tensors[entry.path] = place(entry, None)
         return self._tensors[entry.path]
+
+    def _whole(self, at: Path, path: Path, live: Any, allocator: Allocator) -> Any:
+        """A saved subtree as new objects, but for the sharded tensors that `live` has in the same places."""
+        tensors = dict(tensors_in(live))
+
+        def allocate(below: Path, entry: Entry) -> Tensor:
+            sharded = fits(tensors.get(below), entry, DTYPES[entry.dtype]) and is_sharded(tensors[below])
+            return tensors[below] if sharded else allocator(below, entry)
+
+        return self._binding.whole(at, path, allocate, tensors)
 
     def _bind_state(self, position: int, parameter: Parameter, name: Part) -> None:
         at = (*self._root, STATE, name)
@@ -185,12 +193,19 @@ class _OptimizerBinding:
                 leaf.used = True
             return
         live = {} if self._fsdp1 else self._raw[STATE].get(parameter.key, {})
-        kept: dict[Path, Tensor] = {
-            (field,): value for field, value in live.items() if isinstance(value, Tensor)
-        }
-        state = self._binding.whole(
-            at, (*self._path, STATE, name), partial(self._allocate, parameter, live, at), kept
-        )
+        tensors, path = self._state_tensors(parameter, live), (*self._path, STATE, name)
+
+        def allocate(below: Path, entry: Entry) -> Tensor:
+            field = below[0] if len(below) == 1 else None
+            per_rank = self._saved.is_per_rank((*at, *below))
+            if tensors.misfits(field, entry, per_rank):
+                self._binding.problems.append(
+                    f"{dotted((*self._path, STATE, parameter.name, *below))} was saved with shape "
+                    f"{entry.shape}, but its parameter has shape {tuple(tensors.template.shape)}"
+                )
+            return tensors.allocate(field, entry, per_rank)
+
+        state = self._whole(at, path, live, allocate)
         if state is not NOTHING:
             self._states[position] = refit(state, live, at) if flattened else state
 
@@ -209,53 +224,14 @@ class _OptimizerBinding:
     def _differs_between_ranks(self) -> bool:
         return self._saved.is_per_rank(self._root)
 
-    def _allocate(
-        self, parameter: Parameter, live: dict[Any, Any], at: Path, below: Path, entry: Entry
-    ) -> Tensor:
-        template: Any = parameter.live
+    def _state_tensors(self, parameter: Parameter, live: dict[Any, Any]) -> StateTensors:
+        template = parameter.live
         if self._fsdp1 and parameter.paths:
             template = self._fsdp1.state.get(str(parameter.paths[0][-1]), template)
-        field = below[0] if len(below) == 1 else None
-        # A counter must not follow a parameter that happens to be a scalar too.
-        follows = entry.shape == tuple(template.shape) and (bool(entry.shape) or field not in COUNTERS)
-        # An optimizer that works on a DTensor's local shard keeps plain tensors.
-        local = (
-            torch_private.is_dtensor(template)
-            and not follows
-            and (entry.shape == tuple(template.to_local().shape) or self._saved.is_per_rank((*at, *below)))
-        )
-        dtype = DTYPES[entry.dtype]
-        if follows and entry.dtype in FLOATS and DTYPE_NAMES[template.dtype] in FLOATS:
-            # State that had its parameter's dtype keeps doing so. Master copies keep their own.
-            saved = saved_parameter(self._saved, parameter)
-            dtype = template.dtype if saved and saved.entry.dtype == entry.dtype else dtype
-        if (
-            field in _ELEMENTWISE
-            and not follows
-            and not local
-            and not saved_parameter(self._saved, parameter)
-        ):
-            self._binding.problems.append(
-                f"{dotted((*self._path, STATE, parameter.name, *below))} was saved with shape {entry.shape}, "
-                f"but its parameter has shape {tuple(template.shape)}"
-            )
-        # The saved hyperparameters replace the live ones, and they decide where a step count must be.
         group = self._optimizer.param_groups[parameter.group] | self._groups.get(parameter.group, {})
-        pinned = not entry.shape and (group.get("fused") or group.get("capturable"))
-        device = parameter.live.device
-        current = live.get(field)
-        fits = isinstance(current, Tensor) and (tuple(current.shape), current.dtype) == (entry.shape, dtype)
-        if fits and (not pinned or live[field].device == device):
-            return cast(Tensor, current)
-        if follows:
-            if torch_private.is_sharded_tensor(template):
-                return torch_private.sharded_tensor_like(template, dtype)
-            return torch.empty_like(template, dtype=dtype, requires_grad=False)
-        if entry.shape and not self._fsdp1 and not local:
-            # On a DTensor this gives a replicated one, as it does in the optimizer's own first step.
-            return cast(Tensor, template.detach().new_empty(entry.shape, dtype=dtype))
-        on_device = entry.device != "cpu" or pinned or (local and entry.shape)
-        return torch.empty(entry.shape, dtype=dtype, device=device if on_device else "cpu")
+        itself = saved_parameter(self._saved, parameter)
+        dtype = itself.entry.dtype if itself else None
+        return StateTensors(template, parameter.live.device, group, live, dtype, self._fsdp1 is not None)
 
     def _load(self) -> None:
         groups = []
@@ -266,20 +242,7 @@ class _OptimizerBinding:
             )
         shared = self._extras.pop(SHARED_STATE, {})
         if self._fsdp1:
-            names = [str(parameter.paths[0][-1]) for parameter in self._parameters]
-            named = {
-                STATE: {names[position]: state for position, state in self._states.items()},
-                GROUPS: [
-                    group
-                    | {
-                        "params": [
-                            n for n, p in zip(names, self._parameters, strict=True) if p.group == index
-                        ]
-                    }
-                    for index, group in enumerate(groups)
-                ],
-            }
-            flat = fsdp1.flatten_optimizer_state(self._fsdp1.module, self._optimizer, named)
+            flat = fsdp1.flatten_optimizer_state(self._fsdp1.module, self._optimizer, self._by_name(groups))
             keys = {
                 key: parameter
                 for listed, group in zip(flat[GROUPS], self._optimizer.param_groups, strict=True)
@@ -292,26 +255,20 @@ class _OptimizerBinding:
         self._optimizer.load_state_dict(self._raw | self._extras | {STATE: shared | states, GROUPS: groups})
         for key, state in states.items():
             if key in keys and isinstance(loaded := self._optimizer.state.get(keys[key]), dict):
-                _undo_conversions(loaded, state)
+                undo_conversions(loaded, state)
+
+    def _by_name(self, groups: list[dict[str, Any]]) -> dict[str, Any]:
+        """The state dict as FSDP1 takes it."""
+        names = [str(parameter.paths[0][-1]) for parameter in self._parameters]
+        members = split_by_sizes(names, self._named.sizes) or []
+        return {
+            STATE: {names[position]: state for position, state in self._states.items()},
+            GROUPS: [group | {"params": list(its)} for group, its in zip(groups, members, strict=True)],
+        }
 
 
-def _undo_conversions(loaded: dict[Any, Any], exact: dict[Any, Any]) -> None:
-    """torch casts all state to its parameter's dtype and garbles strings. Neither may happen."""
-    for field, value in exact.items():
-        if field in loaded and _differs_in_kind(loaded[field], value):
-            loaded[field] = value
-
-
-def _differs_in_kind(loaded: Any, exact: Any) -> bool:
-    if isinstance(exact, Tensor):
-        return isinstance(loaded, Tensor) and (loaded.dtype, loaded.device) != (exact.dtype, exact.device)
-    if isinstance(exact, dict):
-        return type(loaded) is not type(exact) or any(
-            _differs_in_kind(loaded.get(k), v) for k, v in exact.items()
-        )
-    if isinstance(exact, list | tuple) and isinstance(loaded, list | tuple):
-        return any(map(_differs_in_kind, loaded, exact))
-    return isinstance(exact, str) and loaded != exact
+def _anew(below: Path, entry: Entry) -> Tensor:
+    return place(entry, None)
 
 
 def _beside(saved: Any, live: Any) -> Any:

@@ -65,7 +65,7 @@ class Saved:
         """Entries that count as used, because what lies within them is judged leaf by leaf."""
         self.rank = rank
         self.resized = world_size != self.catalog.world_size
-        self._world_size = world_size
+        self.world_size = world_size
         self._loader = loader
         self._renamer = renamer
         self._allow_pickle = allow_pickle
@@ -97,7 +97,7 @@ class Saved:
                     read_own(self._loader, self.reader, entry.path, holder, allow_pickle=self._allow_pickle)
                     for holder in holders
                 ]
-                self._graft(path, policy(saved, self.rank, self._world_size), index)
+                self._graft(path, policy(saved, self.rank, self.world_size), index)
             else:
                 self._keep(path, policy, marker)
             self.opened.add(index)
@@ -126,7 +126,7 @@ class Saved:
         saved = nest(
             [(at, item) for (at, _), (_, item) in zip(found, read, strict=True)], self.containers, path
         )
-        self._graft(path, policy([saved], self.rank, self._world_size), found[0][1].index)
+        self._graft(path, policy([saved], self.rank, self.world_size), found[0][1].index)
 
     def read_values(self, leaves: Sequence[Stored]) -> None:
         """Read these leaves' values together, which is much faster than one by one."""
@@ -207,7 +207,7 @@ class Saved:
 
     def _keep(self, path: Path, policy: str | None, marker: PerRank | None) -> None:
         self.kept.add(path)
-        sizes = f"saved on {self.catalog.world_size} ranks, and this job has {self._world_size}"
+        sizes = f"saved on {self.catalog.world_size} ranks, and this job has {self.world_size}"
         if policy is None:
             how = "PerRank(..., on_resize=...)" if marker else 'options={"on_resize": ...}'
             self.problems.append(f"{dotted(path)} is each rank's own, {sizes}: say what to do with {how}")

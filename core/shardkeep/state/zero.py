@@ -45,7 +45,7 @@ class ZeroShare:
         if not all(rank in members for rank in dist.get_process_group_ranks(self.zero.process_group)):
             raise CheckpointError(
                 f"{dotted(self._path)} is a ZeroRedundancyOptimizer, and part of its state is on ranks that "
-                "take no part in this call. Save it on every rank of its process group."
+                "take no part in this call. Only a save on every rank of its process group has all of it."
             )
 
     def state_dict(self) -> dict[str, Any]:

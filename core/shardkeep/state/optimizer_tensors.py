@@ -1,0 +1,108 @@
+"""The tensors that a parameter's saved optimizer state is read into: their kind, dtype and device."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from shardkeep.engine.memory import DTYPE_NAMES, DTYPES
+from shardkeep.planner.casting import COUNTERS
+from shardkeep.planner.catalog import Entry
+from shardkeep.planner.dtypes import FLOATS
+from shardkeep.planner.keys import Part, Path
+from shardkeep.state import torch_private
+from shardkeep.state.survey import is_container, items_of
+
+_ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"})
+
+
+@dataclass
+class StateTensors:
+    """For one parameter. A `field` is the key of a tensor in its state, or None for one that lies deeper."""
+
+    template: Any
+    """The parameter as the checkpoint has it: for FSDP1, its entry in the sharded state dict."""
+    device: torch.device
+    group: Mapping[str, Any]
+    """The hyperparameters that it will have after the load."""
+    live: Mapping[Any, Any]
+    """Its state now."""
+    saved_dtype: str | None
+    """The dtype that the parameter itself was saved with, if it was."""
+    fsdp1: bool
+
+    def misfits(self, field: Part | None, entry: Entry, per_rank: bool) -> bool:
+        """Whether this is the state of a parameter with another shape, which nothing else would show."""
+        odd = not self._follows(field, entry) and not self._is_local(entry, per_rank)
+        return odd and field in _ELEMENTWISE and self.saved_dtype is None
+
+    def allocate(self, field: Part | None, entry: Entry, per_rank: bool) -> Tensor:
+        """The live tensor if it fits, or else a new one. `per_rank` is whether ranks saved different ones."""
+        template, follows = self.template, self._follows(field, entry)
+        dtype = DTYPES[entry.dtype]
+        # State that had its parameter's dtype keeps doing so. Master copies keep their own.
+        if (
+            follows
+            and entry.dtype == self.saved_dtype
+            and {entry.dtype, DTYPE_NAMES[template.dtype]} <= FLOATS
+        ):
+            dtype = template.dtype
+        # These kernels read the step count on the parameter's device.
+        pinned = not entry.shape and (self.group.get("fused") or self.group.get("capturable"))
+        current = self.live.get(field)
+        if fits(current, entry, dtype) and not (pinned and self.live[field].device != self.device):
+            return cast(Tensor, current)
+        if follows and torch_private.is_sharded_tensor(template):
+            return torch_private.sharded_tensor_like(template, dtype)
+        if follows:
+            return torch.empty_like(template, dtype=dtype, requires_grad=False)
+        if entry.shape and not self.fsdp1:
+            if self._is_local(entry, per_rank):
+                return torch.empty(entry.shape, dtype=dtype, device=self.device)
+            # On a DTensor this gives a replicated one, as it does in the optimizer's own first step.
+            return cast(Tensor, template.detach().new_empty(entry.shape, dtype=dtype))
+        on_device = entry.device != "cpu" or pinned
+        return torch.empty(entry.shape, dtype=dtype, device=self.device if on_device else "cpu")
+
+    def _follows(self, field: Part | None, entry: Entry) -> bool:
+        # A counter must not follow a parameter that happens to be a scalar too.
+        return entry.shape == tuple(self.template.shape) and (bool(entry.shape) or field not in COUNTERS)
+
+    def _is_local(self, entry: Entry, per_rank: bool) -> bool:
+        """Whether the optimizer works on a DTensor's local shard, and so keeps plain tensors."""
+        return torch_private.is_dtensor(self.template) and (
+            per_rank or entry.shape == tuple(self.template.to_local().shape)
+        )
+
+
+def fits(live: object, entry: Entry, dtype: torch.dtype) -> bool:
+    return isinstance(live, Tensor) and (tuple(live.shape), live.dtype) == (entry.shape, dtype)
+
+
+def tensors_in(live: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    if isinstance(live, Tensor):
+        yield path, live
+    elif is_container(live):
+        for part, child in items_of(live, path):
+            yield from tensors_in(child, (*path, part))
+
+
+def undo_conversions(loaded: dict[Any, Any], exact: dict[Any, Any]) -> None:
+    """torch casts all state to its parameter's dtype and garbles strings. Neither may happen."""
+    for field, value in exact.items():
+        if field in loaded and _differs_in_kind(loaded[field], value):
+            loaded[field] = value
+
+
+def _differs_in_kind(loaded: Any, exact: Any) -> bool:
+    if isinstance(exact, Tensor):
+        return isinstance(loaded, Tensor) and (loaded.dtype, loaded.device) != (exact.dtype, exact.device)
+    if isinstance(exact, dict):
+        return type(loaded) is not type(exact) or any(
+            _differs_in_kind(loaded.get(k), v) for k, v in exact.items()
+        )
+    if isinstance(exact, list | tuple) and isinstance(loaded, list | tuple):
+        return any(map(_differs_in_kind, loaded, exact))
+    return isinstance(exact, str) and loaded != exact
