@@ -5,6 +5,7 @@ object forty times over by reference. This follows the opcodes with only the siz
 """
 
 import pickle as op
+import struct
 from typing import Any
 
 from shardkeep_backends.limits import MAX_PICKLE_DEPTH, most_repeated
@@ -15,16 +16,14 @@ _CONTAINER = 64
 _Object = Any
 """Its bytes, its depth, whether it can still change, and its `_role`."""
 _ATOM = (_WORD, 0, False, None)
-_MEMOIZE, _MARK, _STOP = op.MEMOIZE[0], op.MARK[0], op.STOP[0]
-_GET, _PUT, _FIXED, _SIZED, _EMPTY, _TUPLE, _CALL, _FILL, _SKIP, _GLOBAL, _LINE, _WRAP = range(12)
+_OTHER, _PUT, _FIXED, _SIZED, _EMPTY, _SKIP, _LINE, _TUPLE, _CALL, _FILL, _GLOBAL, _WRAP = range(12)
+"""What an opcode does. From `_TUPLE` on, it takes objects off the stack."""
 _TO_MARK = -1
-_OPCODES = {
+_KNOWN = {
     code[0]: (action, operand)
     for action, operands in {
-        _GET: {op.BINGET: 1, op.LONG_BINGET: 4},
         _PUT: {op.BINPUT: 1, op.LONG_BINPUT: 4},
-        _FIXED: {op.NONE: 0, op.NEWTRUE: 0, op.NEWFALSE: 0, op.BININT1: 1, op.BININT2: 2, op.BININT: 4}
-        | {op.BINFLOAT: 8},
+        _FIXED: {op.NONE: 0, op.NEWTRUE: 0, op.NEWFALSE: 0, op.BININT2: 2, op.BININT: 4} | {op.BINFLOAT: 8},
         _SIZED: dict.fromkeys((op.SHORT_BINUNICODE, op.SHORT_BINSTRING, op.SHORT_BINBYTES, op.LONG1), 1)
         | dict.fromkeys((op.BINUNICODE, op.BINSTRING, op.BINBYTES, op.LONG4), 4)
         | dict.fromkeys((op.BINUNICODE8, op.BINBYTES8, op.BYTEARRAY8), 8),
@@ -40,6 +39,8 @@ _OPCODES = {
     }.items()
     for code, operand in operands.items()
 }
+_OPCODES = [_KNOWN.get(code, (_OTHER, 0)) for code in range(256)]
+_uint32 = struct.Struct("<I").unpack_from
 _TORCH = (b"torch", b"torch.storage", b"torch.cuda", b"torch.sparse", b"torch.cuda.sparse")
 _TRUST = "allow_pickle lifts this check"
 _SPELLERS = (b"bytearray", b"encode")
@@ -51,7 +52,7 @@ def screen(data: bytes | bytearray, start: int = 0) -> int:
     """Where the pickle at `start` ends. Raises `ValueError` if it is malformed, or past a limit."""
     try:
         return _follow(data, start)
-    except (IndexError, KeyError):
+    except (IndexError, KeyError, struct.error):
         raise ValueError("its pickle is truncated or malformed") from None
 
 
@@ -62,45 +63,85 @@ def _follow(data: bytes | bytearray, position: int) -> int:
     memo: dict[int, _Object] = {}
     end, opcodes, number = len(data), _OPCODES, int.from_bytes
     spare = allowed = most_repeated(end - position)
+    push = stack.append
     while True:
         code = data[position]
         position += 1
-        if code == _MEMOIZE:
+        # The commonest opcodes are tested for first, by their numbers.
+        if code == 0x94:  # MEMOIZE
             memo[len(memo)] = stack[-1]
             continue
-        if code == _MARK:
-            marks.append(len(stack))
-            continue
-        if code not in opcodes:
-            if code == _STOP:
-                return position
-            raise ValueError(f"its pickle has the opcode {code:#04x}, which is not read; {_TRUST}")
-        action, operand = opcodes[code]
-        if action <= _PUT:
-            index = data[position] if operand == 1 else number(data[position : position + 4], "little")
-            position += operand
-            if action == _PUT:
-                if index > position:
-                    raise ValueError("its pickle numbers more objects than it has")
-                memo[index] = stack[-1]
-                continue
-            found = memo[index]
+        if code == 0x68 or code == 0x6A:  # BINGET, LONG_BINGET
+            if code == 0x68:
+                found = memo[data[position]]
+                position += 1
+            else:
+                found = memo[_uint32(data, position)[0]]
+                position += 4
             if found[2]:
-                # Its size has been counted as it is now.
+                # Its size is counted as it is now.
                 found[2] = False
             if (spare := spare - found[0]) < 0:
                 raise ValueError(f"its pickle repeats objects of more than {allowed} bytes; {_TRUST}")
-            stack.append(found)
+            push(found)
+            continue
+        if code == 0x28:  # MARK
+            marks.append(len(stack))
+            continue
+        if code == 0x4B:  # BININT1
+            position += 1
+            push(_ATOM)
+            continue
+        if code == 0x29 and data[position] == 0x81 and stack[-1] is _ATOM:  # A class's empty instance
+            position += 1
+            stack[-1] = [_CONTAINER, 1, True, None]
+            continue
+        action, operand = opcodes[code]
+        if action >= _TUPLE:
+            cut = marks.pop() if operand == _TO_MARK else len(stack) - operand
+            if cut < 0 or (marks and cut - (action == _FILL) < marks[-1]):
+                raise IndexError
+            items = stack[cut:]
+            del stack[cut:]
+            size = depth = 0
+            role = None
+            for its_size, its_depth, _, its_role in items:
+                size += its_size
+                if its_depth > depth:
+                    depth = its_depth
+                if its_role:
+                    role = its_role
+            if depth >= MAX_PICKLE_DEPTH:
+                raise ValueError(f"its pickle is nested too deeply: the limit is {MAX_PICKLE_DEPTH} levels")
+            if role:
+                role = _role(action, [item[3] for item in items])
+            if action == _FILL:
+                target = stack[-1]
+                if not target[2]:
+                    raise ValueError(f"its pickle changes a class, or has a cycle; {_TRUST}")
+                target[0] += size
+                if depth >= target[1]:
+                    target[1] = depth + 1
+            elif action == _GLOBAL:
+                push(_ATOM)
+            else:
+                push([_CONTAINER + size, depth + 1, action == _CALL, role if items else _NOTHING])
+        elif action == _EMPTY:
+            push([_CONTAINER, 1, True, None])
+        elif action == _PUT:
+            index = data[position] if operand == 1 else _uint32(data, position)[0]
+            position += operand
+            if index > position:
+                raise ValueError("its pickle numbers more objects than it has")
+            memo[index] = stack[-1]
         elif action == _FIXED:
             position += operand
-            stack.append(_ATOM)
+            push(_ATOM)
         elif action == _SIZED:
-            size = number(data[position : position + operand], "little")
+            size = data[position] if operand == 1 else number(data[position : position + operand], "little")
             position += operand + size
             is_latin1 = size == 6 and data[position - 6 : position] == b"latin1"
-            stack.append((_WORD + size, 0, False, _LATIN1 if is_latin1 else None))
-        elif action == _EMPTY:
-            stack.append([_CONTAINER, 1, True, None])
+            push((_WORD + size, 0, False, _LATIN1 if is_latin1 else None))
         elif action == _SKIP:
             if operand == 8 and number(data[position : position + 8], "little") > end - position:
                 raise IndexError
@@ -110,35 +151,11 @@ def _follow(data: bytes | bytearray, position: int) -> int:
             last = data.index(b"\n", first)
             module, name, position = data[position : first - 1], bytes(data[first:last]), last + 1
             allocates = module in _TORCH and name.endswith((b"Tensor", b"Storage"))
-            stack.append((_WORD, 0, False, name) if allocates or name in _SPELLERS else _ATOM)
+            push((_WORD, 0, False, name) if allocates or name in _SPELLERS else _ATOM)
+        elif code == op.STOP[0]:
+            return position
         else:
-            cut = marks.pop() if operand == _TO_MARK else len(stack) - operand
-            if cut < 0 or (marks and cut - (action == _FILL) < marks[-1]):
-                raise IndexError
-            items = stack[cut:]
-            del stack[cut:]
-            size = depth = 0
-            marked = False
-            for item in items:
-                size += item[0]
-                if item[1] > depth:
-                    depth = item[1]
-                if item[3] is not None:
-                    marked = True
-            if depth >= MAX_PICKLE_DEPTH:
-                raise ValueError(f"its pickle is nested too deeply: the limit is {MAX_PICKLE_DEPTH} levels")
-            role = _role(action, [item[3] for item in items]) if marked else None
-            if action == _FILL:
-                target = stack[-1]
-                if not target[2]:
-                    raise ValueError(f"its pickle changes a class, or has a cycle; {_TRUST}")
-                target[0] += size
-                target[1] = max(target[1], depth + 1)
-            elif action == _GLOBAL:
-                stack.append(_ATOM)
-            else:
-                role = _NOTHING if action == _TUPLE and not items else role
-                stack.append([_CONTAINER + size, depth + 1, action == _CALL, role])
+            raise ValueError(f"its pickle has the opcode {code:#04x}, which is not read; {_TRUST}")
 
 
 def _role(action: int, roles: list[Any]) -> str | None:

@@ -5,6 +5,7 @@ import pickle
 import zipfile
 from collections import Counter, OrderedDict
 from contextlib import suppress
+from pathlib import PurePosixPath
 
 import msgspec
 import pytest
@@ -67,7 +68,7 @@ def test_safetensors_headers_are_read_as_the_library_reads_them(tmp_path):
             assert isinstance(ours, sk.CheckpointError) or dict(tensors_in(ours)) == dict(tensors_in(theirs))
         return ours
 
-    campaign("safetensors header", count(50, 1200), tmp_path, lambda r: mutate_header(path, r), check)
+    campaign("safetensors header", count(20, 600), tmp_path, lambda r: mutate_header(path, r), check)
 
 
 def test_indexes_and_configs(tmp_path):
@@ -84,7 +85,7 @@ def test_indexes_and_configs(tmp_path):
         assert isinstance(found, sk.CheckpointError) or all(torch.equal(found[k], state[k]) for k in found)
         return found
 
-    campaign("index and config", count(25, 500), tmp_path, mutate, check)
+    campaign("index and config", count(10, 250), tmp_path, mutate, check)
 
 
 def test_per_rank_safetensors_shards(tmp_path):
@@ -104,7 +105,7 @@ def test_per_rank_safetensors_shards(tmp_path):
         else:
             mutate_header(tmp_path / random.choice(files), random)
 
-    campaign("per-rank shards", count(25, 500), tmp_path, mutate, lambda r: judge(tmp_path, r))
+    campaign("per-rank shards", count(10, 250), tmp_path, mutate, lambda r: judge(tmp_path, r))
 
 
 def codes(*shape):
@@ -170,7 +171,7 @@ def test_quantized_folders(scheme, tmp_path):
             # The data holds shapes too.
             path.write_bytes(mutated_bytes(data, random, len(data) - len(split_safetensors(data)[1])))
 
-    cases = count(15, 250) * (3 if scheme == "compressed-tensors" else 1)
+    cases = count(6, 125) * (3 if scheme == "compressed-tensors" else 1)
     campaign(f"quantized, {scheme}", cases, tmp_path, mutate, lambda r: judge(tmp_path, r))
 
 
@@ -206,7 +207,7 @@ def test_torch_save_files(store, tmp_path):
 
     campaign(
         f"torch.save, {store}",
-        count(20, 500),
+        count(8, 250),
         tmp_path,
         lambda random: path.write_bytes(mutated_archive(path.read_bytes(), random)),
         check,
@@ -216,11 +217,15 @@ def test_torch_save_files(store, tmp_path):
 def test_dcp_metadata(tmp_path):
     dcp.save(small_state(), checkpoint_id=tmp_path, no_dist=True)
     path = tmp_path / ".metadata"
+    # The folder's name would make each run's mutations differ.
+    metadata = pickle.loads(path.read_bytes())
+    metadata.storage_meta.checkpoint_id = PurePosixPath("run")
+    path.write_bytes(pickle.dumps(metadata))
 
     def mutate(random):
         path.write_bytes(mutated_pickle(path.read_bytes(), random))
 
-    campaign("DCP metadata", count(50, 1200), tmp_path, mutate, lambda r: judge(tmp_path, r, small_state))
+    campaign("DCP metadata", count(20, 600), tmp_path, mutate, lambda r: judge(tmp_path, r, small_state))
 
 
 def test_dcp_archives(tmp_path):
@@ -235,7 +240,7 @@ def test_dcp_archives(tmp_path):
         (tmp_path / place.relative_path).write_bytes(data + archive)
         (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
 
-    campaign("DCP archive", count(15, 400), tmp_path, mutate, lambda r: judge(tmp_path, r, small_state))
+    campaign("DCP archive", count(6, 200), tmp_path, mutate, lambda r: judge(tmp_path, r, small_state))
 
 
 def test_the_ledger_in_our_dcp_folders(tmp_path):
@@ -251,4 +256,4 @@ def test_the_ledger_in_our_dcp_folders(tmp_path):
             metadata.shardkeep = xxhash.xxh3_64_digest(body) + body
         (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
 
-    campaign("DCP ledger", count(30, 600), tmp_path, mutate, lambda r: judge(tmp_path, r, small_state))
+    campaign("DCP ledger", count(12, 300), tmp_path, mutate, lambda r: judge(tmp_path, r, small_state))

@@ -89,6 +89,15 @@ def test_meshes_of_a_million_replicas_are_not_spelt_out(tmp_path):
     torch.testing.assert_close(sk.read(tmp_path), state)
 
 
+def test_pieces_that_no_header_has_are_not_listed_to_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardkeep_backends.native.reader._BATCH", 100)
+    sk.save(tmp_path, {"w": torch.ones(4)})
+    with manifest_of(tmp_path) as body:
+        layout = mesh([1, 2], [[1, 0, 1000]], 2) | {"ranks": [[0, 1], [0, 1]]}
+        body["catalog"] |= {"entries": [w(shape=[1 << 40])], "layouts": [layout]}
+    refused(tmp_path, "pieces near w are absent")
+
+
 def test_pieces_that_overlap_do_not_pass_for_the_whole(tmp_path):
     sk.save(tmp_path, {"w": torch.ones(2)})
     with manifest_of(tmp_path) as body:

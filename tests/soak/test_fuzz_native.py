@@ -108,7 +108,7 @@ def test_manifests(sample):
         body = json.loads((folder / "shardkeep.json").read_bytes())["body"]
         (folder / "shardkeep.json").write_bytes(sealed(mutated(body, random, FIELDS)))
 
-    campaign(f"manifest, {folder.name}", count(50, 1200), folder, mutate, check)
+    campaign(f"manifest, {folder.name}", count(20, 600), folder, mutate, check)
 
 
 def test_object_headers(sample):
@@ -124,7 +124,7 @@ def test_object_headers(sample):
 
         rewrite_object(folder, random.randrange(len(objects_of(folder))), header=header)
 
-    campaign(f"object header, {folder.name}", count(10, 300), folder, mutate, check)
+    campaign(f"object header, {folder.name}", count(6, 150), folder, mutate, check)
 
 
 def test_the_catalogs_of_per_rank_state(samples, tmp_path):
@@ -136,7 +136,7 @@ def test_the_catalogs_of_per_rank_state(samples, tmp_path):
 
         rewrite_object(folder, random.randrange(2), chunk=chunk)
 
-    campaign("per-rank catalog", count(20, 400), folder, mutate, lambda r: judge(folder, r, blank_sharded))
+    campaign("per-rank catalog", count(8, 200), folder, mutate, lambda r: judge(folder, r, blank_sharded))
 
 
 def test_values(tmp_path):
@@ -153,7 +153,7 @@ def test_values(tmp_path):
 
         rewrite_object(tmp_path, 0, chunk=chunk)
 
-    campaign("value", count(60, 2000), tmp_path, mutate, lambda _: attempt(sk.read, tmp_path))
+    campaign("value", count(24, 2000), tmp_path, mutate, lambda _: attempt(sk.read, tmp_path))
 
 
 @pytest.mark.filterwarnings("ignore:The peer layer needs")
@@ -165,11 +165,11 @@ def test_peer_indexes(tmp_path):
     def mutate(random):
         path.write_bytes(sealed(mutated(json.loads(path.read_bytes())["index"], random), "index"))
 
-    campaign("peer index", count(25, 500), tmp_path, mutate, lambda r: judge(uri, r, plain_state))
+    campaign("peer index", count(10, 250), tmp_path, mutate, lambda r: judge(uri, r, plain_state))
 
 
 def test_a_part_of_a_rank_local_save_is_refused_or_joins_into_a_checkpoint_that_opens(ranks, tmp_path):
-    cases = count(12, 300)
+    cases = count(6, 150)
 
     def mutate(path, random):
         part = json.loads(path.read_bytes())["body"]

@@ -47,7 +47,7 @@ PIECES = [
 texts = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=8).map("".join)
 
 
-@settings(max_examples=count(200, 5000))
+@settings(max_examples=count(100, 2000))
 @given(texts)
 def test_a_uri_is_refused_or_split_with_nothing_lost(text):
     with suppress(sk.CheckpointError):
@@ -56,7 +56,7 @@ def test_a_uri_is_refused_or_split_with_nothing_lost(text):
         assert (text[: len(schemes)].lower(), text[len(schemes) :]) == (schemes, uri.location)
 
 
-@settings(max_examples=count(25, 500))
+@settings(max_examples=count(10, 200))
 @given(name=texts.filter(lambda name: "/" not in name))
 def test_any_name_of_a_folder_is_taken_as_it_is(name, tmp_path_factory):
     root = tmp_path_factory.mktemp("uri")

@@ -29,6 +29,10 @@ Source = tuple[Box | None, int]
 """A box and the rank that wrote it. None is all that the rank wrote of an entry."""
 
 _STRETCH = 32
+"""Entries whose objects are listed together."""
+_WIDE = -1
+"""Lists the objects that span many stretches."""
+_BATCH = 1 << 16
 
 
 class NativeReader(Reader):
@@ -95,8 +99,25 @@ class NativeReader(Reader):
 
     def find(self, asks: Sequence[tuple[Entry, Iterable[Source]]]) -> list[list[RawChunk]]:
         """The chunks of each entry that come from its sources. They are disjoint, and lie within it."""
+        results: list[list[RawChunk]] = [[] for _ in asks]
         places: list[tuple[int, str, Box | None]] = []
         needed: dict[str, DataObject] = {}
+
+        def settle() -> int:
+            contents, found = self._load(needed), 0
+            for number, key, box in places:
+                entry = asks[number][0]
+                for chunk, size in contents[key].get(entry.path, ()):
+                    if box is None or chunk.box == box:
+                        if not _fits(entry, chunk.box, size):
+                            raise damaged(self._store, key, f"it has the wrong size for {dotted(entry.path)}")
+                        results[number].append(chunk)
+                        found += 1
+            places.clear()
+            needed.clear()
+            return found
+
+        pieces = 0
         for number, (entry, sources) in enumerate(asks):
             position = self._positions[entry.path]
             for box, rank in sources:
@@ -104,15 +125,13 @@ class NativeReader(Reader):
                     if record.first <= position <= record.last:
                         places.append((number, key, box))
                         needed[key] = record
-        contents = self._load(needed)
-        results: list[list[RawChunk]] = [[] for _ in asks]
-        for number, key, box in places:
-            entry = asks[number][0]
-            for chunk, size in contents[key].get(entry.path, ()):
-                if box is None or chunk.box == box:
-                    if not _fits(entry, chunk.box, size):
-                        raise damaged(self._store, key, f"it has the wrong size for {dotted(entry.path)}")
-                    results[number].append(chunk)
+                pieces += box is not None
+                # A few bytes of layout can stand for millions of pieces, so the headers must keep up.
+                if pieces >= _BATCH or len(places) >= _BATCH:
+                    if settle() < pieces:
+                        raise damaged(self._store, KEY, f"pieces near {dotted(entry.path)} are absent")
+                    pieces = 0
+        settle()
         for (entry, _), chunks in zip(asks, results, strict=True):
             if len(chunks) > 1:
                 self._require_disjoint(entry, tuple(chunk.box for chunk in chunks))
@@ -129,11 +148,12 @@ class NativeReader(Reader):
             # A state with thousands of top-level subtrees has as many objects.
             stretches: dict[int, list[tuple[str, DataObject]]] = {}
             for key, record in objects:
-                last = min(record.last, len(self.catalog.entries))
-                for stretch in range(record.first // _STRETCH, last // _STRETCH + 1):
+                first, last = record.first // _STRETCH, record.last // _STRETCH
+                for stretch in range(first, last + 1) if last - first < _STRETCH else [_WIDE]:
                     stretches.setdefault(stretch, []).append((key, record))
             self._nearby[rank] = stretches
-        return self._nearby[rank].get(position // _STRETCH, ())
+        nearby = self._nearby[rank]
+        return [*nearby.get(_WIDE, ()), *(nearby.get(position // _STRETCH, ()) if position >= 0 else ())]
 
     def _require_disjoint(self, entry: Entry, boxes: tuple[Box, ...]) -> None:
         """Pieces that overlap could add up to the tensor's size, and leave a part of it unread."""

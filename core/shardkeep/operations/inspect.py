@@ -6,6 +6,7 @@ from typing import Any
 
 from shardkeep.backend.format import Reader
 from shardkeep.coordinator.group import alone
+from shardkeep.engine.collector import collector_paused
 from shardkeep.operations.site import Site
 from shardkeep.planner.catalog import Entry
 from shardkeep.registry.target import resolve
@@ -29,6 +30,7 @@ def is_implied(reader: Reader, entry: Entry) -> bool:
     return entry.alias is not None and reader.tied(entry.path)
 
 
+@collector_paused()
 def inspect(uri: UriLike, options: Mapping[str, Any] | None) -> CheckpointInfo:
     with opened("inspect", uri, options) as (site, reader):
         catalog = reader.catalog

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardkeep.backend.format import Reader
+from shardkeep.engine.collector import collector_paused
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CorruptCheckpointError, StateMismatchError
 from shardkeep.operations.inspect import is_implied, opened
@@ -20,6 +21,7 @@ from shardkeep.state.survey import items_of
 _LARGE = 64 << 20
 
 
+@collector_paused()
 def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, Any] | None) -> dict[Any, Any]:
     with opened("read", uri, options) as (site, reader):
         catalog = reader.catalog

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, Shape, even_part, whole
+from shardkeep.planner.limits import MAX_PIECES
 from shardkeep.planner.ranks import Runs
 
 Range = tuple[int, int]
@@ -144,11 +145,21 @@ def _apply(ranges: list[Range], cut: Cut, parts: int, index: int) -> list[Range]
     return kept
 
 
-@lru_cache(maxsize=256)
-def _dimension_table(
-    size: int, mesh_shape: Shape, cuts: tuple[Cut, ...]
-) -> tuple[list[int], list[tuple[int, int, int]]]:
+_Table = tuple[list[int], list[tuple[int, int, int]]]
+_tables: dict[tuple[int, Shape, tuple[Cut, ...]], _Table] = {}
+
+
+def _dimension_table(size: int, mesh_shape: Shape, cuts: tuple[Cut, ...]) -> _Table:
     """Every range of one tensor dimension in order, as (start, stop, offset into the mesh)."""
+    if (table := _tables.get((size, mesh_shape, cuts))) is None:
+        # The cache is bounded by rows as well, since a checkpoint chooses how many a table has.
+        if len(_tables) >= 256 or sum(len(rows) for _, rows in list(_tables.values())) > MAX_PIECES:
+            _tables.clear()
+        table = _tables[size, mesh_shape, cuts] = _new_table(size, mesh_shape, cuts)
+    return table
+
+
+def _new_table(size: int, mesh_shape: Shape, cuts: tuple[Cut, ...]) -> _Table:
     owners = [([(0, size)], 0)] if size else []
     for cut in cuts:
         parts, step = mesh_shape[cut.mesh_dim], prod(mesh_shape[cut.mesh_dim + 1 :])
