@@ -29,7 +29,7 @@ _STANDARD = re.compile(
     rf"model-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin|{names.RANK_SHARD.pattern}"
     rf"|{re.escape(names.SHARD_LIST)}"
 )
-_HALF_WRITTEN = re.compile(r"\..*\.(safetensors|json)\.[0-9a-f]{16}\.tmp")
+_HALF_WRITTEN = re.compile(r"\..*\.[0-9a-f]{16}\.tmp")
 
 
 def identity(store: Store, key: str) -> str:
@@ -48,6 +48,7 @@ class Replacement:
         self._overwrite = overwrite
         self._sources = sources
         self._marker: dict[str, object] = {}
+        self._old: list[str] = []
         self._files: list[str] = []
         self._marked = False
         self._replaced = names.MARKER in listing
@@ -83,14 +84,18 @@ class Replacement:
             store.delete([names.MARKER])
             raise CheckpointExistsError(f"Another job has just exported to {store.uri}. Choose another URI.")
         self._marked = True
-        self._replaced |= bool(old or shards)
-        self._files = [*planned, *beside]
+        # An export that was killed while it wrote its marker has left nothing else.
+        if drafts := [key for key in self._listing if key.startswith(f".{names.MARKER}.")]:
+            store.delete(drafts)
+        self._old = [*old, *shards]
         for key in _STARTING_POINTS:
             if key in old:
                 store.delete([key])
         store.delete([key for key in old if key not in _STARTING_POINTS])
         if shards and not planned:
             self.remove_shards()
+        self._replaced |= bool(self._old)
+        self._files = [*planned, *beside]
 
     def require_written(self, sizes: Mapping[str, int]) -> None:
         """Before the commit: that the files are there, and that no other export has begun meanwhile."""
@@ -125,7 +130,8 @@ class Replacement:
         made = [*self._files, *filter(_HALF_WRITTEN.fullmatch, now)]
         had = {key.removesuffix("/") for key in self._listing}
         self._store.delete([key for key in made if key.partition("/")[0] not in had])
-        if not self._replaced:
+        # If their removal failed at once, the old weights are still a whole model.
+        if not self._replaced and len(look_up(self._store, self._old, now)) == len(self._old):
             self.finish()
 
     def remove_shards(self) -> None:

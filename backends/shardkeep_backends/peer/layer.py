@@ -144,12 +144,14 @@ class PeerLayer(Layer):
         index.remove(self.inner, lambda save_id: True)
 
     def close(self) -> None:
-        # Still connected means failed, or done with all that matters. Either way there is nothing to add.
-        with suppress(CheckpointError):
-            self._connection.close()
-        if self._disposable:
-            self._clean_up(lambda save_id: save_id == self._index.id, "the objects of the failed save")
-        super().close()
+        try:
+            # Still connected means failed, or done with all that matters. Either way there is nothing to add.
+            with suppress(CheckpointError):
+                self._connection.close()
+        finally:
+            if self._disposable:
+                self._clean_up(lambda save_id: save_id == self._index.id, "the objects of the failed save")
+            super().close()
 
     def put(
         self, key: str, data: Iterable[Buffer], *, size: int | None = None, exclusive: bool = False

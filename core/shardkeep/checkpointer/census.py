@@ -10,6 +10,7 @@ from msgspec import Struct
 from shardkeep.checkpointer.history import Step, Timeline, union
 from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.group import Coordinator
+from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import BackendError
 from shardkeep.planner.ranks import describe
@@ -36,6 +37,7 @@ class Census(Struct, frozen=True):
         return sorted({step.number for step in self.timeline.live(self.everything)})
 
 
+@interrupts_deferred()
 def take_census(coordinator: Coordinator, roots: Sequence[Root], *, collective: bool = True) -> Census:
     """Rank 0 lists a shared root for all. Of a root on each node's own disk, they take the union."""
     action = f"list the steps in {' and '.join(root.label for root in roots)}"
@@ -47,6 +49,8 @@ def take_census(coordinator: Coordinator, roots: Sequence[Root], *, collective: 
                 list(_listing(operation, root)) if root.shared else union(view[index] for view in views)
                 for index, root in enumerate(roots)
             ]
+            # From here Ctrl-C waits. A rank that left now would miss the save that the others go on to.
+            operation.seal()
             return msgspec.msgpack.encode(Census(steps, secrets.token_hex(8)))
 
         mine = msgspec.msgpack.encode([[] if root.shared else _listing(operation, root) for root in roots])

@@ -22,6 +22,7 @@ from shardkeep.checkpointer.retention import Mode, Retention, require_count, ste
 from shardkeep.checkpointer.schedule import Schedule, Sigterm, Verdict
 from shardkeep.checkpointer.tier import Tier, options_of
 from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.errors import CheckpointError, CheckpointExistsError
 
 if TYPE_CHECKING:
@@ -121,6 +122,7 @@ class Checkpointer:
         """Where the last `restore` found its step: see `.tier` and `.uri`. None if it found none."""
         return self._restored
 
+    @interrupts_deferred()
     def save(
         self,
         step: int,
