@@ -203,3 +203,34 @@ def test_an_fsdp1_optimizer_with_other_parameters_is_refused_before_any_collecti
         sk.save(tmp_path, {"model": together, "optim": adamw(together)})
 
     ranks.run(2, body)
+
+
+@pytest.mark.parametrize(("saved", "live"), [("SGD", "AdamW"), ("AdamW", "SGD"), ("RMSprop", "Adam")])
+def test_another_kind_of_optimizer_is_refused_before_anything_changes(tmp_path, saved, live):
+    model, fresh = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    optimizer = getattr(torch.optim, saved)(model.parameters(), lr=0.1)
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    sk.save(tmp_path, {"model": model, "optim": optimizer})
+    weight = fresh.weight.detach().clone()
+    with pytest.raises(sk.StateMismatchError, match="optim was saved from another kind of optimizer"):
+        sk.load(tmp_path, {"model": fresh, "optim": getattr(torch.optim, live)(fresh.parameters())})
+    assert torch.equal(fresh.weight, weight)
+
+
+@pytest.mark.parametrize("second_rate", [0.25, 0.5])
+def test_stages_with_tensor_learning_rates_merge_if_those_are_equal(ranks, tmp_path, second_rate):
+    def stage(rank):
+        model = torch.nn.ModuleDict({f"layer{rank}": torch.nn.Linear(2, 2)})
+        rate = torch.tensor(second_rate if rank else 0.25)
+        sk.save(tmp_path, {"model": model, "optim": torch.optim.SGD(model.parameters(), lr=rate)})
+
+    ranks.run(2, stage)
+    model = torch.nn.ModuleDict({f"layer{rank}": torch.nn.Linear(2, 2) for rank in range(2)})
+    state = {"model": model, "optim": torch.optim.SGD(model.parameters(), lr=torch.tensor(1.0))}
+    if second_rate == 0.25:
+        sk.load(tmp_path, state)
+        assert state["optim"].param_groups[0]["lr"] == 0.25
+    else:
+        with pytest.raises(sk.StateMismatchError, match=r"layer1\.weight\.lr.* different values"):
+            sk.load(tmp_path, state)

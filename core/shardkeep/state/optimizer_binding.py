@@ -1,6 +1,6 @@
 """Restoring an optimizer, fresh or not, from our form or from torch's own `state_dict()` layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from shardkeep.state.optimizers import (
     STATE,
     Parameter,
     alike,
+    coefficients,
     hyperparameters,
     name_parameters,
     split_by_sizes,
@@ -60,7 +61,7 @@ class _OptimizerBinding:
         self._groups: dict[int, dict[str, Any]] = {}
         """The saved hyperparameters of each live group."""
         self._firsts: dict[int, Parameter] = {}
-        self._tensors: dict[Path, Tensor] = {}
+        self._tensors: dict[Hashable, Tensor] = {}
         self._extras: dict[Any, Any] = {}
         self._listed: list[dict[str, Any]] | None = None
         """The saved groups, when they are in torch's layout."""
@@ -147,13 +148,15 @@ class _OptimizerBinding:
             group = hyperparameters(self._group_of[name])
         else:
             at = (*self._root, GROUPS, name)
-            group = self._binding.whole(at, (*self._path, GROUPS, name), self._hyperparameter)
+            allocate = partial(self._hyperparameter, parameter.group)
+            group = self._binding.whole(at, (*self._path, GROUPS, name), allocate)
             if group is NOTHING:
                 return
             group = hyperparameters(group)
         first = self._firsts.setdefault(parameter.group, parameter)
         known = self._groups.setdefault(parameter.group, group)
         if first is parameter:
+            self._require_same_kind(parameter.group, live, group)
             fields = hyperparameters(live).keys() - group.keys()
             self._binding.defaulted += [
                 (*self._path, GROUPS, parameter.group, field) for field in sorted(fields)
@@ -164,13 +167,24 @@ class _OptimizerBinding:
                 f"saved with different {', '.join(sorted(differing))}"
             )
 
-    def _hyperparameter(self, below: Path, entry: Entry) -> Tensor:
-        """One tensor for one saved entry, so that the parameters of a group still share it.
+    def _require_same_kind(self, index: int, live: dict[str, Any], saved: dict[str, Any]) -> None:
+        """A new version of an optimizer adds or drops settings. Another optimizer does both."""
+        lacking, foreign = (sorted(coefficients(a) - b.keys()) for a, b in ((live, saved), (saved, live)))
+        excused = all(self._may_miss(dotted((*self._path, GROUPS, index, field))) for field in lacking)
+        if foreign and not excused:
+            self._binding.problems.append(
+                f"{dotted(self._path)} was saved from another kind of optimizer, with {', '.join(foreign)} "
+                f"and without {', '.join(lacking)}: leave it out of the state to start it afresh"
+            )
+
+    def _hyperparameter(self, group: int, below: Path, entry: Entry) -> Tensor:
+        """One tensor for a saved entry and for a live group, whose parameters must have saved equal values.
 
         State is never shared so: FSDP1 gives parameters one step count, which each would then advance.
         """
         if entry.path not in self._tensors:
-            self._tensors[entry.path] = place(entry, None)
+            use = (group, below, entry.shape, entry.dtype)
+            self._tensors[entry.path] = self._tensors.setdefault(use, place(entry, None))
         return self._tensors[entry.path]
 
     def _whole(self, at: Path, path: Path, live: Any, allocator: Allocator) -> Any:

@@ -28,6 +28,7 @@ EMPTY_GROUPS = "empty_groups"
 """The hyperparameters of groups with no parameter to name them by, by the group's index."""
 MEMBERSHIP = ("params", "param_names")
 """The fields of a group that list its parameters. All others are hyperparameters."""
+_FROM_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
 
 
 @dataclass
@@ -119,6 +120,12 @@ def split_by_sizes(names: Sequence[Part], sizes: Sequence[int]) -> list[Sequence
 
 def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
     return {field: value for field, value in group.items() if field not in MEMBERSHIP}
+
+
+def coefficients(group: dict[str, Any]) -> set[str]:
+    """The optimizer's own numeric fields, which tell its kind as its switches do not."""
+    numeric = {field for field, value in group.items() if type(value) in (int, float, tuple)}
+    return {str(field) for field in numeric.difference(MEMBERSHIP, _FROM_SCHEDULERS)}
 
 
 def alike(first: Any, second: Any) -> bool:
