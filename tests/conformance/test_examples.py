@@ -32,9 +32,9 @@ class TestTwice(LayerContract):
 
 
 def test_the_tutorial_quotes_the_sqlite_package():
-    quotes = re.findall(
-        r"```\w+\n# (\S+\.(?:py|toml))\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S
-    )
+    page = (ROOT / "docs/plugins.md").read_text()
+    tutorial = page.partition("## Tutorial")[2].partition("\n## ")[0]
+    quotes = re.findall(r"```\w+\n# (\S+\.(?:py|toml))\n(.*?)```", tutorial, re.S)
     assert len(quotes) >= 3
     for name, text in quotes:
         source = (ROOT / "plugins/shardkeep-sqlite" / name).read_text()
