@@ -1,5 +1,6 @@
 """Ten times the bytes cost ten times as much and no more memory, and a tensor may pass 4 GiB."""
 
+import os
 import shutil
 import time
 import zipfile
@@ -42,6 +43,14 @@ def check_and_clear(state):
         view.zero_()
 
 
+def uncached(folder):
+    """The page cache would hold the smaller checkpoint and not the larger."""
+    for path in folder.rglob("*.safetensors"):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return folder
+
+
 def test_bytes(folder):
     """A quick run counts lines, which grow with the buffers that are filled. A long one watches memory."""
     budget = count(16 * MIB, 256 * MIB)
@@ -53,13 +62,17 @@ def test_bytes(folder):
         fill(state)
         saved = growth.measure("save", sk.save, folder / "saved", state, options=options)
         check_and_clear(state)
-        loaded = growth.measure("load", sk.load, folder / "saved", state, options=options)
+        loaded = growth.measure("load", sk.load, uncached(folder / "saved"), state, options=options)
         assert size * MIB <= loaded.bytes <= saved.bytes * 1.01 <= size * MIB * 1.02
         check_and_clear(state)
         del state
-        growth.measure("verify", sk.verify, folder / "saved", options=options)
+        growth.measure("verify", sk.verify, uncached(folder / "saved"), options=options)
         growth.measure(
-            "convert to hf", sk.convert, folder / "saved", f"hf+file://{folder}/hf", dst_options=options
+            "convert to hf",
+            sk.convert,
+            uncached(folder / "saved"),
+            f"hf+file://{folder}/hf",
+            dst_options=options,
         )
         for name in ("saved", "hf"):
             shutil.rmtree(folder / name)
@@ -113,5 +126,5 @@ def test_a_tensor_over_4_gib_that_torch_wrote(writer, folder):
     check_and_clear(state)
     with unmapped(folder / "saved") as remote:
         for uri in (folder / "saved", remote):
-            sk.load(uri, state)
+            assert sk.load(uri, state).bytes < 1.2 * state["huge"].nbytes
             check_and_clear(state)
