@@ -55,7 +55,7 @@ def test_bytes(folder):
     """A quick run counts lines, which grow with the buffers that are filled. A long one watches memory."""
     budget = count(16 * MIB, 256 * MIB)
     options = {"memory_budget": budget, "threads": count(1, None)}
-    growth = Growth("MiB", (4, 8, 20), (1024, 10 * 1024))
+    growth = Growth("MiB", (4, 8, 20), (1024, 10 * 1024), clock=time.perf_counter)
     for size in growth:
         each = min(size, count(4, 128))
         state = {f"w{n}": torch.empty(each * 256, 2048, dtype=torch.bfloat16) for n in range(size // each)}

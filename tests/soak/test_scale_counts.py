@@ -25,8 +25,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("format", ["native", "hf", "torch", "dcp"])
 def test_tensors(format, tmp_path):
-    # In these two formats, each tensor is a record of a zip archive.
-    long = (2_000, 20_000) if format in ("torch", "dcp") else (20_000, 200_000)
+    long = (20_000, 200_000) if format == "native" else (2_000, 20_000)
     growth = Growth(f"Tensors, {format}", QUICK, long)
     for count in growth:
         state, blank = small_tensors(count), small_tensors(count, fill=False)

@@ -41,9 +41,10 @@ def lines_run(work):
 class Growth:
     """Iterate for the sizes, and `measure` the same names at each. Running out of sizes judges the costs."""
 
-    def __init__(self, title, quick, long, tolerance=1.05):
+    def __init__(self, title, quick, long, tolerance=1.05, clock=time.process_time):
         self.title = title
         self.sizes = long if LONG else quick
+        self._clock = clock
         self._tolerance = tolerance
         self._warm_up = quick[0]
         self.costs = defaultdict(list)
@@ -65,9 +66,9 @@ class Growth:
 
         if LONG:
             gc.collect()
-            start = time.perf_counter()
+            start = self._clock()
             self.memory[name].append(peak_memory(work))
-            self.costs[name].append(time.perf_counter() - start)
+            self.costs[name].append(self._clock() - start)
         else:
             self.costs[name].append(lines_run(work))
         return results[0]
