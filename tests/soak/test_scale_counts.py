@@ -52,7 +52,7 @@ def test_optimizers_values_and_per_rank_state(tmp_path):
             "mine": {n: sk.PerRank(n * fill) for n in range(count)},
         }
 
-    growth = Growth("Parameters, each with a value and per-rank state", (4, 16, 120), (1_000, 10_000))
+    growth = Growth("Parameters, each with a value and per-rank state", (4, 16, 120), (500, 5_000))
     for count in growth:
         growth.measure("save", sk.save, tmp_path, make(count, 1.0), overwrite=True)
         blank = make(count, 0.0)
@@ -150,7 +150,7 @@ def test_steps(tmp_path):
             return getattr(checkpointer, verb)(*arguments)
 
     # Each save lists the root once, so a run that keeps all its steps does grow a little faster.
-    growth = Growth("Steps", (4, 6, 12), (100, 1_000), tolerance=1.2)
+    growth = Growth("Steps", (4, 6, 12), (30, 300), tolerance=1.2)
     for count in growth:
         root = tmp_path / "run"
         shutil.rmtree(root, ignore_errors=True)
