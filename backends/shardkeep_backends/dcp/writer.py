@@ -144,16 +144,13 @@ class DcpWriter(Writer):
 
     def tidy(self) -> None:
         self._store.delete(self._replaced)
-        listing = list(self._store.list(recursive=False))
-        ours = [info.key for info in listing if self._id in info.key]
-        # A job that overwrites at the same time may have replaced this save without having seen it.
-        if sum(info.key.endswith(".distcp") for info in listing) > len(ours) and self._is_replaced():
-            self._store.delete(ours)
-        cutoff = time.time() - self._context.options["stale_after"]
-        if any(info.modified < cutoff for info in listing):
-            for save in folder.holdings(self._context).leftovers:
-                if max(info.modified for info in save) < cutoff:
-                    self._store.delete([info.key for info in save])
+        if self._has_company():
+            self._remove_spare_saves()
+        if self._has_company():
+            # A job that overwrites at the same time may replace this save without having seen it. An empty
+            # data file says that a save has committed: either that job finds it, or we find that job's index.
+            self._store.put(folder.data_key(self._id, self._job.world_size, 0), [], size=0)
+            self._remove_spare_saves()
 
     def discard(self) -> None:
         self._store.delete([file.key for file in self._files])
@@ -161,8 +158,20 @@ class DcpWriter(Writer):
     def _is_committed(self) -> bool:
         return (winner := folder.committed(self._context)) is not None and winner[0] == self._id
 
-    def _is_replaced(self) -> bool:
-        return (winner := folder.committed(self._context)) is not None and winner[0] != self._id
+    def _has_company(self) -> bool:
+        """Whether another save has anything here."""
+        keys = (info.key for info in self._store.list(recursive=False))
+        return any(key.endswith((".distcp", ".tmp")) and self._id not in key for key in keys)
+
+    def _remove_spare_saves(self) -> None:
+        """Those that were abandoned long ago, or have committed and been replaced."""
+        cutoff = time.time() - self._context.options["stale_after"]
+        found = folder.holdings(self._context)
+        current = {key.split(".")[-2] for key in found.data}
+        for save in found.leftovers:
+            said = {i.key.split(".")[-2] for i in save if i.key.endswith(".distcp") and not i.size}
+            if said - current or max(info.modified for info in save) < cutoff:
+                self._store.delete([info.key for info in save])
 
     def _require_visible(self, files: Sequence[DataFile]) -> None:
         sizes = {info.key: info.size for info in self._store.list(recursive=False)}
