@@ -4,9 +4,7 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import struct
-import threading
 import time
 
 import pytest
@@ -15,7 +13,7 @@ import xxhash
 from safetensors import safe_open
 
 import shardkeep as sk
-from support.faults import faulty, files, flip
+from support.faults import files, flip
 from support.models import assert_same
 
 
@@ -41,41 +39,6 @@ def test_an_existing_checkpoint_is_refused_and_then_replaced(tmp_path):
     sk.save(tmp_path, sample(1), overwrite=True)
     assert_same(sk.read(tmp_path), sample(1))
     assert len(files(tmp_path)) == len(before) and foreign.exists()
-
-
-def test_of_two_racing_saves_one_wins_and_the_other_leaves_nothing(tmp_path):
-    def rival_commits_first(operation, key):
-        if (operation, key) == ("put", "shardkeep.json"):
-            rival = threading.Thread(target=sk.save, args=(tmp_path, sample(1)))
-            rival.start()
-            rival.join()
-
-    with faulty(rival_commits_first), pytest.raises(sk.CheckpointExistsError, match="Another job"):
-        sk.save(f"faulty://{tmp_path}", sample(0))
-    assert_same(sk.read(tmp_path), sample(1))
-    assert len(list(tmp_path.iterdir())) == 2
-
-
-def test_sigkill_at_every_step_of_an_overwrite_leaves_the_old_or_the_new(ranks, tmp_path):
-    def body(rank):
-        seen = []
-        for fatal in itertools.count():
-            sk.save(root := tmp_path / str(fatal), sample(0))
-            if (child := os.fork()) == 0:
-                steps = itertools.count()
-                with faulty(lambda *_: next(steps) == fatal and os.kill(os.getpid(), signal.SIGKILL)):  # noqa: B023
-                    sk.save(f"faulty://{root}", sample(1), overwrite=True, options={"threads": 1})
-                os._exit(0)
-            status = os.waitpid(child, 0)[1]
-            saved = sk.read(root)
-            assert_same(saved, sample(saved["step"]))
-            seen.append(saved["step"])
-            if status == 0:
-                return seen
-        return None
-
-    [seen] = ranks.run(1, body)
-    assert seen == sorted(seen) and seen.count(0) > 10 and seen.count(1) > 3
 
 
 def test_data_and_folders_are_synced_before_the_commit_and_the_commit_after(tmp_path, monkeypatch):

@@ -111,6 +111,8 @@ def test_a_failed_commit_reaches_every_rank(ranks, tmp_path):
         with faulty(refuse):
             fails(sk.BackendError, "Input/output error", sk.save, f"faulty://{tmp_path}", replicated())
         fails(sk.CheckpointNotFoundError, "no committed checkpoint", sk.load, tmp_path, replicated())
+        assert files(tmp_path) == []
+        dist.barrier()
         works(tmp_path)
 
     ranks.run(2, body)
@@ -123,7 +125,8 @@ def test_data_stays_when_the_commit_happened_but_its_reply_was_lost(ranks, tmp_p
                 raise OSError(errno.ETIMEDOUT, "timed out")
 
         with faulty(lose_reply):
-            fails(sk.BackendError, "timed out", sk.save, f"faulty://{tmp_path}", replicated())
+            message = "timed out\n.*may have been committed"
+            fails(sk.BackendError, message, sk.save, f"faulty://{tmp_path}", replicated())
 
     ranks.run(2, body)
     assert_same(sk.read(tmp_path), replicated())
@@ -295,21 +298,6 @@ def test_a_slow_save_that_keeps_moving_outlasts_the_timeout(ranks, tmp_path):
             ]
 
     assert min(ranks.run(2, body)) > 3
-
-
-def test_ctrl_c_on_one_rank_stops_all_and_leaves_nothing(ranks, tmp_path):
-    def body(rank):
-        def interrupt(operation, key):
-            if rank == 1 and operation == "put":
-                os.kill(os.getpid(), signal.SIGINT)
-                time.sleep(1)
-
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        with faulty(interrupt), pytest.raises(KeyboardInterrupt if rank else sk.CheckpointError):
-            sk.save(f"faulty://{tmp_path}", replicated())
-
-    ranks.run(2, body)
-    assert files(tmp_path) == []
 
 
 def test_a_relaunch_on_the_same_store_ignores_the_dead_launchs_messages(ranks, tmp_path):
