@@ -95,7 +95,7 @@ class Scenario:
 
     def go_on(self, place):
         """The save after the trouble, to which all that was abandoned is stale."""
-        stale = {"stale_after": 1e-6} if self.prefix in ("", "dcp+") else {}
+        stale = {"stale_after": 1e-6} if place.server and self.prefix in ("", "dcp+") else {}
         self._save(place, NEXT, PATIENT, overwrite=True, **stale)
         barrier()
 

@@ -51,7 +51,7 @@ def remove_other_saves(store: Store, save_id: str, stale_before: float) -> None:
         # Another job may have committed since we did.
         if spare and top != manifest.folder(manifest.read(store).id):
             store.delete([info.key for info in found])
-        else:
+        elif manifest.FOLDER.fullmatch(top):
             rivals = True
     if rivals:
         store.put(own + _ONCE_COMMITTED, [], size=0)
