@@ -12,6 +12,7 @@ import torch
 
 import shardkeep as sk
 from shardkeep.background import exiting
+from shardkeep.background.saver import default_saver
 from soak import aftermath
 from soak.aftermath import ending_of, examine, report, run_undisturbed
 from soak.scenarios import BLANK, NEW, SCENARIOS, Scenario, barrier, rank
@@ -74,6 +75,8 @@ def interrupt_in_turn(scenario, place, trials):
         ending = interrupted(lambda: scenario.act(here), share * seconds if rank() in victims else None)
         # A background save that has begun goes on. Only the wait for it was interrupted.
         aftermath.await_no_threads()
+        # It may have failed through another rank's Ctrl-C, which the next one would then report.
+        ending_of(default_saver().raise_uncollected)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert place.server or not aftermath.open_files(here)
         results.append((ending, examine(scenario, here)))
