@@ -100,13 +100,14 @@ class Replacement:
     def require_written(self, sizes: Mapping[str, int]) -> None:
         """Before the commit: that the files are there, and that no other export has begun meanwhile."""
         store = self._store
+        # Before the marker is read, so that files which another export has removed are blamed on that.
+        found = look_up(store, sizes)
         if self._current_marker().get("id") != self._marker["id"]:
             self._spoil()
             raise CheckpointExistsError(
                 f"Another job exported to {store.uri} at the same time. The folder is marked as incomplete: "
                 "export again, with overwrite=True."
             )
-        found = look_up(store, sizes)
         for key, size in sizes.items() if store.shared else ():
             if key not in found or found[key].size != size:
                 raise BackendError(
