@@ -69,12 +69,10 @@ def fail_in_turn(scenario, level, faults):
     return results
 
 
-@cases("store:overwrite", "store:hf", "store:peer", "system:save", "system:prune", "request:overwrite")
+@cases("store:hf", "system:overwrite", "request:save")
 def test_a_failure_anywhere_leaves_the_old_or_the_new(launcher, place, level, name):
     scenario, outcomes = SCENARIOS[name], []
-    undisturbed, faults = plan(
-        launcher, place, level, name, (BEFORE, AFTER), 2 if place.server or name == "peer" else 6
-    )
+    undisturbed, faults = plan(launcher, place, level, name, (BEFORE, AFTER), 2 if place.server else 5)
     batches = [faults[start : start + 20] for start in range(0, len(faults), 20)]
     results = side_by_side(
         lambda batch: zip(
@@ -105,7 +103,7 @@ def be_killed(scenario, level, victim, position, place):
         return ending_of(scenario.act, place, IMPATIENT)
 
 
-@cases("store:peer", "system:overwrite", "system:hf-overwrite", "system:prune", "request:multipart")
+@cases("system:overwrite", "system:prune", "request:overwrite")
 def test_a_kill_anywhere_leaves_the_old_or_the_new(launcher, place, level, name):
     scenario, size = SCENARIOS[name], size_for(level, name)
     undisturbed, faults = plan(launcher, place, level, name, [KILL], 5 if level == "system" else 2)

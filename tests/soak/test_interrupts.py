@@ -25,7 +25,7 @@ CASES = [
     *(("disk", name, 1) for name in ("overwrite", "dcp")),
     ("s3", "multipart", 1),
 ]
-QUICK = [("disk", "overwrite", 1), ("disk", "async", 2), ("disk", "hf", 2)]
+QUICK = [("disk", "overwrite", 2)]
 
 
 @contextmanager

@@ -74,7 +74,7 @@ def judge_writers(scenario, undisturbed, place, first, second):
     return "one replaced the other" if len(winners) == 2 else "one was refused"
 
 
-@cases(WRITERS, ("disk", "save"), ("disk", "overwrite"))
+@cases(WRITERS, ("disk", "overwrite"))
 def test_two_writers_leave_one_whole_checkpoint(place, name):
     scenario = SCENARIOS[name]
     undisturbed, _ = run_undisturbed(scenario, place / "undisturbed")

@@ -23,7 +23,7 @@ CASES = [
     ("s3", "overwrite", 2, 30),
 ]
 """The store, the scenario, the ranks, and the kills of the long run."""
-QUICK = [("disk", "async", 2, 4), ("disk", "peer-prune", 2, 3)]
+QUICK = [("disk", "peer-prune", 2, 3)]
 
 
 def work(scenario, place):

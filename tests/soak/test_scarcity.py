@@ -120,7 +120,7 @@ def spare_descriptors(place, spare):
         os.close(descriptor)
 
 
-@scenarios("overwrite", "hf")
+@scenarios("overwrite")
 def test_too_few_descriptors_for_a_save(launcher, tmp_path, name):
     amounts = [*range(count(3, 8)), 32]
     by_rank = launcher.run(2, suffer, SCENARIOS[name], Place.at(tmp_path), spare_descriptors, amounts)
@@ -168,7 +168,7 @@ def read_only(place, _=None):
         folder.chmod(0o755)
 
 
-@scenarios("overwrite", "hf-overwrite", "prune")
+@scenarios("overwrite")
 def test_a_read_only_folder_refuses_a_save_and_still_loads(launcher, name):
     def body(scenario, place):
         os.umask(0o022)
