@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import shardkeep as sk
 from soak.scenarios import NAMES, NEW, NEXT, OLD, barrier, rank
+from soak.tripwire import Tripwire
 from support.soak import LONG
 
 IMPATIENT = 1
@@ -131,6 +132,15 @@ def run_undisturbed(scenario, place):
     remains = examine(scenario, place)
     assert remains.seed == NEW
     return Undisturbed(before, remains), seconds
+
+
+def survey(scenario, level, plain, watched):
+    """`run_undisturbed`, and the operations that this rank makes at a level."""
+    outcome = run_undisturbed(scenario, plain)
+    scenario.prepare(watched)
+    with Tripwire(level).armed() as wire:
+        scenario.act(watched)
+    return *outcome, wire.seen
 
 
 def side_by_side(trial, cases, at_once=8):

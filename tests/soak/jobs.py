@@ -23,7 +23,7 @@ import traceback
 import warnings
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 
@@ -39,12 +39,13 @@ PATIENCE = count(150, 600)
 _driver = None
 
 
-def ready():
-    """On a rank: tell the test that what it is to disturb begins now."""
+def ready(later=False):
+    """On every rank: tell the test that what it is to disturb begins now, or when the result is called."""
     import torch.distributed as dist
 
     dist.barrier()
-    _driver.send(("ready", None))
+    tell = partial(_driver.send, ("ready", None))
+    return tell if later else tell()
 
 
 def _be_rank(connection):

@@ -6,7 +6,7 @@ import pytest
 
 import shardkeep as sk
 from soak import aftermath
-from soak.aftermath import IMPATIENT, ending_of, examine, examine_all, report, run_undisturbed, side_by_side
+from soak.aftermath import IMPATIENT, ending_of, examine, examine_all, report, side_by_side, survey
 from soak.jobs import KILLED
 from soak.scenarios import SCENARIOS, rank
 from soak.tripwire import AFTER, BEFORE, KILL, Tripwire, applies
@@ -32,20 +32,12 @@ def size_for(level, name):
     return 2 if level == "store" or name == "peer" or (level, name) == ("request", "overwrite") else 1
 
 
-def survey(scenario, level, plain, watched):
-    undisturbed, _ = run_undisturbed(scenario, plain)
-    scenario.prepare(watched)
-    with Tripwire(level).armed() as wire:
-        scenario.act(watched)
-    return undisturbed, wire.seen
-
-
 def plan(launcher, place, level, name, effects, sample):
     """The undisturbed run, and each fault as (rank, effect, position, place)."""
     seen = launcher.run(size_for(level, name), survey, SCENARIOS[name], level, place.fresh(), place.fresh())
     faults = [
         (victim, effect, position, place.fresh())
-        for victim, (_, operations) in enumerate(seen)
+        for victim, (*_, operations) in enumerate(seen)
         for position, operation in enumerate(operations)
         for effect in effects
         if applies(effect, operation)

@@ -7,9 +7,10 @@ import time
 import pytest
 
 from soak import jobs
-from soak.aftermath import IMPATIENT, ending_of, examine_all, report, run_undisturbed, side_by_side
+from soak.aftermath import IMPATIENT, ending_of, examine_all, report, side_by_side, survey
 from soak.jobs import KILLED
-from soak.scenarios import SCENARIOS
+from soak.scenarios import SCENARIOS, rank
+from soak.tripwire import Tripwire
 from support.soak import LONG
 
 CASES = [
@@ -26,32 +27,46 @@ CASES = [
 QUICK = [("disk", "peer-prune", 2, 3)]
 
 
-def work(scenario, place):
+def work(scenario, place, position):
+    """The test's clock starts with the call, or at this one of rank 0's calls to the store."""
     scenario.prepare(place)
-    jobs.ready()
-    return ending_of(scenario.act, place, IMPATIENT)
+    if rank() or position is None:
+        jobs.ready()
+        return ending_of(scenario.act, place, IMPATIENT)
+    tell = jobs.ready(later=True)
+    with Tripwire("store", tell, position).armed() as wire:
+        ending = ending_of(scenario.act, place, IMPATIENT)
+    if not wire.tripped:
+        tell()
+    return ending
 
 
 @pytest.mark.parametrize(("place", "name", "size", "kills"), CASES if LONG else QUICK, indirect=["place"])
 def test_a_killed_job_leaves_the_old_or_the_new(launcher, place, name, size, kills):
     scenario, chance = SCENARIOS[name], random.Random(name)
-    undisturbed, seconds = launcher.run(size, run_undisturbed, scenario, place.fresh())[0]
+    undisturbed, seconds, calls = launcher.run(size, survey, scenario, "store", place.fresh(), place.fresh())[
+        0
+    ]
 
     def trial(case):
-        place, victims, share = case
+        place, victims, position, share = case
         nonlocal seconds
-        with launcher.start(size, work, scenario, place) as job:
+        with launcher.start(size, work, scenario, place, position) as job:
             job.await_ready()
             time.sleep(share * seconds)
             job.signal(victims, signal.SIGKILL)
             endings = job.results()
         # The window follows the machine's load, so that it ends about where the save does.
-        seconds *= 1.04 if KILLED in endings else 0.7
+        if position is None:
+            seconds *= 1.04 if KILLED in endings else 0.7
         return place, victims, endings
 
     def draw():
         victims = range(size) if chance.random() < 0.5 else [chance.randrange(size)]
-        return place.fresh(), victims, chance.random()
+        # Small states spend most of a call in planning, so most kills are timed from a call to the store.
+        if chance.random() < 0.25:
+            return place.fresh(), victims, None, chance.random()
+        return place.fresh(), victims, chance.randrange(calls.index("put"), len(calls)), chance.random() / 20
 
     # A kill that comes after the call has returned is not counted.
     hits = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -15,11 +14,11 @@ import msgspec
 from shardkeep.api import load as load_checkpoint
 from shardkeep.backend.events import Event
 from shardkeep.checkpointer.census import Census, take_census
-from shardkeep.checkpointer.history import Notes, Step, Timeline
+from shardkeep.checkpointer.history import Notes, Step, Timeline, scores_of
 from shardkeep.checkpointer.lane import Lane, StepWatcher
 from shardkeep.checkpointer.restoring import Candidate, Search
 from shardkeep.checkpointer.retention import Mode, Retention, require_count, step_number
-from shardkeep.checkpointer.schedule import Schedule, Sigterm, Verdict
+from shardkeep.checkpointer.schedule import Schedule, Sigterm, Verdict, require_seconds
 from shardkeep.checkpointer.tier import Tier, options_of
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.interrupts import interrupts_deferred
@@ -78,7 +77,7 @@ class Checkpointer:
             pinned=pinned,
         )
         require_count("every_steps", every_steps)
-        _require_seconds(every_seconds)
+        require_seconds(every_seconds)
         if not isinstance(durable, Tier | None):
             raise CheckpointError("durable must be a Tier, as in sk.Tier(uri, every_steps=1000).")
         if not isinstance(options, Mapping | None):
@@ -326,7 +325,7 @@ class Checkpointer:
     def _notes(self, step: int, metrics: object, pin: bool) -> Notes:
         assert self._timeline is not None
         before = self._resumed.notes if self._resumed and self._resumed.number == step else Notes()
-        scores = _scores(metrics)
+        scores = scores_of(metrics)
         if scores and (absent := self._metrics - scores.keys()):
             logger.warning("Step %d has no metric %s, so keep_best passes it over.", step, sorted(absent))
         return Notes(before.metrics | scores, pin or before.pinned, self._timeline.rollbacks)
@@ -377,27 +376,3 @@ class Checkpointer:
             f"Cannot save step {step} in {root}: the newest step there is {newest}. To resume, call "
             "restore(state) first. To go back, call restore(state, step). For a new run, use another root."
         )
-
-
-def _require_seconds(value: object) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value > 0):
-        raise CheckpointError(f"every_seconds must be a number above 0, not {value!r}.")
-
-
-def _scores(metrics: Any) -> dict[str, float | None]:
-    if not isinstance(metrics, Mapping | None):
-        raise CheckpointError(
-            f'metrics must be a mapping such as {{"loss": 2.1}}, not {type(metrics).__name__}.'
-        )
-    scores: dict[str, float | None] = {}
-    for name, value in (metrics or {}).items():
-        try:
-            if not isinstance(name, str) or isinstance(value, str | bytes):
-                raise TypeError
-            score = float(value.item() if hasattr(value, "item") else value)
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            raise CheckpointError(
-                f"metrics must map names to single numbers, but {name!r} has a {type(value).__name__}."
-            ) from None
-        scores[name] = score if math.isfinite(score) else None
-    return scores

@@ -4,10 +4,13 @@ Each step's commit carries every rollback that its run had made by then. So the 
 commits a step also supersedes the others, and no crash can come between the two.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Literal
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from msgspec import Struct, field
+
+from shardkeep.errors import CheckpointError
 
 
 class Rollback(Struct, frozen=True, array_like=True):
@@ -78,3 +81,23 @@ def union(views: Iterable[Iterable[Step]]) -> list[Step]:
     """What several nodes hold between them, ascending. A step's latest save stands for it."""
     everything = sorted((step for view in views for step in view), key=lambda s: (s.number, recency(s)))
     return list({step.number: step for step in everything}.values())
+
+
+def scores_of(metrics: Any) -> dict[str, float | None]:
+    """The metrics that a caller gave, as `Notes` holds them."""
+    if not isinstance(metrics, Mapping | None):
+        raise CheckpointError(
+            f'metrics must be a mapping such as {{"loss": 2.1}}, not {type(metrics).__name__}.'
+        )
+    scores: dict[str, float | None] = {}
+    for name, value in (metrics or {}).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError
+            score = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise CheckpointError(
+                f"metrics must map names to single numbers, but {name!r} has a {type(value).__name__}."
+            ) from None
+        scores[name] = score if math.isfinite(score) else None
+    return scores

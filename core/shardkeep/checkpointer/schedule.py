@@ -121,3 +121,8 @@ class Schedule:
 
     def _key(self, call: int) -> str:
         return f"{self._name}/verdict/{call}"
+
+
+def require_seconds(value: object) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value > 0):
+        raise CheckpointError(f"every_seconds must be a number above 0, not {value!r}.")

@@ -13,10 +13,10 @@ from typing import Any
 
 import msgspec
 
-from shardkeep.backend.layer import Handler
 from shardkeep.backend.store import Buffer
 from shardkeep.coordinator.failure import Failure, failure_of
 from shardkeep.coordinator.operation import IoThread, Operation
+from shardkeep.coordinator.peers import Handler
 from shardkeep.engine.memory import bytes_as_tensor, new_buffer
 from shardkeep.errors import CheckpointError, CoordinationError
 from shardkeep.planner.ranks import describe

@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager, suppress
 from types import TracebackType
 from typing import Self, TypeVar
 
-from shardkeep.backend.layer import Answer, Calls, Handler, Peers
+from shardkeep.backend.layer import Answer, Calls
 from shardkeep.coordinator.failure import explain, public_kind
 from shardkeep.coordinator.interrupts import is_interrupted
+from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.errors import BackendError, CheckpointError
 
 T = TypeVar("T")

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from shardkeep.backend.layer import Answer, Calls, Handler, Peers
+from shardkeep.backend.layer import Answer, Calls
 from shardkeep.coordinator.calls import Switchboard
 from shardkeep.coordinator.failure import Failure, failure_of
 from shardkeep.coordinator.link import Service
 from shardkeep.coordinator.operation import POLL, Operation
+from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.errors import CheckpointError, CoordinationError, bullets
 from shardkeep.planner.ranks import describe
 

@@ -9,9 +9,9 @@ from itertools import zip_longest
 from torch import Tensor
 
 from shardkeep.backend.format import Reader
-from shardkeep.backend.layer import Peers
 from shardkeep.backend.store import Buffer
 from shardkeep.coordinator.operation import POLL, Operation
+from shardkeep.coordinator.peers import Peers
 from shardkeep.engine import transfer
 from shardkeep.engine.items import view_of
 from shardkeep.engine.reading import Fill, Loader

@@ -5,8 +5,8 @@ from functools import cached_property
 
 from torch import Tensor
 
-from shardkeep.backend.layer import Handler, Peers
 from shardkeep.backend.store import Buffer
+from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.engine import transfer
 from shardkeep.engine.items import view_of
 from shardkeep.engine.memory import DTYPES, allocate_briefly, copy, to_host

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from shardkeep.backend.format import OwnState, WriteItem
-from shardkeep.backend.layer import Handler, Peers
 from shardkeep.backend.store import Buffer
+from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.engine import writing
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog, Entry

@@ -8,8 +8,8 @@ import msgspec
 from torch import Tensor
 
 from shardkeep.backend.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
-from shardkeep.backend.layer import Peers
 from shardkeep.backend.store import Buffer, Store
+from shardkeep.coordinator.peers import Peers
 from shardkeep.engine import transfer
 from shardkeep.engine.reading import Loader
 from shardkeep.planner.boxes import Box, whole

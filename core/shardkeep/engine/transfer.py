@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 from torch import Tensor
 
-from shardkeep.backend.layer import Peers
 from shardkeep.backend.store import Buffer
+from shardkeep.coordinator.peers import Peers
 from shardkeep.engine.memory import (
     DTYPE_NAMES,
     DTYPES,

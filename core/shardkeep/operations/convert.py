@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from shardkeep.backend.format import OwnState, Reader, WriteItem
-from shardkeep.backend.layer import Handler, Peers
 from shardkeep.coordinator.group import alone, coordinator_of
+from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.engine.items import tensor_item, value_item
 from shardkeep.engine.job import Job
 from shardkeep.engine.reading import Loader
