@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import shardkeep as sk
+from shardkeep.engine import memory
 from support.models import Net, assert_same
 
 QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
@@ -43,6 +44,14 @@ def test_every_dense_dtype_with_any_strides(tmp_path):
     sk.load(tmp_path / "strided", {key: tensor.t() for key, tensor in target.items()})
     assert_same(target, state)
     assert sk.inspect(tmp_path / "dense").tensors["torch.complex128"] == sk.TensorInfo((6, 4), "complex128")
+
+
+def test_a_dtype_that_this_torch_lacks_is_named(tmp_path, monkeypatch):
+    sk.save(tmp_path, {"x": torch.ones(2, dtype=torch.float16)})
+    monkeypatch.delitem(memory.DTYPES, "float16")
+    assert sk.inspect(tmp_path).tensors["x"].dtype == "float16"
+    with pytest.raises(sk.CheckpointError, match="has no dtype float16"):
+        sk.read(tmp_path)
 
 
 def test_scalars_empty_tensors_and_lazy_views(tmp_path):

@@ -6,16 +6,25 @@ import math
 import mmap
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from shardkeep.backend.store import Buffer
+from shardkeep.errors import CheckpointError
 from shardkeep.planner.boxes import Shape
 from shardkeep.planner.dtypes import ITEMSIZE
 
-DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)}
+
+class _Dtypes(dict[str, torch.dtype]):
+    def __missing__(self, name: str) -> NoReturn:
+        if name in ITEMSIZE:
+            raise CheckpointError(f"torch {torch.__version__} has no dtype {name}. Use a newer torch.")
+        raise KeyError(name)
+
+
+DTYPES = _Dtypes({name: getattr(torch, name) for name in ITEMSIZE if hasattr(torch, name)})
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

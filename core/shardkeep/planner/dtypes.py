@@ -7,7 +7,7 @@ _NAMES_BY_SIZE = {
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
     ],
     2: ["uint16", "int16", "float16", "bfloat16", "bits16"],
-    4: ["uint32", "int32", "float32", "complex32"],
+    4: ["uint32", "int32", "float32", "complex32", "bcomplex32"],
     8: ["uint64", "int64", "float64", "complex64"],
     16: ["complex128"],
 }
@@ -21,7 +21,7 @@ FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 
 def can_cast(source: str, target: str) -> bool:
     """Whether a load may convert `source` to `target`: within one family, never from codes."""
-    families = (FLOATS, {"complex32", "complex64", "complex128"})
+    families = (FLOATS, {"complex32", "bcomplex32", "complex64", "complex128"})
     if source == target or any(source in family and target in family for family in families):
         return True
     # Integers only widen: anything else could wrap around unnoticed.
