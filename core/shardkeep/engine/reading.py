@@ -38,6 +38,8 @@ from shardkeep.planner.keys import dotted
 _MAX_BUFFERS = 1024
 _ALIGN = 16
 _SMALL = 32 << 10
+_FILE_REQUEST = 32 << 20
+"""Direct reads of a local file. Short ones from several threads defeat the kernel's readahead."""
 _NOWHERE = torch.empty(0, device="meta")
 
 
@@ -87,6 +89,7 @@ class Loader:
         self._scratch = min(store.request_size, workers.slab)
         self._one_at_a_time = threading.Lock()
         self._spare: list[memoryview] = []
+        self._requests: dict[str, int] = {}
 
     def read(self, reader: Reader, fills: Sequence[Fill]) -> None:
         self._workers.run(self.tasks(fills, reader.locate([(fill.entry, fill.box) for fill in fills])))
@@ -160,6 +163,12 @@ class Loader:
             self._add_spans(spans, chunk, [Fill(entry, chunk.box, _NOWHERE)])
         return [(batch[0].key, partial(self._read_batch, batch)) for batch in self._coalesce(spans)]
 
+    def _request_for(self, key: str) -> int:
+        if key not in self._requests:
+            local = self._store.local_path(key) is not None
+            self._requests[key] = max(self._request, _FILE_REQUEST) if local else self._request
+        return self._requests[key]
+
     def _require_cover(self, fill: Fill, chunks: Sequence[Chunk]) -> None:
         covered = sum(shared.numel for chunk in chunks if (shared := chunk.box.intersect(fill.box)))
         if covered != fill.box.numel:
@@ -173,7 +182,9 @@ class Loader:
         direct = len(fills) == 1 and fill.tensor.is_cpu and fill.tensor.dtype == DTYPES[fill.entry.dtype]
         itemsize = ITEMSIZE[fill.entry.dtype]
         block = chunk.block if self._verify and chunk.checksums is not None else itemsize
-        step, window = (max(size // block, 1) * block for size in (self._request, self._scratch))
+        step, window = (
+            max(size // block, 1) * block for size in (self._request_for(chunk.key), self._scratch)
+        )
         total = chunk.box.numel * itemsize
         needed = [(fill, shared) for fill in fills if (shared := chunk.box.intersect(fill.box))]
         if not needed:
@@ -219,18 +230,18 @@ class Loader:
     def _coalesce(self, spans: list[_Span]) -> list[list[_Span]]:
         spans.sort(key=attrgetter("key", "offset"))
         batches: list[list[_Span]] = []
-        key, start, end, scratch, max_gap = None, 0, 0, 0, self._store.max_gap
+        key, start, end, scratch, request, max_gap = None, 0, 0, 0, 0, self._store.max_gap
         for span in spans:
             near = span.key == key and 0 <= span.offset - end <= max_gap
             indirect = span.size if span.into is None else 0
             scratch += span.offset - end + indirect
             end = span.offset + span.size
-            fits = end - start <= self._request and scratch <= self._scratch
+            fits = end - start <= request and scratch <= self._scratch
             if near and fits and len(batches[-1]) < _MAX_BUFFERS:
                 batches[-1].append(span)
             else:
                 batches.append([span])
-                key, start, scratch = span.key, span.offset, indirect
+                key, start, scratch, request = span.key, span.offset, indirect, self._request_for(span.key)
         return batches
 
     def _read_batch(self, spans: list[_Span]) -> None:
