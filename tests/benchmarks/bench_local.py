@@ -116,7 +116,7 @@ def llama(rank, root):
 def small(rank, root):
     state = {f"layers.{n}.weight": torch.randn(2048).to(torch.bfloat16) for n in range(20_000)}
     saves = race(savers(state, root, rank), before=partial(clear, root, rank), repeats=3, warm_up=False)
-    return saves, race(loaders(state, root, rank), repeats=3)
+    return saves, race(loaders(state, root, rank), repeats=3, warm_up=False)
 
 
 def memory(rank, root):
