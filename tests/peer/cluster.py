@@ -1,6 +1,5 @@
 """Nodes as folders of one machine, and states whose every byte can be checked without a collective."""
 
-import logging
 import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -135,16 +134,3 @@ def noisy_wire():
         return wait
 
     return patch.object(Link, "start_receive", noisy)
-
-
-@contextmanager
-def logged():
-    """The messages that Shardkeep logs in the block, at the level of a warning or above."""
-    messages = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("shardkeep").addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logging.getLogger("shardkeep").removeHandler(handler)

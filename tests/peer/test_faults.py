@@ -12,8 +12,9 @@ import torch
 
 import shardkeep as sk
 from benchmarks.harness import peak_memory
-from peer.cluster import Cluster, assert_is, between_calls, flip, logged, make_state, noisy_wire
+from peer.cluster import Cluster, assert_is, between_calls, flip, make_state, noisy_wire
 from shardkeep_backends.filesystem import FileStore
+from support.logs import logged
 
 MIB = 1 << 20
 LARGE = 5000

@@ -1,17 +1,16 @@
 """What must hold after any fault."""
 
-import logging
 import os
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import shardkeep as sk
 from soak.scenarios import NAMES, NEW, NEXT, OLD, barrier, rank
 from soak.tripwire import Tripwire
+from support.logs import logged
 from support.soak import LONG
 
 IMPATIENT = 1
@@ -30,23 +29,12 @@ class Ending:
 
 def ending_of(call, *arguments):
     """Any exception but the product's own and Ctrl-C fails the test."""
-    with warnings_logged() as warnings:
+    with logged() as warnings:
         try:
             call(*arguments)
         except (sk.CheckpointError, KeyboardInterrupt) as error:
             return Ending(type(error)(str(error)), warnings)
     return Ending(None, warnings)
-
-
-@contextmanager
-def warnings_logged():
-    messages, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("shardkeep").addHandler(handler)
-    try:
-        yield messages
-    finally:
-        logging.getLogger("shardkeep").removeHandler(handler)
 
 
 def await_no_threads():
