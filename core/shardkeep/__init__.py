@@ -8,11 +8,13 @@ from shardkeep.backend.events import Event
 from shardkeep.checkpointer import Checkpointer, Tier
 from shardkeep.errors import (
     BackendError,
+    CheckpointChangedError,
     CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
     CoordinationError,
     CorruptCheckpointError,
+    RootTakenOverError,
     StateMismatchError,
 )
 from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport, TensorInfo
@@ -21,6 +23,7 @@ from shardkeep.state.markers import RNG, PerRank
 __all__ = [
     "RNG",
     "BackendError",
+    "CheckpointChangedError",
     "CheckpointError",
     "CheckpointExistsError",
     "CheckpointInfo",
@@ -31,6 +34,7 @@ __all__ = [
     "Event",
     "LoadReport",
     "PerRank",
+    "RootTakenOverError",
     "SaveReport",
     "StateMismatchError",
     "TensorInfo",

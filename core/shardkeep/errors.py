@@ -25,8 +25,16 @@ class CheckpointExistsError(CheckpointError):
     """A checkpoint is already there, and `overwrite` was not set."""
 
 
+class RootTakenOverError(CheckpointExistsError):
+    """Another `Checkpointer` has begun to save to this root, so this one may no longer."""
+
+
 class CorruptCheckpointError(CheckpointError):
     """A committed checkpoint has a damaged, truncated or missing object."""
+
+
+class CheckpointChangedError(CorruptCheckpointError):
+    """The checkpoint was replaced or removed during the read. That is no sign of damage."""
 
 
 class StateMismatchError(CheckpointError):

@@ -42,7 +42,7 @@ def test_a_root_that_looks_empty_only_to_rank_0_is_an_error(ranks, tmp_path):
     def body(rank):
         with gated.installed(tmp_path) as gate, pytest.MonkeyPatch.context() as patch:
             if rank == 0:
-                patch.setattr(gated.GatedStore, "list", lambda *_, **__: [])
+                patch.setattr(gated.GatedStore, "local_path", lambda _, key: f"{tmp_path}/unmounted/{key}")
             with pytest.raises(sk.BackendError, match=r"Rank 0 finds no checkpoint.*one on rank 1"):
                 sk.Checkpointer(gate.uri("")).restore(state_at(0))
 

@@ -102,7 +102,7 @@ def test_a_named_step_is_that_one_or_an_error(tmp_path):
 
 def test_unfinished_saves_and_foreign_folders_are_no_checkpoints(tmp_path, caplog):
     fill(tmp_path, [5])
-    for name in ("step-100.backup", "step-007", "old-step-9"):
+    for name in ("step-100.backup", "old-step-9"):
         shutil.copytree(tmp_path / "step-5", tmp_path / name)
     (tmp_path / "step-5" / "shardkeep.json").unlink()
     assert sk.Checkpointer(tmp_path).restore(state_at(0)) is None
@@ -159,7 +159,8 @@ def test_superseded_steps_neither_win_nor_take_a_place_in_retention(gate, damage
     assert folders(root) == [10, 15, 20, 30, 40] and ckpt.steps() == [10, 15]
     assert resume(root) == (15, 1)
     fill(root, [20], run=2, keep_last=2)
-    assert folders(root) == [15, 20] and resume(root) == (20, 2)
+    # A manifest that cannot be read may hold a pin.
+    assert folders(root) == [15, 20, *[40] * (damage == "manifest")] and resume(root) == (20, 2)
 
 
 @pytest.mark.parametrize("damage", ["data", "manifest"])
@@ -170,7 +171,7 @@ def test_a_run_that_fell_back_saves_the_corrupt_step_again(tmp_path, damage):
     with sk.Checkpointer(tmp_path, keep_last=2) as ckpt:
         assert ckpt.restore(state_at(0)) == 1
         ckpt.save(2, state_at(2, run=1))
-    assert resume(tmp_path) == (2, 1) and folders(tmp_path) == [1, 2]
+    assert resume(tmp_path) == (2, 1) and folders(tmp_path) == [1, 2, *[3] * (damage == "manifest")]
     assert len(list((tmp_path / "step-2").iterdir())) == 2
 
 
@@ -198,7 +199,8 @@ def test_the_restored_step_may_be_saved_again_but_none_below_it(tmp_path):
         ckpt.save(5, state_at(5, run=1))
         ckpt.save(6, state_at(6, run=1))
     assert ckpt.steps() == [5, 6] and sk.read(tmp_path / "step-5")["run"] == 1
-    assert sk.inspect(tmp_path / "step-5").details["notes"] == {"metrics": {"loss": 1.0}, "pinned": True}
+    notes = sk.inspect(tmp_path / "step-5").details["notes"]
+    assert (notes["metrics"], notes["pinned"]) == ({"loss": 1.0}, True)
 
 
 def test_a_step_given_as_the_root_does_not_start_from_zero(tmp_path):

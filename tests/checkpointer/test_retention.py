@@ -47,12 +47,6 @@ def test_a_pin_is_stored_with_its_step(tmp_path):
     assert folders(tmp_path) == [1, 3]
 
 
-def test_a_misspelt_metric_is_a_warning(tmp_path, caplog):
-    with sk.Checkpointer(tmp_path, keep_best=1, metric="loss") as ckpt:
-        ckpt.save(1, state_at(1), {"los": 1})
-    assert "Step 1 has no metric ['loss']" in caplog.text
-
-
 def test_pruning_follows_the_commit_in_the_background_and_takes_the_manifest_first(gate):
     root = gate.folder / "run"
     fill(root, [1])
@@ -83,7 +77,7 @@ def test_a_damaged_step_takes_no_place_from_a_sound_one(tmp_path):
     fill(tmp_path, [1, 2])
     corrupt(tmp_path, 2, "manifest")
     fill(tmp_path, [3], keep_last=2)
-    assert folders(tmp_path) == [1, 3]
+    assert folders(tmp_path) == [1, 2, 3]
 
 
 def test_nothing_foreign_is_deleted(tmp_path):

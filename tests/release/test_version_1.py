@@ -137,4 +137,4 @@ def test_a_root_keeps_its_rollback_pins_and_metrics(tmp_path, capsys):
         assert checkpointer.restore(state) == 25
         assert_equal(state, states.step(25))
         checkpointer.save(40, state, {"loss": 2.0})
-    assert sorted(folder.name for folder in root.iterdir()) == ["step-10", "step-20", "step-40"]
+    assert sorted(folder.name for folder in root.glob("step-*")) == ["step-10", "step-20", "step-40"]

@@ -50,7 +50,8 @@ class Place:
             found = [item["Key"].removeprefix(prefix) for item in reply.get("Contents", ())]
         else:
             found = [str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file()]
-        return sorted(re.sub(r"[0-9a-f]{32}", "ID", name) for name in found)
+        # A root gains a claim with each writer, so their number differs between runs.
+        return sorted(re.sub(r"[0-9a-f]{32}", "ID", name) for name in found if ".shardkeep/" not in name)
 
     def uploads(self):
         return self.server.unfinished_uploads(f"{self.uri}/") if self.server else []

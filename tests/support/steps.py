@@ -33,7 +33,9 @@ def folders(root):
 
 
 def contents(root):
-    return {path: path.read_bytes() for path in Path(root).rglob("*") if path.is_file()}
+    """Every file but the root's own claims and index."""
+    paths = (path for path in Path(root).rglob("*") if ".shardkeep" not in path.parts)
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
 def corrupt(root, step, part="data"):

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardkeep.backend import (
     Box,
+    CheckpointChangedError,
     Chunk,
-    CorruptCheckpointError,
     Entry,
     FormatContext,
     RawChunk,
@@ -81,7 +81,7 @@ class StockReader(_DcpReader):
     def confirm(self) -> None:
         store = self._context.store
         if store.stat(KEY) != self._seen:
-            raise CorruptCheckpointError(
+            raise CheckpointChangedError(
                 f"{store.uri} was replaced or removed during the read, and DCP overwrites its files in "
                 "place. Load it again."
             )

@@ -131,7 +131,7 @@ class DcpWriter(Writer):
     def commit(self, receipts: Sequence[bytes]) -> None:
         store, job = self._store, self._job
         files = [file for receipt in receipts for file in _decode_receipt(receipt)]
-        if store.shared and job.world_size > 1:
+        if store.shared:
             self._require_visible(files)
         data = pickle.dumps(self._metadata(files), protocol=4)
         require_readable(len(data), MAX_METADATA, store.where(metadata.KEY))
@@ -141,6 +141,9 @@ class DcpWriter(Writer):
         if job.overwrite and (old := folder.committed(self._context)):
             self._replaced = old[1]
         commit_by_put(self, store, metadata.KEY, data, overwrite=job.overwrite, is_ours=self._is_committed)
+        if store.shared and self._is_committed():
+            # Checked again, so that nothing older is deleted if a file went between the check and the put.
+            self._require_visible(files)
 
     def tidy(self) -> None:
         self._store.delete(self._replaced)
@@ -180,8 +183,8 @@ class DcpWriter(Writer):
                 self._store.stat(file.key), "size", -1
             ):
                 raise BackendError(
-                    f"The rank that commits cannot see {self._store.where(file.key)}, which another wrote. "
-                    "Every rank must reach the same storage at this URI. Nothing was committed."
+                    f"The rank that commits cannot see {self._store.where(file.key)}, which this save wrote. "
+                    "Either it was deleted during the save, or the ranks do not reach the same storage there."
                 )
 
     def _metadata(self, files: Sequence[DataFile]) -> stock.Metadata:

@@ -3,7 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardkeep.backend import Box, Catalog, Chunk, CorruptCheckpointError, Entry, KeyPath, Reader
+from shardkeep.backend import (
+    Box,
+    Catalog,
+    CheckpointChangedError,
+    Chunk,
+    Entry,
+    KeyPath,
+    Reader,
+)
 from shardkeep_backends.hf.discovery import Listing, look_up
 from shardkeep_backends.hf.folder import Folder
 from shardkeep_backends.hf.headers import Shape
@@ -61,8 +69,8 @@ class HfReader(Reader):
             raise self._changed()
         return files
 
-    def _changed(self) -> CorruptCheckpointError:
-        return CorruptCheckpointError(
+    def _changed(self) -> CheckpointChangedError:
+        return CheckpointChangedError(
             f"The weights at {self.folder.store.uri} were replaced or removed during the read, or "
             "differ between ranks. Wait for any export to them to finish, and read again."
         )

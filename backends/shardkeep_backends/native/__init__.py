@@ -19,16 +19,16 @@ from shardkeep.backend import (
     hookimpl,
     parse_seconds,
 )
-from shardkeep_backends.native import manifest, parts, removal
+from shardkeep_backends.native import commit, manifest, parts, removal
 from shardkeep_backends.native.reader import NativeReader
-from shardkeep_backends.native.writer import NativeWriter
+from shardkeep_backends.native.writer import NativeWriter, missing_object
 
 
 class NativeFormat(Format):
     per_rank = True
 
     def open(self) -> Reader:
-        return NativeReader(self.context, manifest.read(self.context.store))
+        return NativeReader(self.context, commit.read(self.context.store))
 
     def writer(self, job: SaveJob) -> Writer:
         return NativeWriter(self.context, job)
@@ -39,9 +39,18 @@ class NativeFormat(Format):
     def holdings(self) -> Holdings:
         return removal.holdings(self.context.store)
 
+    def reaffirm(self, epoch: int) -> bool:
+        store = self.context.store
+        current = commit.read(store)
+        if missing_object(store, current):
+            return False
+        data = manifest.seal(current)
+        store.put(commit.copy_key(current.id, epoch), [data], size=len(data))
+        return True
+
 
 def _detect(store: Store, listing: Mapping[str, ObjectInfo]) -> bool:
-    return manifest.KEY in listing
+    return manifest.KEY in listing or bool(commit.copies(store, listing))
 
 
 @hookimpl

@@ -104,11 +104,3 @@ def read(store: Store) -> Manifest:
             f"There is no committed checkpoint at {store.uri}: it has no {KEY}. "
             "Check the URI, and that the save finished."
         ) from None
-
-
-def committed(store: Store) -> Manifest | None:
-    """The manifest that is there, unless none is, or it is too damaged to say what belongs to it."""
-    try:
-        return read(store)
-    except (CheckpointNotFoundError, CorruptCheckpointError):
-        return None

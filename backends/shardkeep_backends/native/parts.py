@@ -19,7 +19,7 @@ from shardkeep.backend import (
     ObjectNotStoredError,
     SaveJob,
 )
-from shardkeep_backends.native import manifest, removal
+from shardkeep_backends.native import commit, manifest, removal
 from shardkeep_backends.native.manifest import DataObject, Manifest
 from shardkeep_backends.native.positions import Positions
 from shardkeep_backends.native.writer import NativeWriter
@@ -41,7 +41,7 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
     keys = [f"{folder}{rank:05}-of-{job.world_size:05}.json" for rank in range(job.world_size)]
 
     def is_committed() -> bool:
-        return (current := manifest.committed(store)) is not None and current.id == attempt
+        return (current := commit.committed(store)) is not None and current.id == attempt
 
     if store.stat(keys[job.rank]) or is_committed():
         raise CheckpointExistsError(
@@ -66,7 +66,9 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
         raise
 
     # Of the ranks that finish at about the same time, at least the last sees all. Several may.
-    if not {info.key for info in store.list(folder)}.issuperset(keys):
+    # A part that the listing lacks is looked up by name, since a network file system may list it late.
+    listed = {info.key for info in store.list(folder)}
+    if not all(key in listed or store.stat(key) for key in keys):
         return is_committed()
     try:
         parts = context.workers.run([partial(manifest.unseal, store, key, _Part) for key in keys])

@@ -11,6 +11,7 @@ from shardkeep.backend import (
     ITEMSIZE,
     Box,
     Catalog,
+    CheckpointChangedError,
     Chunk,
     CorruptCheckpointError,
     Entry,
@@ -166,6 +167,8 @@ class NativeReader(Reader):
         if key not in self._contents:
             try:
                 self._contents[key] = read_contents(self._store, key, record)
+            except CheckpointChangedError:
+                raise
             except CorruptCheckpointError as error:
                 self._contents[key] = error
         return self._contents[key]

@@ -3,14 +3,14 @@
 import re
 
 from shardkeep.backend import Holdings, ObjectInfo, Store
-from shardkeep_backends.native import manifest
+from shardkeep_backends.native import commit, manifest
 
 _ONCE_COMMITTED = "committed"
 """An empty object in a save's folder. If the manifest names another save, this one has been replaced."""
 _OURS = re.compile(
     manifest.FOLDER.pattern
-    + rf"(\d{{5,}}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|{_ONCE_COMMITTED}"
-    + rf"|(parts/)?\.(\d|{_ONCE_COMMITTED})[\w.-]*\.tmp)"
+    + rf"(\d{{5,}}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|epochs/\d+\.json|{_ONCE_COMMITTED}"
+    + rf"|(parts/|epochs/)?\.(\d|{_ONCE_COMMITTED})[\w.-]*\.tmp)"
 )
 """All that a save can leave in its folder, the temporary files of a killed one included."""
 _HALF_WRITTEN_MANIFEST = re.compile(rf"\.{re.escape(manifest.KEY)}\.\w+\.tmp")
@@ -22,14 +22,16 @@ def holdings(store: Store) -> Holdings:
     markers = [top.key for top in listing if top.key == manifest.KEY]
     saves = _saves(store, listing)
     data: list[ObjectInfo] = []
-    if committed := manifest.committed(store):
+    copies = [info.key for found in saves.values() for info in found if commit.COPY.fullmatch(info.key)]
+    if committed := commit.committed(store):
         # It may have been committed since the listing.
         markers = [manifest.KEY]
         data = saves.pop(manifest.folder(committed.id), [])
-    elif markers:
+    elif markers or copies:
         # Nothing says which save a damaged manifest belongs to.
         data, saves = [info for found in saves.values() for info in found], {}
-    return Holdings(markers, [info.key for info in data], list(saves.values()))
+    keys = [info.key for info in data if info.key not in copies]
+    return Holdings([*markers, *copies], keys, list(saves.values()))
 
 
 def remove_save(store: Store, save_id: str) -> None:
@@ -49,13 +51,13 @@ def remove_other_saves(store: Store, save_id: str, stale_before: float) -> None:
         replaced = any(info.key == top + _ONCE_COMMITTED for info in found)
         spare = replaced or max(info.modified for info in found) < stale_before
         # Another job may have committed since we did.
-        if spare and top != manifest.folder(manifest.read(store).id):
+        if spare and top != manifest.folder(commit.read(store).id):
             store.delete([info.key for info in found])
         elif manifest.FOLDER.fullmatch(top):
             rivals = True
     if rivals:
         store.put(own + _ONCE_COMMITTED, [], size=0)
-        if manifest.read(store).id != save_id:
+        if commit.read(store).id != save_id:
             remove_save(store, save_id)
 
 

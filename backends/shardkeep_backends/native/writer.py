@@ -18,7 +18,7 @@ from shardkeep.backend import (
     Writer,
 )
 from shardkeep_backends.committing import commit_by_put
-from shardkeep_backends.native import manifest, removal
+from shardkeep_backends.native import commit, manifest, removal
 from shardkeep_backends.native.bundles import bundle
 from shardkeep_backends.native.manifest import DataObject, Manifest
 from shardkeep_backends.native.objects import write_object
@@ -70,17 +70,39 @@ class NativeWriter(Writer):
         self.publish(Manifest(self._id, time.time(), self._job.catalog, objects, dict(self._job.notes)))
 
     def publish(self, new: Manifest) -> None:
-        if self._store.shared and self._job.world_size > 1:
-            _require_visible(self._store, new)
-        old = manifest.committed(self._store) if self._job.overwrite else None
+        store, overwrite = self._store, self._job.overwrite
+        if store.shared and (missing := missing_object(store, new)):
+            raise BackendError(f"{missing} Nothing was committed.")
+        old = commit.committed(store) if overwrite else None
         if old and old.id != new.id:
             self._replaced = [key for key, _ in old.keyed()]
-
-        def is_ours() -> bool:
-            return (winner := manifest.committed(self._store)) is not None and winner.id == new.id
+        old_copies = commit.copies(store, [i.key for i in store.list(recursive=False)]) if overwrite else []
 
         data = manifest.seal(new)
-        commit_by_put(self, self._store, manifest.KEY, data, overwrite=self._job.overwrite, is_ours=is_ours)
+        commit_by_put(
+            self, store, manifest.KEY, data, overwrite=overwrite, is_ours=lambda: self._is_current(new)
+        )
+        if new.notes.get("repeated"):
+            store.put(commit.copy_key(new.id, commit.epoch_of(new)), [data], size=len(data))
+        if store.shared and (missing := missing_object(store, new)) and self._is_current(new):
+            self._withdraw(new, old)
+            raise BackendError(f"{missing} The commit was withdrawn.")
+        # Not left to `tidy`, whose failure is only a warning: a step that was copied from another root may
+        # have a higher epoch than this save.
+        store.delete(old_copies)
+
+    def _is_current(self, new: Manifest) -> bool:
+        return (current := commit.committed(self._store)) is not None and current.id == new.id
+
+    def _withdraw(self, new: Manifest, old: Manifest | None) -> None:
+        """Undo a commit whose objects were deleted between the check and the put."""
+        self._store.delete([commit.copy_key(new.id, commit.epoch_of(new))])
+        if old and old.id != new.id:
+            data = manifest.seal(old)
+            self._store.put(manifest.KEY, [data], size=len(data))
+        else:
+            self._store.delete([manifest.KEY])
+        self.might_be_committed = False
 
     def tidy(self) -> None:
         self._store.delete(self._replaced)
@@ -96,13 +118,15 @@ class NativeWriter(Writer):
         self._store.delete(self._keys)
 
 
-def _require_visible(store: Store, new: Manifest) -> None:
-    """A path that is a different disk on each host would otherwise commit a checkpoint with holes."""
-    sizes = {info.key: info.size for info in store.list(manifest.folder(new.id))}
-    for key, record in new.keyed():
+def missing_object(store: Store, named: Manifest) -> str | None:
+    """A sentence on the first object that the manifest names and the store lacks, if there is one."""
+    sizes = {info.key: info.size for info in store.list(manifest.folder(named.id))}
+    for key, record in named.keyed():
         # A network file system may list late what it finds by name.
         if sizes.get(key) != record.size and (not (info := store.stat(key)) or info.size != record.size):
-            raise BackendError(
+            return (
                 f"Rank {record.rank} wrote {store.where(key)}, but the rank that commits cannot see it. "
-                "Every rank must reach the same storage at this URI. Nothing was committed."
+                "Either it was deleted during the save, as by a prune with a short stale_after, or the ranks "
+                "do not reach the same storage at this URI."
             )
+    return None

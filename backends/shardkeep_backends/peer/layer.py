@@ -11,6 +11,7 @@ import msgspec
 from shardkeep.backend import (
     BackendError,
     Buffer,
+    CheckpointChangedError,
     CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
@@ -167,7 +168,11 @@ class PeerLayer(Layer):
         if self._copies is None:
             super().read_into(key, offset, buffers)
         elif record := self._copies.records.get(index.data_name(key)):
-            self._copies.read_into(record, offset, buffers)
+            try:
+                self._copies.read_into(record, offset, buffers)
+            except CorruptCheckpointError:
+                self._raise_if_removed()
+                raise
         else:
             raise ObjectNotFoundError(f"{self.where(key)} does not exist.")
 
@@ -212,6 +217,14 @@ class PeerLayer(Layer):
     @property
     def _is_keeper(self) -> bool:
         return self._roll.places[self._shown.place].ranks[0] == self._team.rank
+
+    def _raise_if_removed(self) -> None:
+        """A save's index is deleted before its objects, so a node that has lost it has lost the save."""
+        had_index = self._shown.place not in self._roll.uninformed and self._index.id == self._roll.committed
+        if had_index and self.inner.stat(index.index_key(self._index.id)) is None:
+            raise CheckpointChangedError(
+                f"{self.uri} was replaced or removed during the read. Read it again, or read a newer one."
+            ) from None
 
     def _show(self, roll: Roll, shown: Index, holdings: Holdings) -> None:
         self._roll, self._index = roll, shown

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from shardkeep.backend import (
     Box,
+    CheckpointChangedError,
     CheckpointError,
     CheckpointNotFoundError,
     Chunk,
-    CorruptCheckpointError,
     Entry,
     FormatContext,
     RawChunk,
@@ -53,7 +53,7 @@ class TorchReader(Reader):
     def confirm(self) -> None:
         store = self._context.store
         if store.stat("") != self._info:
-            raise CorruptCheckpointError(
+            raise CheckpointChangedError(
                 f"{store.uri} was replaced or removed during the read. Read it again."
             )
 

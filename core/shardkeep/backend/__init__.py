@@ -54,6 +54,7 @@ from shardkeep.backend.trees import (
 )
 from shardkeep.errors import (
     BackendError,
+    CheckpointChangedError,
     CheckpointError,
     CheckpointExistsError,
     CheckpointNotFoundError,
@@ -77,6 +78,7 @@ __all__ = [
     "Calls",
     "Catalog",
     "Channel",
+    "CheckpointChangedError",
     "CheckpointError",
     "CheckpointExistsError",
     "CheckpointNotFoundError",

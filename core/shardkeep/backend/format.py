@@ -261,6 +261,14 @@ class Format(ABC):
         """What may be deleted here, even if it is damaged. A `Checkpointer` needs this of its format."""
         raise NotImplementedError
 
+    def reaffirm(self, epoch: int) -> bool:
+        """Make the commit that is here outrank any put or delete that a lower epoch still has on its way.
+
+        A `Checkpointer` calls this when it takes over a root. Returns False if the format cannot do that, or
+        the commit is not whole. The unfinished saves beside the commit are then left in place.
+        """
+        return False
+
     def write_part(self, job: SaveJob, save_id: str, summary: bytes) -> bool:
         """Save one rank's part with no collective, and return whether that completed the checkpoint.
 

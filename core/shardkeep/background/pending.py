@@ -7,18 +7,26 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING
 
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.errors import CheckpointError
 from shardkeep.reports import SaveReport
 
+if TYPE_CHECKING:
+    from shardkeep.operations.save import Planned
+
 
 class Watcher:
-    """Hears how one save goes. Its methods must not raise."""
+    """Hears how one save goes. Only `before_write` may raise."""
 
     def staged(self, size: int, seconds: float) -> None:
         """In the caller's thread, once the snapshot is taken."""
+
+    def before_write(self, planned: Planned, operation: Operation) -> Planned:
+        """In the background, in the save's turn: the plan to write. An error fails the save on every rank."""
+        return planned
 
     def committed(self, report: SaveReport) -> None:
         """In the background, before the future is done."""

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.engine.job import Job
 from shardkeep.engine.staging import Stage, all_items
 from shardkeep.errors import CheckpointError
-from shardkeep.operations.save import Planned, count_attempt, finish, prepare, require_storable
+from shardkeep.operations.save import Planned, attempt_of, counted, finish, prepare, require_storable
 from shardkeep.operations.site import Site
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
@@ -46,7 +46,6 @@ class Destination:
     uri: UriLike
     options: Mapping[str, Any] | None
     overwrite: bool
-    notes: Mapping[str, Any] = field(default_factory=dict)
     lane: str = ""
     """Saves in one lane commit in order. Lanes don't wait for each other."""
     watcher: Watcher | None = None
@@ -174,10 +173,10 @@ class Saver:
         admit: Callable[[], None] | None,
     ) -> list[PendingSave]:
         clock = Stopwatch()
-        attempt = count_attempt(coordinator, collective)
+        attempt = attempt_of(coordinator, collective, destinations[0].uri, timeout)
         with ExitStack() as unless_started:
-            # All are begun before anything can fail, so that every rank has counted the same operations.
-            legs = [_Leg(d, coordinator.begin("save", timeout, collective=collective)) for d in destinations]
+            operations = coordinator.begin_several(len(destinations), "save", timeout, collective=collective)
+            legs = [_Leg(d, operation) for d, operation in zip(destinations, operations, strict=True)]
             for leg in reversed(legs):
                 unless_started.push(leg.stack)
             for leg in legs:
@@ -206,7 +205,10 @@ class Saver:
                 lane = leg.destination.lane
                 save = PendingSave(leg.name, self._last.get(lane), leg.destination.watcher)
                 write = partial(self._write, save, leg, plan, copy.deepcopy(clock), stage, place, coordinator)
-                save.start(partial(_holding, host, write), None if place else leg.operation)
+                save.start(
+                    partial(_holding, host, partial(counted, attempt, write)),
+                    None if place else leg.operation,
+                )
                 self._last[lane] = save
                 self._saves.append(save)
                 saves.append(save)
@@ -240,7 +242,6 @@ class Saver:
             job,
             overwrite=leg.destination.overwrite,
             slab=leg.site.workers.slab,
-            notes=leg.destination.notes,
             attachments=copy.deepcopy(job.attachments if described else leg.format.describe(state)),
         )
 
@@ -259,6 +260,8 @@ class Saver:
             with leg.stack:
                 save.await_turn(leg.operation)
                 leg.operation.tick()
+                if watcher := leg.destination.watcher:
+                    planned = watcher.before_write(planned, leg.operation)
                 if place is None:
                     clock.lap("queue")
                     return finish(leg.site, leg.format, planned, clock)

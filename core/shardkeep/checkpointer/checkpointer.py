@@ -5,29 +5,30 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
-
-import msgspec
 
 from shardkeep.api import load as load_checkpoint
 from shardkeep.backend.events import Event
 from shardkeep.checkpointer.census import Census, take_census
 from shardkeep.checkpointer.history import Notes, Step, Timeline, scores_of
-from shardkeep.checkpointer.lane import Lane, StepWatcher
+from shardkeep.checkpointer.lane import Lane, Run, StepWatcher
 from shardkeep.checkpointer.restoring import Candidate, Search
 from shardkeep.checkpointer.retention import Mode, Retention, require_count, step_number
 from shardkeep.checkpointer.schedule import Schedule, Sigterm, Verdict, require_seconds
 from shardkeep.checkpointer.tier import Tier, options_of
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.interrupts import interrupts_deferred
+from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, CheckpointExistsError
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.distributed import ProcessGroup
 
+    from shardkeep.background.pending import PendingSave
     from shardkeep.background.saver import Saver
     from shardkeep.registry.uri import UriLike
     from shardkeep.reports import LoadReport
@@ -35,11 +36,32 @@ if TYPE_CHECKING:
 logger = logging.getLogger("shardkeep")
 
 
+@dataclass
+class _Request:
+    """A step that was due, remembered so that it is due again, in the same roots, if its save fails."""
+
+    lanes: list[Lane]
+    pin: bool
+    stopping: bool
+    saves: list[PendingSave] = field(default_factory=list)
+    """Empty if the call raised."""
+
+    @property
+    def has_raised(self) -> bool:
+        """Every rank gets a background error in the same call, so they agree on this."""
+        return not self.saves or any(save.collected for save in self.saves)
+
+    @property
+    def has_committed(self) -> bool:
+        return bool(self.saves) and all(save.done() and not save.error for save in self.saves)
+
+
 class Checkpointer:
     """Saves numbered steps under `root` in the background, prunes them, and resumes from the newest.
 
-    Every rank of `group` makes one, and makes the same calls. One job at a time saves to a root; any
-    number may restore from it. `timeout` and `options` are those of `async_save` and `load`.
+    Every rank of `group` makes one, and makes the same calls. The first save takes the root over: a job
+    that saved there before then gets `RootTakenOverError`. Any number of jobs may restore from a root.
+    `timeout` and `options` are those of `async_save` and `load`.
 
     When to save: `every_steps` or `every_seconds`, whichever comes first. With neither, at each call.
 
@@ -93,12 +115,15 @@ class Checkpointer:
                 raise CheckpointError(
                     f"The durable root must be another place than {self._lanes[0].root.uri}."
                 )
-        self._metrics = {rules.metric for rules in (retention, durable) if rules and rules.metric}
         self._every_steps = every_steps
         self._every_call = every_steps is None and every_seconds is None
         self._durable_every = durable.every_steps if durable else None
-        self._timeline: Timeline | None = None
+        self._run: Run | None = None
         """None until the storage has been looked at."""
+        self._name = ""
+        """Random, and the same on every rank."""
+        self._requests: dict[int, _Request] = {}
+        """The steps that have not committed yet."""
         self._newest = -1
         """The newest step from before this run that stands."""
         self._resumed: Step | None = None
@@ -136,12 +161,13 @@ class Checkpointer:
         `force` saves now and to every root. `pin` does that too, and keeps the step for good. Rank 0's
         `metrics` are stored with the step. Raises `CheckpointExistsError` unless `step` is above the newest
         one, or at least the one that was restored. Raises the error of an earlier save instead of saving.
+        After any error, a call with a step that was not saved saves it, to the roots that it was due in.
         """
         self._require_open()
         step = step_number(step)
-        if self._timeline is None:
+        if self._run is None:
             self._go_on_from(self._count(), None)
-        verdict = self._schedule.decide()
+        verdict = self._schedule.decide(step)
         if step <= self._newest:
             raise self._too_low(step, self._newest)
         previous, self._previous = step - 1 if self._previous is None else self._previous, step
@@ -151,14 +177,20 @@ class Checkpointer:
 
         stopping = verdict is Verdict.STOP
         everywhere = force or pin or stopping or passes(self._durable_every)
-        if not (everywhere or self._every_call or passes(self._every_steps) or verdict is Verdict.SAVE):
+        due = everywhere or self._every_call or passes(self._every_steps) or verdict is Verdict.SAVE
+        earlier = self._requests.get(step)
+        retry = earlier if earlier and earlier.has_raised else None
+        if not due and not retry:
             return False
-        self._should_stop |= stopping
         lanes = self._lanes if everywhere or self._durable_is_outdated else self._lanes[:1]
-        self._submit(step, state, lanes, lambda: self._notes(step, metrics, pin), stopping)
+        request = _Request(lanes, pin, stopping)
+        if retry:
+            request = _Request(max(lanes, retry.lanes, key=len), pin or retry.pin, stopping or retry.stopping)
+        self._should_stop |= stopping
         self._durable_is_outdated = False
+        self._submit(step, state, metrics, request, retrying=retry is not None)
         self._schedule.restart_clock()
-        if stopping:
+        if request.stopping:
             self.wait()
         return True
 
@@ -192,17 +224,17 @@ class Checkpointer:
         )
         start = time.perf_counter()
         self._saver.drain()
-        self._timeline = self._restored = None
+        self._run = self._restored = None
         counts: list[Census] = []
 
         def count() -> Census:
-            counts.append(self._count())
+            counts.append(self._count(wanted))
             return counts[-1]
 
         def load(candidate: Candidate) -> LoadReport:
             lane = self._lanes[candidate.tier]
             return load_checkpoint(
-                lane.root.uri_of(candidate.step.number),
+                lane.root.uri_to_load(candidate.step),
                 state,
                 group=self._group,
                 rename=rename,
@@ -215,15 +247,19 @@ class Checkpointer:
         def passed_over(candidate: Candidate, error: CheckpointError) -> None:
             self._lanes[candidate.tier].announce("failed", "restore", candidate.step.number, error=error)
 
+        def begin() -> Operation:
+            return self._coordinator.begin(f"restore from {self._lanes[0].root.label}", self._timeout)
+
         def undoer() -> Callable[[], None]:
-            coordinator, on_resize = self._coordinator, self._lanes[0].root.options["on_resize"]
-            with coordinator.begin(f"restore from {self._lanes[0].root.label}", self._timeout) as operation:
-                undo = prepare_undo(state, coordinator.group_ranks, missing, on_resize)
+            on_resize = self._lanes[0].root.options["on_resize"]
+            with begin() as operation:
+                undo = prepare_undo(state, self._coordinator.group_ranks, missing, on_resize)
                 operation.barrier()
             return undo
 
+        search = Search([lane.root for lane in self._lanes], count, load, undoer, passed_over, begin)
         try:
-            found = Search([lane.root for lane in self._lanes], count, load, undoer, passed_over).run(wanted)
+            found = search.run(wanted)
         except CheckpointError as error:
             self._lanes[0].announce("failed", "restore", None, error=error)
             raise
@@ -247,12 +283,15 @@ class Checkpointer:
         Any rank may ask alone, unless a root is on each node's own disk: then every rank calls this.
         """
         roots = [lane.root for lane in self._lanes]
-        return take_census(self._coordinator, roots, collective=not all(r.shared for r in roots)).numbers()
+        collective = not all(root.shared for root in roots)
+        return take_census(self._coordinator, roots, collective=collective, exact=True).numbers()
 
     def close(self) -> None:
         """`wait`, and give back the staging memory, the background process and the signal handler."""
         self._closed = True
         try:
+            for lane in self._lanes:
+                lane.await_takeover()
             if "_saver" in vars(self):
                 self._saver.close()
                 self._saver.raise_uncollected()
@@ -297,73 +336,83 @@ class Checkpointer:
         if self._closed:
             raise CheckpointError(f"The Checkpointer of {self._lanes[0].root.uri} is closed. Make a new one.")
 
-    def _count(self) -> Census:
+    def _count(self, wanted: int | None = None) -> Census:
         coordinator = self._coordinator
         for lane in self._lanes:
-            lane.root.forget()
-        census = take_census(coordinator, [lane.root for lane in self._lanes])
+            lane.await_takeover()
+        census = take_census(coordinator, [lane.root for lane in self._lanes], wanted=wanted)
+        self._name = self._name or census.name
         if coordinator.size > 1:
-            self._schedule.join(coordinator.board, census.name)
+            self._schedule.join(coordinator.board, self._name)
         return census
 
     def _go_on_from(self, census: Census, restored: Step | None) -> None:
         timeline = census.timeline
         if restored:
             timeline = timeline.going_on_from(restored.number, census.everything)
-        self._timeline, self._resumed = timeline, restored
+        self._run, self._resumed = Run(timeline), restored
         # A loop that saves before it trains meets the restored step again.
         self._newest = restored.number - 1 if restored else max(census.numbers(), default=-1)
         self._previous = restored.number if restored else None
-        for lane, steps in zip(self._lanes, census.steps, strict=True):
-            lane.occupied = {step.number for step in steps if step.status != "incomplete"}
-            lane.accepted.clear()
+        self._requests = {}
+        for lane, view in zip(self._lanes, census.views, strict=True):
+            lane.start_run(self._run, view.steps, view.epoch, self._name)
         # Until the durable root has heard of a rollback, losing the other would bring the old steps back.
         self._durable_is_outdated = any(
-            timeline.supersedes(step) for steps in census.steps[1:] for step in Timeline.of(steps).live(steps)
+            timeline.supersedes(step)
+            for view in census.views[1:]
+            for step in Timeline.of(view.steps).live(view.steps)
         )
 
     def _notes(self, step: int, metrics: object, pin: bool) -> Notes:
-        assert self._timeline is not None
         before = self._resumed.notes if self._resumed and self._resumed.number == step else Notes()
-        scores = scores_of(metrics)
-        if scores and (absent := self._metrics - scores.keys()):
-            logger.warning("Step %d has no metric %s, so keep_best passes it over.", step, sorted(absent))
-        return Notes(before.metrics | scores, pin or before.pinned, self._timeline.rollbacks)
+        return Notes(before.metrics | scores_of(metrics), pin or before.pinned)
 
-    def _submit(
-        self, step: int, state: object, lanes: list[Lane], notes: Callable[[], Notes], stopping: bool
-    ) -> None:
+    def _submit(self, step: int, state: object, metrics: object, request: _Request, retrying: bool) -> None:
         from shardkeep.background.saver import Destination
 
-        stored: dict[str, Any] = {}
+        assert self._run is not None
+        is_first = self._run.newest < 0
+        notes = cache(lambda: self._notes(step, metrics, request.pin))
 
         def admit() -> None:
             """These checks may come out differently on each rank, so they are made where all will hear."""
             # The last save of a job is made even if one before it has failed.
-            if not stopping:
+            if not request.stopping:
                 self._saver.raise_uncollected(f"Step {step} was not saved.")
-            if step <= (newest := max((n for lane in self._lanes for n in list(lane.accepted)), default=-1)):
+            newest = max((n for lane in self._lanes for n in list(lane.accepted)), default=-1)
+            # A step that failed in one root may be committed in the other.
+            if step < newest or (step == newest and not retrying):
                 raise self._too_low(step, newest)
-            stored.update(msgspec.to_builtins(notes()))
+            notes()
 
         sweep = self._schedule.sweeper() if self._rank == 0 else None
         destinations = [
             Destination(
                 lane.root.uri_of(step),
                 lane.options,
-                step in lane.occupied,
-                stored,
+                # In a shared root, rank 0 looks whether the failed save has committed after all.
+                step in lane.occupied or (retrying and not lane.root.shared),
                 lane.tier,
-                StepWatcher(lane, step, sweep),
+                StepWatcher(lane, step, notes, sweep),
             )
-            for lane in lanes
+            for lane in request.lanes
         ]
+        # A second call with a step that is saved is refused, and must not make a third count as a retry.
+        if retrying or (
+            step not in self._requests and all(step not in lane.accepted for lane in self._lanes)
+        ):
+            self._requests[step] = request
         try:
-            self._saver.submit(state, destinations, self._group, self._timeout, admit=admit)
+            request.saves = self._saver.submit(state, destinations, self._group, self._timeout, admit=admit)
         except CheckpointError as error:
-            for lane in lanes:
+            for lane in request.lanes:
                 lane.announce("failed", "save", step, error=error)
             raise
+        self._requests = {n: r for n, r in self._requests.items() if not r.has_committed} | {step: request}
+        if is_first:
+            for lane in self._lanes[len(request.lanes) :]:
+                lane.take_over_in_background()
 
     def _too_low(self, step: int, newest: int) -> CheckpointExistsError:
         root = self._lanes[0].root.uri

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Literal
 
 from shardkeep.checkpointer.history import Step, Timeline
 from shardkeep.errors import CheckpointError
 
 Mode = Literal["min", "max"]
+
+_SAME_WORD = 0.8
+"""The similarity from which two names of a metric count as spellings of one, as val_loss and val/loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,20 +36,39 @@ class Retention:
             raise CheckpointError(f"pinned must be a collection of steps, not {self.pinned!r}.")
         object.__setattr__(self, "pinned", frozenset(map(step_number, self.pinned)))
 
+    @property
+    def deletes(self) -> bool:
+        return not (self.keep_last is None and self.keep_every is None and self.keep_best is None)
+
     def expired(self, steps: Sequence[Step]) -> list[Step]:
-        """The committed steps that may go. The newest that can be read always stays."""
-        if self.keep_last is None and self.keep_every is None and self.keep_best is None:
+        """The steps that are known to be expendable. The newest that can be read always stays.
+
+        A damaged or unreadable step is never among them, since its pin and its metrics are unknown.
+        """
+        if not self.deletes or not (sound := _sound(steps)):
             return []
-        timeline = Timeline.of(steps)
-        live = sorted(timeline.live(steps), key=lambda step: step.number, reverse=True)
-        # A step that cannot be read takes no place from one that can.
-        sound = [step for step in live if step.status == "committed"]
-        kept = {step.number for step in sound[: self.keep_last or 1]}
-        kept |= {step.number for step in live if not sound or step.number > sound[0].number}
-        kept |= {step.number for step in live if self.keep_every and step.number % self.keep_every == 0}
+        kept = {step.number for step in (*sound[: self.keep_last or 1], *self.unranked(sound))}
+        kept |= {step.number for step in sound if self.keep_every and step.number % self.keep_every == 0}
         kept |= {step.number for step in steps if step.notes.pinned or step.number in self.pinned}
         kept |= set(self._best(sound))
-        return [s for s in steps if s.status != "incomplete" and s.removable and s.number not in kept]
+        return [s for s in steps if s.status == "committed" and s.removable and s.number not in kept]
+
+    def leaders(self, steps: Sequence[Step], count: int) -> set[int]:
+        """At most `count` each of the newest and the best steps that stay. They make others expendable."""
+        sound = _sound(steps)
+        newest = [step.number for step in sound[: self.keep_last or 1]]
+        return {*newest[:count], *self._best(sound)[:count]}
+
+    def unranked(self, steps: Sequence[Step]) -> list[Step]:
+        """The steps that seem to have `metric` under another spelling, and so may be among the best."""
+        if self.metric is None:
+            return []
+        scored = {name for step in steps if self.metric in step.notes.metrics for name in step.notes.metrics}
+        others = {name for step in steps for name in step.notes.metrics} - scored
+        # Once a step has the metric, it is normal for others to lack it, as between two evaluations.
+        if scored and others:
+            others = set(get_close_matches(self.metric, others, len(others), _SAME_WORD))
+        return [step for step in steps if not others.isdisjoint(step.notes.metrics)]
 
     def _best(self, steps: Iterable[Step]) -> list[int]:
         """Of equal scores the earlier step wins, so that a plateau does not displace what is kept."""
@@ -53,6 +76,12 @@ class Retention:
         scores = ((step.notes.metrics.get(self.metric or ""), step.number) for step in steps)
         ranked = sorted((sign * score, number) for score, number in scores if score is not None)
         return [number for _, number in ranked[: self.keep_best or 0]]
+
+
+def _sound(steps: Sequence[Step]) -> list[Step]:
+    """The live steps that can be read, the newest first. Only these take a place under a rule."""
+    live = (step for step in Timeline.of(steps).live(steps) if step.status == "committed")
+    return sorted(live, key=lambda step: step.number, reverse=True)
 
 
 def require_count(name: str, value: object) -> None:

@@ -1,9 +1,9 @@
-"""The steps under one root, as this process alone sees them: listing and deleting. Free of torch."""
+"""The steps under one root, as this process alone sees them: reading and deleting. Free of torch."""
 
 import os
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,9 +14,11 @@ import msgspec
 from shardkeep.backend.format import Format
 from shardkeep.backend.store import ObjectInfo, Store, StoreContext, StoreWrapper
 from shardkeep.checkpointer.history import Notes, Step
+from shardkeep.coordinator.failure import explain
 from shardkeep.coordinator.group import alone
 from shardkeep.coordinator.operation import Operation
-from shardkeep.errors import BackendError, CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.errors import BackendError, CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.operations.fence import FOLDER, Fence
 from shardkeep.operations.site import Site
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import resolve
@@ -25,13 +27,13 @@ from shardkeep.registry.uri import UriLike, parse
 T = TypeVar("T")
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})/")
-_MAX_PASSES = 20
 
 
 class Root:
     """A location whose folders `step-N` are checkpoints. Under a layer, this is one node's share of it.
 
     Nothing is asked of the store until a method is called, and no method involves another rank.
+    A method's progress counts for its `parent` operation, and it ends if that one fails.
     """
 
     def __init__(self, uri: UriLike, options: Mapping[str, Any] | None = None, timeout: float = 600) -> None:
@@ -52,126 +54,195 @@ class Root:
             # A relative path must go on meaning the same after a change of directory.
             path = site.meter.local_path("")
             location = path if path and site.meter.uri == f"{target.scheme}://{path}" else target.location
+        self.location = location
         self._target = replace(target, location=location)
         schemes = "+".join([*parse(uri).prefixes, target.scheme])
         # Only an alias's own spelling has its options.
         self.uri = os.fspath(uri) if target.alias else f"{schemes}://{location}"
-        self._known: dict[int, tuple[list[ObjectInfo], Step]] = {}
-        self._lock = threading.Lock()
 
     def uri_of(self, step: int) -> str:
         return f"{self.uri.removesuffix('/')}/step-{step}"
 
-    def list(self, progress: Callable[[], None] = lambda: None, *, trusting: bool = False) -> Sequence[Step]:
-        """Every folder that is named like a step and holds something, ascending.
+    def uri_to_load(self, step: Step) -> str:
+        """With the format named where it is known, since detecting it rests on a listing, which may lag."""
+        named = self._target.format
+        assert named is not None
+        uri = self.uri_of(step.number)
+        unnamed = named.default and named.name not in parse(uri).prefixes
+        return f"{named.name}+{uri}" if unnamed and step.format == named.name else uri
 
-        With `trusting`, a step that was once found committed is not looked at again.
-        """
-        action = f"list the steps in {self.uri}"
-        with _Local(action, self.timeout, progress) as operation, self._opened(operation) as site:
-            before: object = ([], [])
-            for _ in range(_MAX_PASSES):
-                numbers, steps = self._pass(site, trusting)
-                # A trainer may commit a step that this pass has missed, and prune those that it saw.
-                now = numbers, [step.number for step in steps]
-                if now == before or any(step.status != "incomplete" for step in steps):
-                    return steps
-                before = now
-            raise BackendError(f"Could not {action}: they are pruned faster than they are read. Keep more.")
+    def run(self, verb: str, work: Callable[[Store], T], parent: Operation | None) -> T:
+        """Run `work` on the root's store, within the timeout."""
+        return self._within(f"{verb} {self.uri}", None, lambda site: work(site.meter), parent)
 
-    def _pass(self, site: Site, trusting: bool) -> tuple[Sequence[int], Sequence[Step]]:
-        names = site.operation.watch(lambda: [info.key for info in site.meter.list(recursive=False)])
+    def folders(self, parent: Operation | None) -> tuple[list[int], list[str]]:
+        """The numbers of the folders that are named `step-N`, ascending, and the names of the others."""
+
+        def list_folders(store: Store) -> list[str]:
+            names = [info.key for info in store.list(recursive=False) if info.key.endswith("/")]
+            return names + [f"{name}/" for name in _dangling_links(store.local_path(""))]
+
+        names = self.run("list the steps in", list_folders, parent)
         numbers = sorted(int(found[1]) for name in names if (found := _STEP.fullmatch(name)))
-        with self._lock:
-            self._known = {number: self._known[number] for number in numbers if number in self._known}
-            steps = {number: step for number, (_, step) in self._known.items() if trusting}
-        unknown = [number for number in numbers if number not in steps]
-        examined = site.workers.run([partial(self._examine, site.operation, number) for number in unknown])
-        steps |= {step.number: step for step in examined if step}
-        return numbers, [steps[number] for number in numbers if number in steps]
+        return numbers, [name[:-1] for name in names if name != FOLDER and not _STEP.fullmatch(name)]
 
-    def is_checkpoint(self) -> bool:
-        """Whether the location itself is a checkpoint of the root's format."""
-        with Operation(f"look at {self.uri}", self.timeout) as operation, self._opened(operation) as site:
-            found = operation.watch(site.detect)
-        return found is not None and found.name == self.format
+    def examine(
+        self, numbers: Iterable[int], cancelled: Collection[str], parent: Operation | None
+    ) -> dict[int, Step | None]:
+        """What each of these folders holds now. `cancelled` is that of the root's index."""
+        if not (numbers := sorted(numbers, reverse=True)):
+            return {}
 
-    def forget(self, step: int | None = None) -> None:
-        """Read the index of a step, or of all, again. A store's times may be too coarse to show a change."""
-        with self._lock:
-            self._known = {} if step is None else {n: k for n, k in self._known.items() if n != step}
+        def examine_one(operation: Operation, number: int) -> Step | None:
+            start = time.monotonic()
+            try:
+                return self._look(operation, number, cancelled)
+            except Exception as error:
+                operation.raise_if_failed()
+                # A store that has used up its retries is down, and would take as long for every other step.
+                if time.monotonic() - start > self.timeout / 2:
+                    raise
+                return Step(number, "unreadable", problem=explain(error, f"read {self.uri_of(number)}"))
 
-    def remove(self, step: int) -> None:
-        """Delete a step, committed or not: its commit first, and nothing that its format did not write."""
+        def examine_all(site: Site) -> list[Step | None]:
+            return site.workers.run([partial(examine_one, site.operation, number) for number in numbers])
 
-        def remove(site: Site) -> None:
-            site.layer.remove()
-            found = site.format().holdings()
-            site.store.delete(found.markers)
-            site.store.delete([*found.data, *(info.key for save in found.leftovers for info in save)])
+        found = self._within(f"list the steps in {self.uri}", None, examine_all, parent)
+        return dict(zip(numbers, found, strict=True))
 
-        self.forget(step)
-        self._deleting(step, remove)
+    def format_at(self, folder: str, parent: Operation | None) -> str | None:
+        """The format of the checkpoint in a folder of the root, if any. "" is the root itself."""
 
-    def clear(self, step: Step, before: float) -> bool:
+        def detect(site: Site) -> str | None:
+            site.layer.before_read(whole=False)
+            return found.name if (found := site.detect()) else None
+
+        return self._within(f"look at {self.uri}", folder or None, detect, parent)
+
+    def require_folder(self, parent: Operation | None) -> None:
+        """Raises `BackendError` if the root looks empty only because it cannot be a folder."""
+
+        def check(store: Store) -> None:
+            path = store.local_path("")
+            while path and not os.path.lexists(path):
+                path = os.path.dirname(path)
+            if path and not os.path.exists(path):
+                raise BackendError(
+                    f"Cannot look for steps in {self.uri}: {path} is a link to {os.readlink(path)}, which "
+                    "does not exist. Check that it is mounted."
+                )
+            if not os.path.isdir(path) if path else store.stat(""):
+                raise BackendError(
+                    f"Cannot look for steps in {self.uri}: {path or 'it'} is a file, and not a folder. "
+                    "To read one checkpoint, use load."
+                )
+
+        self.run("look at", check, parent)
+
+    def reaffirm(self, step: Step, fence: Fence, parent: Operation | None) -> bool:
+        """`Format.reaffirm`, for a step."""
+        if step.status != "committed" or step.format != self.format or self.layered:
+            return False
+
+        def reaffirm(site: Site) -> bool:
+            with site.fenced(fence, self._target):
+                return site.format().reaffirm(fence.epoch)
+
+        return self._within(f"take over {self.uri}", f"step-{step.number}", reaffirm, parent)
+
+    def remove(
+        self,
+        number: int,
+        expected: Step | None = None,
+        fence: Fence | None = None,
+        parent: Operation | None = None,
+    ) -> int | None:
+        """Delete a step, committed or not: its commit first, and nothing that its format did not write.
+
+        Returns its size. If the folder no longer holds the `expected` save, nothing is deleted: it is None.
+        """
+
+        def remove(site: Site) -> int | None:
+            # The answers are recorded, so that what is deleted is the very save that was checked.
+            site.store.start()
+            size = 0
+            if expected:
+                # A layer that has been read from no longer shows the bare location, so it gets another site.
+                now = self._look(site.operation, number, ()) if self.layered else _read(site, number, ())
+                if now is None or not expected.is_same_save(now):
+                    return None
+                size = now.bytes
+            with site.fenced(fence, self._target):
+                site.layer.remove()
+                found = site.format().holdings()
+                site.store.delete(found.markers)
+                site.store.delete([*found.data, *(info.key for save in found.leftovers for info in save)])
+            return size
+
+        return self._within(f"prune {self.uri_of(number)}", f"step-{number}", remove, parent)
+
+    def clear(
+        self, step: Step, before: float, fence: Fence | None = None, parent: Operation | None = None
+    ) -> bool:
         """Delete the uncommitted saves of a step that have not written since `before`, if there are any."""
+        if step.status == "incomplete" and step.notes.attempt:
+            # The late manifest of a cancelled save.
+            as_stored = msgspec.structs.replace(step, status="committed")
+            return self.remove(step.number, as_stored, fence, parent) is not None
 
         def clear(site: Site) -> bool:
+            with site.fenced(fence, self._target):
+                if self.layered and step.status == "incomplete":
+                    now = self._look(site.operation, step.number, ())
+                    if now is None or now.status != "incomplete" or now.modified >= before:
+                        return False
+                    site.layer.remove()
+                site.store.start()
+                saves = site.format().holdings().leftovers
+                keys = [i.key for save in saves if max(i.modified for i in save) < before for i in save]
+                site.store.delete(keys)
             if self.layered and step.status == "incomplete":
-                now = self._look(site, step.number)
-                if now is None or now.status != "incomplete" or now.modified >= before:
-                    return False
-                site.layer.remove()
                 return not any(True for _ in site.meter.list())
-            saves = site.format().holdings().leftovers
-            keys = [i.key for save in saves if max(i.modified for i in save) < before for i in save]
-            site.store.delete(keys)
             return bool(keys)
 
-        return self._deleting(step.number, clear)
+        return self._within(f"prune {self.uri_of(step.number)}", f"step-{step.number}", clear, parent)
 
-    def _deleting(self, step: int, work: Callable[[Site], T]) -> T:
-        with Operation(f"prune {self.uri_of(step)}", self.timeout) as operation:
-            return self._within(operation, step, work)
+    def _look(self, operation: Operation, number: int, cancelled: Collection[str]) -> Step | None:
+        with self._opened(operation, f"step-{number}") as site:
+            site.store.start()
+            if step := _read(site, number, cancelled):
+                return step
+            if not (objects := list(site.meter.list())):
+                if (path := site.meter.local_path("")) and os.path.islink(path) and not os.path.exists(path):
+                    return Step(number, "damaged", removable=False, problem=f"{path} is a dangling link.")
+                return None
+            # A pruned step may keep the user's own files for good, and need not be looked at again.
+            ours = self.layered or not self.manageable or bool(site.format().holdings().leftovers)
+        size, modified = sum(info.size for info in objects), max(info.modified for info in objects)
+        return Step(number, "incomplete", removable=ours, bytes=size, modified=modified)
 
-    def _examine(self, operation: Operation, number: int) -> Step | None:
-        return self._within(operation, number, lambda site: self._look(site, number))
+    def _within(
+        self, action: str, folder: str | None, work: Callable[[Site], T], parent: Operation | None
+    ) -> T:
+        with _Local(action, self.timeout, parent) as operation:
 
-    def _look(self, site: Site, number: int) -> Step | None:
-        listing = list(site.meter.list(recursive=False))
-        if (known := self._known.get(number)) and known[0] == listing:
-            return known[1]
-        try:
-            # A site of its own, since a layer that has been read from no longer shows the bare location.
-            with self._opened(site.operation, number) as reading:
-                step = _read(reading, number)
-        except _Uncommitted:
-            objects = list(site.meter.list())
-            size, modified = sum(i.size for i in objects), max((i.modified for i in objects), default=0.0)
-            return Step(number, "incomplete", bytes=size, modified=modified) if objects else None
-        if step.status == "committed":
-            with self._lock:
-                self._known[number] = listing, step
-        return step
+            def run() -> T:
+                with self._opened(operation, folder) as site:
+                    return work(site)
 
-    def _within(self, operation: Operation, step: int, work: Callable[[Site], T]) -> T:
-        def run() -> T:
-            with self._opened(operation, step) as site:
-                return work(site)
-
-        return operation.watch(run)
+            return operation.watch(run)
 
     @contextmanager
-    def _opened(self, operation: Operation, step: int | None = None) -> Iterator[Site]:
+    def _opened(self, operation: Operation, folder: str | None = None) -> Iterator[Site]:
         """Unlike `with Site(...)`, an error in the block does not fail the operation."""
         target = self._target
-        if step is not None:
+        if folder is not None:
             open_root = target.store.factory
 
-            def open_step(context: StoreContext) -> Store:
-                return _Folder(open_root(context), f"step-{step}/")
+            def open_folder(context: StoreContext) -> Store:
+                return _Folder(open_root(context), f"{folder}/")
 
-            target = replace(target, store=replace(target.store, factory=open_step))
+            target = replace(target, store=replace(target.store, factory=open_folder))
         site = Site(target, operation)
         try:
             yield site
@@ -180,37 +251,55 @@ class Root:
 
 
 class _Local(Operation):
-    """An operation of this process alone, whose progress counts for a group's too."""
+    """An operation of this process alone, within a `parent` that other ranks may take part in."""
 
-    def __init__(self, action: str, timeout: float, progress: Callable[[], None]) -> None:
+    def __init__(self, action: str, timeout: float, parent: Operation | None) -> None:
         super().__init__(action, timeout)
-        self._progress = progress
+        self._parent = parent
 
     def tick(self) -> None:
-        self._progress()
+        if self._parent:
+            self._parent.tick()
         super().tick()
 
+    def check(self) -> None:
+        if self._parent:
+            self._parent.check()
+        super().check()
 
-class _Uncommitted(Exception):
-    pass
+    def _heed_interrupt(self) -> None:
+        if self._parent is None:
+            super()._heed_interrupt()
 
 
-def _read(site: Site, number: int) -> Step:
-    """Only a step of the format that is written here is opened. Any other has no notes, and is not ours."""
+def _read(site: Site, number: int, cancelled: Collection[str]) -> Step | None:
+    """None if nothing is committed. A step in another format is not opened: it has no notes, and stays."""
+    name, removable = site.format_name, _can_remove(site.format())
     try:
         site.layer.before_read(whole=False)
-        if (found := site.detect()) is None:
-            raise _Uncommitted
-        if found.name != site.format_name:
-            return Step(number, "committed", found.name, removable=False)
-        details = site.open().details()
+        # Opened before any detection, since that rests on a listing, which may lag.
+        reader = site.open()
+        details = reader.details()
         notes = msgspec.convert(details.get("notes", {}), Notes)
     except CheckpointNotFoundError:
-        raise _Uncommitted from None
-    except (CorruptCheckpointError, msgspec.ValidationError):
-        return Step(number, "damaged", site.format_name, _can_remove(site.format()))
+        found = site.detect()
+        return (
+            Step(number, "committed", found.name, removable=False) if found and found.name != name else None
+        )
+    except (CorruptCheckpointError, msgspec.ValidationError) as error:
+        return Step(number, "damaged", name, removable, problem=str(error))
     size, created = details.get("stored_bytes", 0), details.get("created", 0.0)
-    return Step(number, "committed", site.format_name, _can_remove(site.format()), size, created, notes)
+    # A cancelled save that is whole was committed after all, and has been moved away and back.
+    late = notes.attempt in cancelled and bool(reader.check())
+    return Step(number, "incomplete" if late else "committed", name, removable, size, created, notes)
+
+
+def _dangling_links(path: str | None) -> list[str]:
+    """A store's listing leaves them out, but a step behind one has existed."""
+    if path is None or not os.path.isdir(path):
+        return []
+    with os.scandir(path) as children:
+        return [child.name for child in children if child.is_symlink() and not os.path.exists(child.path)]
 
 
 def _can_remove(format: Format) -> bool:
@@ -226,7 +315,7 @@ class _Folder(StoreWrapper):
         self.uri = inner.where(folder.removesuffix("/"))
 
     def put(self, key: str, data: Iterable[Any], *, size: int | None = None, exclusive: bool = False) -> None:
-        raise CheckpointError(f"{self.where(key)} cannot be written while steps are listed or deleted.")
+        self.inner.put(self._name(key), data, size=size, exclusive=exclusive)
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         self.inner.read_into(self._name(key), offset, buffers)

@@ -3,6 +3,8 @@
 Clocks and signals differ between ranks. So the first rank to reach each call writes the verdict for that
 call on the board, and the others read it: one request to the key-value store for each rank and call. A
 rank that must stop takes the earliest call that is still open.
+
+A verdict names its step, so that a rank which has left out or repeated a call gets back in step.
 """
 
 import logging
@@ -15,6 +17,8 @@ from enum import Enum
 from types import FrameType
 from typing import Any
 
+import msgspec
+
 from shardkeep.coordinator.board import Board
 from shardkeep.errors import CheckpointError
 
@@ -22,9 +26,12 @@ logger = logging.getLogger("shardkeep")
 
 
 class Verdict(Enum):
-    GO_ON = b"go"
-    SAVE = b"save"
-    STOP = b"stop"
+    GO_ON = "go"
+    SAVE = "save"
+    STOP = "stop"
+
+
+_decode = msgspec.msgpack.Decoder(tuple[Verdict, int | None]).decode
 
 
 class Sigterm:
@@ -87,22 +94,27 @@ class Schedule:
     def restart_clock(self) -> None:
         self._saved_at = time.monotonic()
 
-    def decide(self) -> Verdict:
-        """Every rank calls this equally often, and gets the same verdicts."""
-        call, self._calls = self._calls, self._calls + 1
+    def decide(self, step: int) -> Verdict:
+        """Every rank calls this at each step, and gets the same verdicts."""
         late = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
         verdict = Verdict.SAVE if late else Verdict.GO_ON
         if self._sigterm and self._sigterm.received and not self._announced and not self._stopped:
             self._announced = True
             logger.warning("Received SIGTERM. All ranks will save the next step that they can agree on.")
-            ahead = call
-            while self._claim(ahead, Verdict.STOP) is not Verdict.STOP:
+            ahead = self._calls
+            while self._claim(ahead, Verdict.STOP, None)[0] is not Verdict.STOP:
                 ahead += 1
-            if ahead == call:
+            if ahead == self._calls:
                 verdict = Verdict.STOP
-        verdict = self._claim(call, verdict)
-        self._stopped |= verdict is Verdict.STOP
-        return verdict
+        while True:
+            agreed, decided_at = self._claim(self._calls, verdict, step)
+            if decided_at is not None and decided_at > step:
+                # Only this rank repeats its step. The verdict is for its next call.
+                return Verdict.GO_ON
+            self._calls += 1
+            if decided_at in (None, step):
+                self._stopped |= agreed is Verdict.STOP
+                return agreed
 
     def sweeper(self) -> Callable[[], None]:
         """A function that deletes the verdicts so far, for when every rank is known to have read them."""
@@ -116,8 +128,11 @@ class Schedule:
 
         return sweep
 
-    def _claim(self, call: int, verdict: Verdict) -> Verdict:
-        return Verdict(self._board.claim(self._key(call), verdict.value)) if self._board else verdict
+    def _claim(self, call: int, verdict: Verdict, step: int | None) -> tuple[Verdict, int | None]:
+        """The verdict that stands for a call, and its step. That is None if it was decided in advance."""
+        if self._board is None:
+            return verdict, step
+        return _decode(self._board.claim(self._key(call), msgspec.msgpack.encode((verdict, step))))
 
     def _key(self, call: int) -> str:
         return f"{self._name}/verdict/{call}"

@@ -175,6 +175,10 @@ def prune(
     pinned: Annotated[
         list[int] | None, Option(metavar="STEP", help="Keep this step. May be repeated.")
     ] = None,
+    delete: Annotated[
+        list[int] | None,
+        Option(metavar="STEP", help="Delete this step, even if it is damaged or pinned. May be repeated."),
+    ] = None,
     yes: Annotated[bool, Option("--yes", help="Delete. Without it, only say what would go.")] = False,
     option: Options = None,
     json: Json = False,
@@ -191,7 +195,7 @@ def prune(
         mode=mode,  # type: ignore[arg-type]
         pinned=pinned or (),
     )
-    _finish(pruning.run(uri, option, retention, yes), json)
+    _finish(pruning.run(uri, option, retention, yes, delete or ()), json)
 
 
 @app.command()

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from shardkeep.backend.store import ObjectInfo, Store
 from shardkeep.checkpointer.history import Step, Timeline
+from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.root import Root
 from shardkeep.cli.output import Result, moment, size, table
 from shardkeep.cli.settings import options_from
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.operations.fence import FOLDER
 from shardkeep.operations.site import Site
 from shardkeep.registry.target import resolve
 
@@ -20,21 +22,26 @@ from shardkeep.registry.target import resolve
 def run(uri: str, assignments: Sequence[str] | None) -> Result:
     options = options_from(assignments)
     root = Root(uri, options)
-    steps = root.list()
+    steps = list_steps(root).steps
     target = resolve(uri, options)
     with Operation(f"list {root.uri}", root.timeout) as operation, Site(target, operation) as site:
         top = operation.watch(lambda: [info.key for info in site.meter.list(recursive=False)])
         if itself := None if steps else operation.watch(partial(_itself, site)):
             rows, others = [row_of(itself, Timeline(), root.uri) | {"step": None}], []
         else:
-            steps = site.workers.run([partial(_measured, site.meter, step) for step in steps])
+            measured = site.workers.run([partial(_measured, site.meter, step) for step in steps])
             timeline = Timeline.of(steps)
-            rows = [row_of(step, timeline, root.uri_of(step.number)) for step in steps]
-            others = sorted(set(top) - {f"step-{step.number}/" for step in steps})
+            rows = [
+                row_of(step, timeline, root.uri_of(step.number))
+                | {"bytes": m.bytes, "time": m.modified or None}
+                for step, m in zip(steps, measured, strict=True)
+            ]
+            others = sorted(set(top) - {FOLDER, *(f"step-{step.number}/" for step in steps)})
     if not rows and not others:
         raise CheckpointNotFoundError(f"Nothing is at {root.place}. Check the URI.")
     lines = table([["STEP", "STATUS", "FORMAT", "SIZE", "TIME", "NOTES"], *map(_cells, rows)], right=[0, 3])
     lines = lines if rows else [f"There are no steps in {root.place}."]
+    lines += problems_of(steps)
     if others:
         lines.append(f"Also there: {', '.join(others[:20])}{', ...' if len(others) > 20 else ''}")
     return Result({"uri": root.uri, "steps": rows, "others": others}, lines)
@@ -52,6 +59,10 @@ def row_of(step: Step, timeline: Timeline, uri: str) -> dict[str, Any]:
         "pinned": step.notes.pinned,
         "metrics": step.notes.metrics,
     }
+
+
+def problems_of(steps: Iterable[Step]) -> list[str]:
+    return [f"Step {step.number} is {step.status}: {step.problem}" for step in steps if step.problem]
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -72,7 +83,9 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 def _measured(store: Store, step: Step) -> Step:
     """Where no index told the size and the time, the listing does."""
-    return step if step.modified else _with(step, store.list(f"step-{step.number}/"))
+    if step.modified or step.status == "unreadable":
+        return step
+    return _with(step, store.list(f"step-{step.number}/"))
 
 
 def _with(step: Step, listing: Iterable[ObjectInfo]) -> Step:

@@ -1,23 +1,33 @@
 """`shardkeep prune`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from shardkeep.checkpointer.history import Step, Timeline
+from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.pruning import STALE_AFTER
 from shardkeep.checkpointer.retention import Retention
 from shardkeep.checkpointer.root import Root
 from shardkeep.cli.bar import progress_bar
 from shardkeep.cli.exits import Exit
-from shardkeep.cli.listing import row_of
+from shardkeep.cli.listing import problems_of, row_of
 from shardkeep.cli.output import Result, complain, counted, moment, size, table
 from shardkeep.cli.settings import options_from
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, nearest
 from shardkeep.registry.target import resolve
 
 
-def run(uri: str, assignments: Sequence[str] | None, retention: Retention, confirmed: bool) -> Result:
+def run(
+    uri: str,
+    assignments: Sequence[str] | None,
+    retention: Retention,
+    confirmed: bool,
+    delete: Collection[int] = (),
+) -> Result:
+    """`delete` are steps that go whatever they hold, and whatever rule would keep them."""
     options = options_from(assignments)
     resolve(uri, options, writing=True)  # A read-only store is refused here.
     root = Root(uri, options)
@@ -25,22 +35,28 @@ def run(uri: str, assignments: Sequence[str] | None, retention: Retention, confi
         raise CheckpointError(
             f"The {root.format} format cannot tell its objects from others, to delete them."
         )
-    steps = root.list()
+    steps = list_steps(root).steps
     if not steps:
         raise CheckpointNotFoundError(
             f"There are no steps in {root.place}. Give the folder that holds step-N."
         )
-    _require_known(retention, steps)
+    _require_known(retention, steps, delete)
     # An incomplete save may be one that is being written.
     before = time.time() - root.options.get("stale_after", STALE_AFTER)
-    stale = [s for s in steps if s.status == "incomplete" and s.modified < before]
-    doomed = [*retention.expired(steps), *(step for step in stale if step.number not in retention.pinned)]
+    # The rules choose among the steps that stay, so that a step which is deleted by name takes no place.
+    rest = [replace(s, status="unreadable") if s.number in delete else s for s in steps]
+    stale = [s for s in rest if s.status == "incomplete" and s.removable and s.modified < before]
+    doomed = [
+        *retention.expired(rest),
+        *(step for step in stale if step.number not in retention.pinned),
+        *(step for step in steps if step.number in delete),
+    ]
     actions = {step.number: "would_delete" for step in doomed}
     if confirmed:
         with progress_bar("Pruning") as progress:
             progress.expect(len(doomed))
             for step in doomed:
-                actions[step.number] = _delete(root, step, before)
+                actions[step.number] = _delete(root, step, before, by_name=step.number in delete)
                 progress.advance(1)
     timeline = Timeline.of(steps)
     rows: list[dict[str, Any]] = [
@@ -51,14 +67,19 @@ def run(uri: str, assignments: Sequence[str] | None, retention: Retention, confi
     amount = f"{counted(len(gone), 'step')} of {len(rows):,} ({size(freed)})"
     summary = f"Deleted {amount}." if confirmed else f"A dry run: --yes would delete {amount}."
     lines = table([["STEP", "ACTION", "STATUS", "SIZE", "TIME"], *map(_cells, rows)], right=[0, 3])
-    if foreign := sorted({step.format for step in steps if not step.removable}):
+    if doubts := problems_of(step for step in steps if step.number not in delete):
+        lines += [*doubts, "Such a step may be pinned or among the best, so only --delete STEP removes it."]
+    if unranked := retention.unranked(steps):
+        numbers = ", ".join(str(step.number) for step in unranked[:20])
+        lines.append(f"These steps are kept, as they may spell {retention.metric!r} otherwise: {numbers}.")
+    if foreign := sorted({step.format for step in steps if step.format and not step.removable}):
         lines.append(f"Steps of the format {', '.join(foreign)} are never deleted.")
     data = {"uri": root.uri, "dry_run": not confirmed, "bytes": freed, "steps": rows}
     return Result(data, [*lines, summary], Exit.BACKEND if "failed" in actions.values() else Exit.OK)
 
 
-def _require_known(retention: Retention, steps: Sequence[Step]) -> None:
-    """With a slip in either, the steps that the rule was meant to keep would go."""
+def _require_known(retention: Retention, steps: Sequence[Step], delete: Collection[int]) -> None:
+    """With a slip in a name or a number, the steps that the rule was meant to keep would go."""
     metrics = {name for step in steps for name in step.notes.metrics}
     if retention.metric is not None and retention.metric not in metrics:
         raise CheckpointError(
@@ -67,13 +88,20 @@ def _require_known(retention: Retention, steps: Sequence[Step]) -> None:
         )
     if absent := sorted(set(retention.pinned) - {step.number for step in steps}):
         raise CheckpointError(f"There is no step {absent[0]} to keep. See shardkeep ls.")
+    if both := sorted(set(retention.pinned).intersection(delete)):
+        raise CheckpointError(f"Step {both[0]} is given to both --pinned and --delete.")
+    if absent := sorted(set(delete) - {step.number for step in steps if step.removable}):
+        raise CheckpointError(f"There is no step {absent[0]} that Shardkeep wrote. See shardkeep ls.")
 
 
-def _delete(root: Root, step: Step, before: float) -> str:
+def _delete(root: Root, step: Step, before: float, *, by_name: bool) -> str:
     try:
-        if step.status == "incomplete":
+        if by_name:
+            root.remove(step.number)
+        elif step.status == "incomplete":
             return "deleted" if root.clear(step, before) else "keep"
-        root.remove(step.number)
+        elif root.remove(step.number, step) is None:
+            return "keep"
     except CheckpointError as error:
         complain("error", str(error))
         return "failed"

@@ -4,10 +4,8 @@ The store needs no connections between ranks and no device, and survives any tim
 jobs whose only backend is NCCL and can always tell who is missing.
 """
 
-import os
-import secrets
-import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,7 +18,16 @@ _PIECE = 4 << 20
 """A TCPStore refuses values over 8 MiB."""
 _BATCH = 1024
 _LEAST_PATIENCE = 5.0
-_LAUNCH = "shardkeep/launch"
+LOOKS_PER_SECOND = 20_000
+"""What all waiting ranks together may ask of the store."""
+
+
+def pauses(ranks: int, longest: float = 0.02) -> Iterator[None]:
+    """Paces a poll by `ranks` ranks: quickly at first, and more slowly the longer the wait."""
+    start = time.monotonic()
+    while True:
+        yield
+        time.sleep(max(ranks / LOOKS_PER_SECOND, min((time.monotonic() - start) / 20, longest)))
 
 
 class Board:
@@ -32,39 +39,15 @@ class Board:
         """Seconds to wait for the store itself: the timeout of the latest operation."""
         self._courier = Courier()
         self._rank = rank
-        self._launch = ""
-        self._lock = threading.Lock()
         self._pieces: dict[str, int] = {}
 
-    def launch(self) -> str:
-        """A nonce that the ranks of this launch share, and that no earlier launch had.
-
-        torchrun keeps one store across restarts, so keys of a dead launch may still be there. A rank
-        that finds its own number already signed in, or that was restarted since, replaces the nonce.
-        """
-        restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
-        with self._lock:
-            expected = b""
-            while True:
-                fresh = f"{restarts}-{secrets.token_hex(8)}".encode()
-                current: str = self._call(self.store.compare_set, _LAUNCH, expected, fresh).decode()
-                if current == self._launch:
-                    return self._launch
-                outdated = int(current.partition("-")[0]) < restarts
-                if not outdated and self.add(f"{current}/joined/{self._rank}", 1) == 1:
-                    self._launch = current
-                    return self._launch
-                expected = current.encode()
-
     def put(self, key: str, value: bytes) -> None:
-        extra = max(len(value) - 1, 0) // _PIECE
-        for index in range(1, extra + 1):
-            self._call(
-                self.store.set, f"shardkeep/{key}+{index}", value[index * _PIECE : (index + 1) * _PIECE]
-            )
-        if extra:
-            self._pieces[key] = extra
-        self._call(self.store.set, f"shardkeep/{key}", extra.to_bytes(4) + value[:_PIECE])
+        self._call(self.store.set, f"shardkeep/{key}", self._put_tail(key, value))
+
+    def put_once(self, key: str, value: bytes) -> bool:
+        """`put` by compare-and-set. Returns False, and changes nothing, if the key has another value."""
+        head = self._put_tail(key, value)
+        return self.claim(key, head) == head
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
         """The values of keys that `put` has stored."""
@@ -86,9 +69,9 @@ class Board:
     def add(self, key: str, amount: int) -> int:
         return int(self._call(self.store.add, f"shardkeep/{key}", amount))
 
-    def claim(self, key: str, value: bytes) -> bytes:
-        """Set the key unless it is set, and return what it holds now."""
-        return bytes(self._call(self.store.compare_set, f"shardkeep/{key}", b"", value))
+    def claim(self, key: str, value: bytes, replacing: bytes = b"") -> bytes:
+        """Compare-and-set: set the key if it holds `replacing`, by default nothing. Returns what it holds."""
+        return bytes(self._call(self.store.compare_set, f"shardkeep/{key}", replacing, value))
 
     def claimed(self, key: str) -> bytes | None:
         return bytes(self._call(self.store.get, f"shardkeep/{key}")) if self.has(key) else None
@@ -97,6 +80,17 @@ class Board:
         for key in keys:
             for name in (key, *(f"{key}+{n}" for n in range(1, self._pieces.pop(key, 0) + 1))):
                 self._call(self.store.delete_key, f"shardkeep/{name}")
+
+    def _put_tail(self, key: str, value: bytes) -> bytes:
+        """Store all pieces but the first. Returns the first, with the number of the others in front."""
+        extra = max(len(value) - 1, 0) // _PIECE
+        for index in range(1, extra + 1):
+            self._call(
+                self.store.set, f"shardkeep/{key}+{index}", value[index * _PIECE : (index + 1) * _PIECE]
+            )
+        if extra:
+            self._pieces[key] = extra
+        return extra.to_bytes(4) + value[:_PIECE]
 
     def _call(self, method: Callable[..., Any], *arguments: object) -> Any:
         try:

@@ -8,8 +8,10 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
+_AFTER_FREEZE = 1.0
 _Errand = tuple[Callable[[], Any], "Future[Any]"]
 
 
@@ -34,10 +36,11 @@ class Courier:
         if self._overdue is None or self._overdue.done():
             result: Future[Any] = Future()
             self._errands.put((errand, result))
-            try:
-                return result.result(patience)
-            except TimeoutError:
-                self._overdue = result
+            # The second wait is for a process that was frozen during the first, along with the thread.
+            for seconds in (patience, _AFTER_FREEZE):
+                with suppress(TimeoutError):
+                    return result.result(seconds)
+            self._overdue = result
         raise TimeoutError(f"no answer for {patience:g} s")
 
 

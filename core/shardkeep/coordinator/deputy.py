@@ -6,15 +6,12 @@ So one that replaces a dead process is in step with the others at once.
 
 from __future__ import annotations
 
-import itertools
 import sys
-import threading
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from shardkeep.coordinator.board import Board
-from shardkeep.coordinator.group import Coordinator
+from shardkeep.coordinator.group import Call, Coordinator
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, CoordinationError
 
@@ -49,7 +46,7 @@ def seat_of(coordinator: Coordinator) -> Seat:
             'reach. Make it with a TCPStore or a FileStore, or use options={"executor": "thread"}.'
         )
     address = (store.host, store.port) if isinstance(store, dist.TCPStore) else store.path
-    return Seat(address, coordinator.board.launch(), coordinator.rank, coordinator.size)
+    return Seat(address, coordinator.launch.name, coordinator.rank, coordinator.size)
 
 
 class Deputy(Coordinator):
@@ -59,18 +56,16 @@ class Deputy(Coordinator):
         import torch.distributed as dist
 
         store = dist.PrefixStore(f"shardkeep/{seat.launch}/deputies", store)
-        super().__init__(store, seat.rank, range(seat.size))
-        self.board = _SettledBoard(store, seat)
+        super().__init__(store, seat.rank, range(seat.size), seat.launch)
         # The others may have links to a process that this one replaces.
-        self.epoch = 2 * first
-        self._resuming = threading.Lock()
+        self.link_generation = 2 * first
 
     def resume(self, number: int, action: str, timeout: float) -> Operation:
         """The second half of the trainers' operation `number`."""
-        with self._resuming:
-            # Only even numbers, so that a late rank never takes the next save for a retry of this one.
-            self._numbers = itertools.count(2 * number)
-            return self.begin(action, timeout)
+        from shardkeep.coordinator.rounds import GroupOperation
+
+        self.board.patience = timeout
+        return GroupOperation(self, Call(number), 0, action, timeout)
 
 
 def connect(seat: Seat, first: int, timeout: float) -> Deputy:
@@ -95,15 +90,6 @@ def report_loss(coordinator: Coordinator, seat: Seat, number: int, action: str, 
     operation = Deputy(seat, _innermost(coordinator.board.store), number).resume(number, action, 1)
     operation.fail(error)
     operation.close()
-
-
-class _SettledBoard(Board):
-    def __init__(self, store: Any, seat: Seat) -> None:
-        super().__init__(store, seat.rank)
-        self._launch = seat.launch
-
-    def launch(self) -> str:
-        return self._launch
 
 
 def _innermost(store: Any) -> Any:

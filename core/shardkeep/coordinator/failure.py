@@ -6,6 +6,8 @@ from shardkeep import errors
 
 _MAX_MESSAGE = 1 << 20
 _KINDS = (
+    errors.CheckpointChangedError,
+    errors.RootTakenOverError,
     errors.CheckpointNotFoundError,
     errors.CheckpointExistsError,
     errors.CorruptCheckpointError,
@@ -24,6 +26,8 @@ class Failure(Struct, frozen=True):
     """What the rank was doing."""
     missing: tuple[int, ...] = ()
     """The ranks that it gave up waiting for."""
+    collectives: int = 0
+    """`Call.collectives` on that rank."""
 
     def error(self) -> errors.CheckpointError:
         kind = next((kind for kind in _KINDS if kind.__name__ == self.kind), errors.CheckpointError)
@@ -44,10 +48,8 @@ def explain(error: BaseException, action: str) -> str:
     return f"Could not {action}: {type(error).__name__}{f': {error}' if str(error) else ''}{notes}"
 
 
-def failure_of(error: BaseException, rank: int, action: str, missing: tuple[int, ...] = ()) -> Failure:
+def failure_of(error: BaseException, rank: int, action: str) -> Failure:
     def sendable(text: str) -> str:
         return text[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
 
-    return Failure(
-        rank, public_kind(error).__name__, sendable(explain(error, action)), sendable(action), missing
-    )
+    return Failure(rank, public_kind(error).__name__, sendable(explain(error, action)), sendable(action))

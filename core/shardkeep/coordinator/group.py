@@ -7,14 +7,16 @@ import math
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from shardkeep.coordinator.board import Board
+from shardkeep.coordinator.launch import Launch
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError
 from shardkeep.planner.catalog import Catalog, Entry
@@ -26,34 +28,71 @@ if TYPE_CHECKING:
 
     from shardkeep.coordinator.link import Link
 
+OPERATIONS_PER_CALL = 2
+"""A save to two tiers is one call with two operations."""
+
+
+@dataclass
+class Call:
+    """One collective call of the program. Its identity is the launch's name and `number`.
+
+    Every rank numbers its own calls, so the n-th call of one rank meets only the n-th call of the others.
+    """
+
+    number: int
+    collectives: int = 0
+    """How many collectives this rank had issued on the job's own process group. 0 if that is unknown."""
+
 
 class Coordinator:
-    """One rank's end of a group. `store` is a `torch.distributed.Store` that only this group uses."""
+    """One rank's end of a group. `store` is a `torch.distributed.Store` that only this group uses.
 
-    def __init__(self, store: Any, rank: int, global_ranks: Sequence[int]) -> None:
+    `launch` is a name that the ranks already share, if they do. `collectives` gives `Call.collectives`.
+    """
+
+    def __init__(
+        self,
+        store: Any,
+        rank: int,
+        global_ranks: Sequence[int],
+        launch: str = "",
+        collectives: Callable[[], int] = int,
+    ) -> None:
         self.rank = rank
         self.size = len(global_ranks)
         self.group_ranks = {global_rank: rank for rank, global_rank in enumerate(global_ranks)}
         """The group's number for each of its members' global ranks."""
         self.board = Board(store, rank)
-        self.epoch = 0
-        """One more than the number of the last operation that failed here. Older links may be broken."""
-        self._numbers = itertools.count()
-        self._parts = itertools.count()
+        self.launch = Launch(self.board, rank, self.size, launch)
+        self.link_generation = 0
+        """Links of a lower generation were used by an operation that failed, and may be broken."""
+        self._collectives = collectives
+        self._numbers = itertools.count(0, OPERATIONS_PER_CALL)
+        self._parts: Counter[str] = Counter()
         self._plans = PlanCache()
         self._links: dict[tuple[int, str], tuple[threading.Lock, list[Link]]] = {}
         self._lock = threading.Lock()
 
     def begin(self, action: str, timeout: float, *, collective: bool = True) -> Operation:
-        """Start an operation. Ranks must start their collective ones in the same order."""
+        """Start a call of one operation. Ranks must start their collective calls in the same order."""
+        return self.begin_several(1, action, timeout, collective=collective)[0]
+
+    def begin_several(
+        self, count: int, action: str, timeout: float, *, collective: bool = True
+    ) -> list[Operation]:
+        """Start a call whose operations run side by side. The first must be the first to hold a round."""
+        assert count <= OPERATIONS_PER_CALL
+        # The number is taken before anything can fail, so that every rank counts the call.
+        call = Call(self.next_number(), self._collectives()) if collective and self.size > 1 else None
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         self.board.patience = timeout
-        if self.size == 1 or not collective:
-            return Operation(action, timeout)
+        if call is None:
+            return [Operation(action, timeout) for _ in range(count)]
         from shardkeep.coordinator.rounds import GroupOperation
 
-        return GroupOperation(self, action, timeout)
+        self.launch.join(action, timeout)
+        return [GroupOperation(self, call, index, action, timeout) for index in range(count)]
 
     def plan(
         self,
@@ -79,26 +118,28 @@ class Coordinator:
     def next_number(self) -> int:
         return next(self._numbers)
 
-    def next_part(self) -> int:
-        """Counts this rank's saves with `collective=False`."""
-        return next(self._parts)
+    def next_part(self, name: str) -> int:
+        """Counts this rank's saves with `collective=False` under one name."""
+        with self._lock:
+            self._parts[name] += 1
+            return self._parts[name]
 
-    def failed(self, number: int) -> None:
-        self.epoch = max(self.epoch, number + 1)
+    def retire_links(self, generation: int) -> None:
+        self.link_generation = max(self.link_generation, generation + 1)
 
-    def link(self, ranks: tuple[int, ...], epoch: int, operation: Operation, purpose: str = "") -> Link:
+    def link(self, ranks: tuple[int, ...], generation: int, operation: Operation, purpose: str = "") -> Link:
         """The link among `ranks`, made on first use and again after a failure. Collective over them."""
         from shardkeep.coordinator.link import Link
 
         name = purpose + xxhash.xxh3_64_hexdigest(repr(ranks).encode())
         with self._lock:
             # A background save may still be using the links from before the last failure.
-            live = sorted({epoch, *(known for known, _ in self._links)})[-2:]
-            self._links = {key: slot for key, slot in self._links.items() if key[0] in (epoch, *live)}
-            building, built = self._links.setdefault((epoch, name), (threading.Lock(), []))
+            live = sorted({generation, *(known for known, _ in self._links)})[-2:]
+            self._links = {key: slot for key, slot in self._links.items() if key[0] in (generation, *live)}
+            building, built = self._links.setdefault((generation, name), (threading.Lock(), []))
         with building:
             if not built:
-                prefix = f"shardkeep/{self.board.launch()}/link/{epoch}/{name}"
+                prefix = f"shardkeep/{self.launch.name}/link/{generation}/{name}"
                 built.append(Link(self.board.store, prefix, ranks, self.rank, operation))
         return built[0]
 
@@ -124,9 +165,20 @@ def coordinator_of(group: ProcessGroup | None) -> Coordinator:
             # A client of our own: training may block the group's client for as long as it likes.
             store: Any = group.get_group_store()
             _coordinators[group] = Coordinator(
-                store.clone(), group.rank(), dist.get_process_group_ranks(group)
+                store.clone(),
+                group.rank(),
+                dist.get_process_group_ranks(group),
+                collectives=partial(_collectives_on, weakref.ref(group)),
             )
         return _coordinators[group]
+
+
+def _collectives_on(reference: Callable[[], Any]) -> int:
+    try:
+        return int(reference()._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        # The group is destroyed, or its backend does not count.
+        return 0
 
 
 def _require_group(group: Any) -> ProcessGroup:

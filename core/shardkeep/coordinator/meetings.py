@@ -24,14 +24,11 @@ def attend(name: str, rank: int, size: int) -> Coordinator:
     board, key = Board(store, rank), f"meetings/{name}"
     if not board.has(key):
         raise CoordinationError(f"Rank {rank} was given another URI than the rank that coordinates the save.")
-    prefix = f"shardkeep/meeting/{board.get([key])[0].decode()}"
-    return Coordinator(dist.PrefixStore(prefix, store), rank, range(size))
+    return Coordinator(store, rank, range(size), launch=board.get([key])[0].decode())
 
 
-def adjourn(name: str, coordinator: Coordinator) -> None:
+def adjourn(name: str) -> None:
     """On rank 0, once every rank has left: a job saves many times, and its store forgets nothing."""
-    board = coordinator.board
-    board.delete([*(f"{board.launch()}/joined/{rank}" for rank in range(coordinator.size)), "launch"])
     Board(_world_store(), 0).delete([f"meetings/{name}"])
 
 

@@ -2,6 +2,9 @@
 
 In a round each rank posts a message, and rank 0 posts the reply. Every wait also watches for a
 failure that any rank has posted, and for progress that any rank reports.
+
+A round ends in the same way on every rank: rank 0 posts the reply by compare-and-set, and a rank that gives
+up posts `_ABORTED` to the same key. Only the first of the two takes effect.
 """
 
 from __future__ import annotations
@@ -10,37 +13,52 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from shardkeep.backend.layer import Answer, Calls
+from shardkeep.coordinator.board import LOOKS_PER_SECOND, pauses
 from shardkeep.coordinator.calls import Switchboard
 from shardkeep.coordinator.failure import Failure, failure_of
+from shardkeep.coordinator.group import OPERATIONS_PER_CALL, Call, Coordinator
 from shardkeep.coordinator.link import Service
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.errors import CheckpointError, CoordinationError, bullets
 from shardkeep.planner.ranks import describe
 
-if TYPE_CHECKING:
-    from shardkeep.coordinator.group import Coordinator
-
 _GRACE = 2.0
 """Seconds to wait for ranks that only have to look at the board."""
-_LOOKS_PER_SECOND = 20_000
-"""What all waiting ranks together may ask of the store."""
+_NEXT_CALL = 5.0
+"""Seconds that a rank which has left a call out waits for the others to make their next."""
+_REPLY, _ABORTED = b"+", b"-"
+
+
+class _Opening(Struct, array_like=True, gc=False):
+    """A rank's message in the first round."""
+
+    action: bytes
+    collectives: int
+    link_generation: int
+    payload: bytes
+
+
+_decode_opening = msgspec.msgpack.Decoder(_Opening).decode
 
 
 class GroupOperation(Operation):
-    def __init__(self, coordinator: Coordinator, action: str, timeout: float) -> None:
+    """The operation at position `index` of `call`."""
+
+    def __init__(self, coordinator: Coordinator, call: Call, index: int, action: str, timeout: float) -> None:
         super().__init__(action, timeout, coordinator.rank, coordinator.size)
         self._coordinator = coordinator
         self._board = coordinator.board
-        self.number = coordinator.next_number()
-        self._launch = self._board.launch()
+        self._call = call
+        self._index = index
         self._round = 0
-        self._epoch = 0
+        self._link_generation = 0
         self._services: dict[tuple[int, ...], int] = {}
         self._switchboards = 0
         self._lock = threading.RLock()
@@ -50,20 +68,28 @@ class GroupOperation(Operation):
         self._missing: tuple[int, ...] = ()
         self._waiting = False
 
+    @property
+    def number(self) -> int:
+        """The same on every rank from the call's first round on, and another for each operation."""
+        return self._call.number + self._index
+
     def agree(self, message: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
         if self._round:
             return self._exchange(message, decide)
 
-        def decide_first(envelopes: list[bytes]) -> bytes:
-            opened = [msgspec.msgpack.decode(envelope) for envelope in envelopes]
-            _require_one_action([action for action, _, _ in opened])
-            reply = decide([payload for _, _, payload in opened])
-            return max(epoch for _, epoch, _ in opened).to_bytes(8) + reply  # type: ignore[no-any-return]
+        def decide_first(messages: list[bytes]) -> bytes:
+            openings = [*map(_decode_opening, messages)]
+            _require_one_action([opening.action for opening in openings])
+            reply = decide([opening.payload for opening in openings])
+            return max(opening.link_generation for opening in openings).to_bytes(8) + reply
 
         action = self.action.encode(errors="backslashreplace")
-        envelope = msgspec.msgpack.encode((action, self._coordinator.epoch, message))
-        reply = self._exchange(envelope, decide_first)
-        self._epoch = int.from_bytes(reply[:8])
+        opening = _Opening(action, self._call.collectives, self._coordinator.link_generation, message)
+        self.tick()
+        if self._index == 0:
+            self._skip_omitted_calls(opening)
+        reply = self._exchange(msgspec.msgpack.encode(opening), decide_first)
+        self._link_generation = int.from_bytes(reply[:8])
         return reply[8:]
 
     @contextmanager
@@ -71,7 +97,7 @@ class GroupOperation(Operation):
         members = tuple(sorted(ranks))
         assert self._round, "the first round tells every rank which links are still good"
         sequence = self._services[members] = self._services.get(members, -1) + 1
-        link = self.watch(lambda: self._coordinator.link(members, self._epoch, self))
+        link = self.watch(lambda: self._coordinator.link(members, self._link_generation, self))
         service = Service(link, self, self.number * 16 + sequence, handler)
         try:
             yield service
@@ -90,7 +116,7 @@ class GroupOperation(Operation):
             self._board,
             self._key(f"calls{self._switchboards}"),
             self.number * 4 + self._switchboards,
-            lambda *pair: self._coordinator.link(pair, self._epoch, self, "calls"),
+            lambda *pair: self._coordinator.link(pair, self._link_generation, self, "calls"),
             self._pauses,
         ).listening(answer)
 
@@ -100,7 +126,7 @@ class GroupOperation(Operation):
 
     def check(self) -> None:
         now = time.monotonic()
-        if self._error is None and now - self._looked_at >= max(POLL / 2, self.size * 4 / _LOOKS_PER_SECOND):
+        if self._error is None and now - self._looked_at >= max(POLL / 2, self.size * 4 / LOOKS_PER_SECOND):
             self._looked_at = now
             self._look()
         super().check()
@@ -109,8 +135,11 @@ class GroupOperation(Operation):
         with self._lock:
             if self._error is not None:
                 return self._error
-            self._coordinator.failed(self.number)
-            mine = msgspec.msgpack.encode(failure_of(error, self.rank, self.action, self._missing))
+            self._coordinator.retire_links(self._link_generation)
+            failure = failure_of(error, self.rank, self.action)
+            mine = msgspec.msgpack.encode(
+                replace(failure, missing=self._missing, collectives=self._call.collectives)
+            )
             with suppress(CoordinationError):
                 first = self._board.claim(self._key("failure"), mine)
                 if first != mine:
@@ -149,71 +178,88 @@ class GroupOperation(Operation):
                 if left >= self.size - len(self._missing) or time.monotonic() > deadline:
                     return
 
-    def _key(self, name: str, ahead: int = 0) -> str:
-        return f"{self._launch}/{self.number + ahead}/{name}"
+    def _key(self, name: str, calls_ahead: int = 0) -> str:
+        return f"{self._coordinator.launch.name}/{self.number + calls_ahead * OPERATIONS_PER_CALL}/{name}"
 
     def _round_keys(self, number: int) -> list[str]:
         return [self._key(f"{number}/{name}") for name in (*range(self.size), "count", "reply")]
 
     def _exchange(self, message: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
         self.tick()
-        if self._round == 0:
-            self._catch_up()
-        while not self._post_and_wait(message):
-            pass
-        self._waiting = False
-        reply_key = self._key(f"{self._round}/reply")
-        if self.rank == 0:
-            reply = decide(self._board.get(self._round_keys(self._round)[: self.size]))
-            self._board.put(reply_key, reply)
-            if self._round:
-                self._board.delete(self._round_keys(self._round - 1))
-        else:
-            [reply] = self._board.get([reply_key])
-        self._round += 1
-        self._progress_at = time.monotonic()
-        return reply
-
-    def _post_and_wait(self, message: bytes) -> bool:
-        """False when the launch turned out to be a dead one, and the message must be posted again."""
-        count = self._key(f"{self._round}/count")
+        count, reply_key = self._key(f"{self._round}/count"), self._key(f"{self._round}/reply")
         self._board.put(self._key(f"{self._round}/{self.rank}"), message)
         self._board.add(count, 1)
-        reply = self._key(f"{self._round}/reply")
+        if self.rank == 0:
+            self._wait_until(lambda: self._board.add(count, 0) >= self.size)
+            reply = _REPLY + decide(self._board.get(self._round_keys(self._round)[: self.size]))
+            if not self._board.put_once(reply_key, reply):
+                reply = _ABORTED
+            elif self._round:
+                self._board.delete(self._round_keys(self._round - 1))
+        else:
+            reply = self._await_reply(reply_key)
+        if reply == _ABORTED:
+            # The rank that aborted the round posts its reason next, and the wait raises that.
+            self._wait_until(lambda: False)
+        self._round += 1
+        self._progress_at = time.monotonic()
+        return reply[len(_REPLY) :]
+
+    def _await_reply(self, key: str) -> bytes:
+        try:
+            self._wait_until(lambda: self._board.has(key))
+        except CoordinationError:
+            if self._error or self._board.put_once(key, _ABORTED):
+                raise
+            # The reply came after the timeout but before the abort, and other ranks may have acted on it.
+            self._missing = ()
+        return self._board.get([key])[0]
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
         self._waiting = True
-        relaunch_at = time.monotonic() + _GRACE / 4
-        for _ in self._pauses():
-            if self._board.has(reply) if self.rank else self._board.add(count, 0) >= self.size:
-                break
-            if self._round == 0 and time.monotonic() > relaunch_at:
-                relaunch_at = time.monotonic() + _GRACE / 4
-                if self._launch != (launch := self._board.launch()):
-                    self._launch = launch
-                    return False
-            self.check()
-        return True
+        try:
+            for _ in self._pauses():
+                if done():
+                    return
+                self.check()
+        finally:
+            self._waiting = False
 
     def _pauses(self) -> Iterator[None]:
-        """Poll quickly at first, and more slowly the longer the wait and the larger the group."""
-        start = time.monotonic()
-        floor = self.size / _LOOKS_PER_SECOND
-        while True:
-            yield
-            time.sleep(max(floor, min((time.monotonic() - start) / 20, POLL / 5)))
+        return pauses(self.size)
 
-    def _catch_up(self) -> None:
-        """Skip operations that the others gave up on because this rank never made that call."""
+    def _skip_omitted_calls(self, mine: _Opening) -> None:
+        """Move on to the others' number, where there is proof that this rank left out the calls between.
+
+        A call that timed out waiting for this rank is either this call, late, or one that this rank never
+        made. Taking a late call for the next one would commit two steps as one, so without proof it fails.
+        """
         while (failure := self._failure()) and self.rank in failure.missing:
-            if failure.signature == self.action:
-                # Either this is that same call, late, or the others are about to try it again.
-                signs = [self._key(name, ahead=1) for name in ("0/count", "failure")]
-                deadline = time.monotonic() + min(_GRACE, self.timeout)
-                for _ in self._pauses():
-                    if any(map(self._board.has, signs)):
-                        break
-                    if time.monotonic() > deadline:
-                        raise failure.error()
-            self.number = self._coordinator.next_number()
+            omitted = 1 if failure.signature != self.action else self._calls_behind(failure, mine)
+            if not omitted:
+                self._missing = failure.missing
+                raise failure.error()
+            for _ in range(omitted):
+                self._call.number = self._coordinator.next_number()
+
+    def _calls_behind(self, failure: Failure, mine: _Opening) -> int:
+        """How many calls later the rank of `failure` makes this one, or 0 if nothing shows that it does.
+
+        Ranks issue collectives in one order. So of two calls with one action, the count of the collectives
+        before them tells which is this one.
+        """
+        ahead, deadline = 1, time.monotonic() + min(_NEXT_CALL, self.timeout)
+        collectives = failure.collectives
+        for _ in self._pauses():
+            if collectives >= mine.collectives or time.monotonic() > deadline:
+                break
+            if self._board.has(key := self._key(f"0/{failure.rank}", ahead)):
+                theirs = _decode_opening(self._board.get([key])[0])
+                if (theirs.action, theirs.collectives) == (mine.action, mine.collectives):
+                    self._progress_at = time.monotonic()
+                    return ahead
+                ahead, collectives = ahead + 1, theirs.collectives
+        return 0
 
     def _failure(self) -> Failure | None:
         posted = self._board.claimed(self._key("failure"))
@@ -223,7 +269,7 @@ class GroupOperation(Operation):
         if failure := self._failure():
             with self._lock:
                 self._missing = failure.missing
-                self._coordinator.failed(self.number)
+                self._coordinator.retire_links(self._link_generation)
                 self._error = self._error or failure.error()
             raise self._error
         ticked, self._ticked = self._ticked, False
@@ -253,7 +299,8 @@ class GroupOperation(Operation):
             self._missing = tuple(absent)
             return CoordinationError(
                 f"Could not {self.action}: no word from {describe(absent)} for {self.timeout:g} s. "
-                "Every rank of the group must make this call; look for a rank that has died or is elsewhere."
+                "Every rank of the group must make this call; look for a rank that has died or is elsewhere. "
+                "If one has left out an earlier call, a save to another URI brings the ranks back in step."
             )
         if not self._waiting:
             return super()._stalled()

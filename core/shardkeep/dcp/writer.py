@@ -135,7 +135,7 @@ class StorageWriter(Addressed, dcp.StorageWriter):
             write(operation, site, format, job, Stopwatch())
             if seat.rank == 0:
                 if seat.size > 1:
-                    leaving.callback(meetings.adjourn, meeting, coordinator)
+                    leaving.callback(meetings.adjourn, meeting)
                 self._pending = stack.pop_all(), site, format
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(item.index, _size(item), None) for item in plan.items])

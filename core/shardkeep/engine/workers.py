@@ -114,6 +114,8 @@ class MeteredStore(StoreWrapper):
     def __init__(self, inner: Store, tick: Callable[[], None]) -> None:
         super().__init__(inner)
         self.tick = tick
+        self.guard: Callable[[], None] = lambda: None
+        """Called at the last moment before each put and delete takes effect, which it stops by raising."""
         self.bytes_read = 0
         self.bytes_written = 0
         self._lock = threading.Lock()
@@ -127,6 +129,7 @@ class MeteredStore(StoreWrapper):
                 with self._lock:
                     self.bytes_written += len(buffer)
                 yield buffer
+            self.guard()
             # If the save has failed meanwhile, its memory may have changed under the last buffer.
             self.tick()
 
@@ -156,6 +159,7 @@ class MeteredStore(StoreWrapper):
                 write(offset, buffer)
 
             yield metered
+            self.guard()
             self.tick()
         with self._lock:
             self.bytes_written += size
@@ -171,5 +175,6 @@ class MeteredStore(StoreWrapper):
 
     def delete(self, keys: Sequence[str]) -> None:
         for start in range(0, len(keys), 1000):
+            self.guard()
             self.tick()
             self.inner.delete(keys[start : start + 1000])

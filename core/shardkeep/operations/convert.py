@@ -34,6 +34,9 @@ from shardkeep.reports import SaveReport, Stopwatch
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+_COPIED_NOTES = ("metrics", "pinned")
+"""A copy is a new save, so it does not inherit its source's place in the history of a root."""
+
 
 def convert(
     src: UriLike,
@@ -83,6 +86,8 @@ def convert(
         job = Job(coordinator.rank, coordinator.size, catalog, items, own, overwrite, origin, slab)
         job.attachments = {**operation.watch(reader.attachments), "source": source.store, "subtree": subtree}
         job.confirm = reader.confirm
+        notes = reader.details().get("notes", {})
+        job.notes = {name: notes[name] for name in _COPIED_NOTES if name in notes}
         clock.lap("plan")
         write(operation, site, format, job, clock)
         source.layer.after_read()

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from shardkeep.backend.format import Format, Writer
+from shardkeep.coordinator.attempts import Attempt
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import Operation
@@ -20,6 +21,7 @@ from shardkeep.engine.items import items_of, items_of_part
 from shardkeep.engine.job import Job
 from shardkeep.engine.memory import synchronize
 from shardkeep.errors import CheckpointError, bullets
+from shardkeep.operations.fence import Fence
 from shardkeep.operations.site import Site
 from shardkeep.planner import parts
 from shardkeep.planner.catalog import Catalog, Entry
@@ -46,6 +48,8 @@ class Planned:
     cast: tuple[str, ...]
     part: tuple[str, bytes] | None = None
     """With `collective=False`: the id of the save, and this rank's summary."""
+    fence: Fence | None = None
+    """For a step of a `Checkpointer`, on the ranks that commit it."""
 
 
 @interrupts_deferred()
@@ -62,7 +66,7 @@ def save(
 ) -> SaveReport:
     clock = Stopwatch()
     coordinator = coordinator_of(group)
-    attempt = count_attempt(coordinator, collective)
+    attempt = attempt_of(coordinator, collective, uri, timeout)
     with (
         coordinator.begin("save", timeout, collective=collective) as operation,
         Site(resolve(uri, options, writing=True), operation) as site,
@@ -71,19 +75,34 @@ def save(
         format = site.format()
         planned = prepare(site, format, coordinator, state, overwrite, attempt)
         clock.lap("plan")
-        return finish(site, format, planned, clock)
+        return counted(attempt, lambda: finish(site, format, planned, clock))
 
 
-def count_attempt(coordinator: Coordinator, collective: bool) -> int | None:
-    """The number of a save in which each rank works alone. None for any other.
+def attempt_of(coordinator: Coordinator, collective: bool, uri: UriLike, timeout: float) -> Attempt | None:
+    """For a save in which each of several ranks works alone. None for any other."""
+    return Attempt(coordinator, uri, timeout) if not collective and coordinator.size > 1 else None
 
-    It is counted before anything can fail, so that the ranks' next saves still belong together.
-    """
-    return coordinator.next_part() if not collective and coordinator.size > 1 else None
+
+def counted(attempt: Attempt | None, work: Callable[[], SaveReport]) -> SaveReport:
+    """Write with `work`, and tell the other ranks of an `attempt` how that ended."""
+    if attempt is None:
+        return work()
+    try:
+        report = work()
+    except Exception:
+        attempt.fail()
+        raise
+    attempt.finish(report.committed)
+    return report
 
 
 def prepare(
-    site: Site, format: Format, coordinator: Coordinator, state: object, overwrite: bool, attempt: int | None
+    site: Site,
+    format: Format,
+    coordinator: Coordinator,
+    state: object,
+    overwrite: bool,
+    attempt: Attempt | None,
 ) -> Planned:
     """All of a save that looks at the state's objects. Nothing is asked of the store."""
     capture = capture_for(site, format, coordinator, state)
@@ -91,9 +110,8 @@ def prepare(
     if attempt is None:
         job = plan(site.operation, site, format, coordinator, capture, overwrite)
     else:
-        save_id = site.options["save_id"] or f"{coordinator.board.launch()}-{attempt}"
         job, summary = plan_part(site, format, coordinator, capture, overwrite)
-        part = save_id, summary
+        part = attempt.identify(site.label, site.options["save_id"]), summary
     job.attachments = format.describe(state)
     return Planned(job, tuple(map(dotted, capture.cast)), part)
 
@@ -102,7 +120,7 @@ def finish(site: Site, format: Format, planned: Planned, clock: Stopwatch) -> Sa
     """The rest of a save, from any thread."""
     committed = True
     if planned.part is None:
-        write(site.operation, site, format, planned.job, clock)
+        write(site.operation, site, format, planned.job, clock, planned.fence)
     else:
         committed = write_part(site.operation, site, format, planned.job, *planned.part)
         clock.lap("write")
@@ -153,7 +171,9 @@ def require_storable(site: Site, format: Format, catalog: Catalog) -> None:
 
 
 @interrupts_deferred()
-def write(operation: Operation, site: Site, format: Format, job: Job, clock: Stopwatch) -> None:
+def write(
+    operation: Operation, site: Site, format: Format, job: Job, clock: Stopwatch, fence: Fence | None = None
+) -> None:
     """Collective: write the job's items and commit. After a failure, what this rank wrote is removed."""
     for own in job.own:
         require_loadable(own.catalog)
@@ -175,6 +195,8 @@ def write(operation: Operation, site: Site, format: Format, job: Job, clock: Sto
             if not writer.might_be_committed:
                 operation.unseal()
             raise
+        # A writer that takes over after this check finds the commit. One that came before may ignore it.
+        site.meter.guard()
 
     def commit(receipts: list[bytes]) -> bytes:
         if job.confirm:
@@ -196,9 +218,10 @@ def write(operation: Operation, site: Site, format: Format, job: Job, clock: Sto
             receipt = operation.watch(lambda: writer.write(ticket))
         site.layer.before_commit()
         clock.lap("write")
-        offered = True
-        operation.agree(receipt, commit)
-        site.layer.after_commit()
+        with site.fenced(fence):
+            offered = True
+            operation.agree(receipt, commit)
+            site.layer.after_commit()
         clock.lap("commit")
     except BaseException as error:
         first = operation.fail(error)

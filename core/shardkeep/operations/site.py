@@ -1,18 +1,27 @@
 """A URI opened for one operation: its store, layer, threads and format."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 from shardkeep.backend.format import Format, FormatContext, Holdings, Reader
 from shardkeep.backend.layer import Layer, LayerContext
 from shardkeep.backend.plugin import FormatBackend
-from shardkeep.backend.store import ObjectInfo, Store
+from shardkeep.backend.store import ObjectInfo, ObjectNotFoundError, ObjectTooShortError, Store
 from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.replay import ReplayStore
 from shardkeep.engine.workers import MeteredStore, Pool
-from shardkeep.errors import CheckpointExistsError, CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.errors import (
+    CheckpointChangedError,
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+)
+from shardkeep.operations.fence import Fence
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import Target
 
@@ -26,7 +35,7 @@ class Site:
         self.meter = MeteredStore(bare, self.workers.tick)
         context = LayerContext(self.meter, target.options, self.workers, operation)
         self.layer = target.layer.factory(context) if target.layer else Layer(context)
-        self.store = ReplayStore(self.layer if target.layer else self.meter)
+        self.store = _FormatStore(self.layer if target.layer else self.meter)
         self._reader: Reader | None = None
         self._replaced: Holdings | None = None
 
@@ -97,6 +106,23 @@ class Site:
             self.store.delete(self._replaced.markers)
             self.store.delete(self._replaced.data)
 
+    @contextmanager
+    def fenced(self, fence: Fence | None, via: Target | None = None) -> Iterator[None]:
+        """In the block, each put and delete first checks that no later writer has taken over the root.
+
+        The root is opened with the backends of `via`, by default this site's.
+        """
+        if fence is None:
+            yield
+            return
+        target = replace(via or self.target, location=fence.root)
+        with closing(target.open_store(self.operation.timeout, self.workers.tick)) as root:
+            unguarded, self.meter.guard = self.meter.guard, partial(fence.check, root)
+            try:
+                yield
+            finally:
+                self.meter.guard = unguarded
+
     def open(self, *, together: bool = False) -> Reader:
         """Open the checkpoint. With `together` this is collective, and only rank 0 asks the store."""
         if not together or self.operation.size == 1:
@@ -140,4 +166,41 @@ class Site:
         self._reader = self.format().open()
         if flaw := self._reader.catalog.flaw():
             raise CorruptCheckpointError(f"The index of {self.store.uri} has {flaw}.")
+        self.store.on_missing = self._raise_if_changed
         return self._reader
+
+    def _raise_if_changed(self) -> None:
+        """After a read has found an object missing: tell a checkpoint that is gone from a damaged one."""
+        assert self._reader is not None and self.target.format is not None
+        # The inner store, so that the reads of this check do not call it again.
+        store = self.store.inner
+        context = replace(self._context(), store=store)
+        try:
+            with closing(self.target.format.factory(context).open()) as current:
+                if current.details().get("id") == self._reader.details().get("id"):
+                    # That is damage, and looking again for each further object would take long.
+                    self.store.on_missing = None
+                    return
+        except CheckpointNotFoundError:
+            pass
+        except CheckpointError:
+            return
+        raise CheckpointChangedError(
+            f"{store.uri} was replaced or removed during the read, as when a trainer prunes a step. "
+            "Read it again, or read a newer one."
+        ) from None
+
+
+class _FormatStore(ReplayStore):
+    """The store that a format is given."""
+
+    on_missing: Callable[[], None] | None = None
+    """Called when a read finds its object missing or short. It may raise a more exact error."""
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        try:
+            super().read_into(key, offset, buffers)
+        except (ObjectNotFoundError, ObjectTooShortError):
+            if on_missing := self.on_missing:
+                on_missing()
+            raise

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from shardkeep.backend.format import Chunk, RawChunk, Reader
 from shardkeep.engine.reading import Loader
-from shardkeep.errors import CorruptCheckpointError, bullets
+from shardkeep.errors import CheckpointChangedError, CorruptCheckpointError, bullets
 from shardkeep.operations.inspect import opened
 from shardkeep.operations.progress import Progress
 from shardkeep.operations.site import Site
@@ -58,6 +58,8 @@ class Inspection:
     def _trying(self, subject: str, attempt: Callable[[], T]) -> T | None:
         try:
             return attempt()
+        except CheckpointChangedError:
+            raise
         except CorruptCheckpointError as error:
             self._damage.setdefault(subject, str(error))
             return None
@@ -101,6 +103,8 @@ class Inspection:
             found = list(zip(tensors, reader.locate([(e, whole(e.shape)) for e in tensors]), strict=True))
             stored = zip(values, reader.values(values) if values else (), strict=True)
             return found + [(entry, [chunk]) for entry, chunk in stored if isinstance(chunk, RawChunk)]
+        except CheckpointChangedError:
+            raise
         except CorruptCheckpointError as error:
             if len(entries) == 1:
                 self._damage.setdefault(str(error), str(error))

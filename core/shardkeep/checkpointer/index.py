@@ -1,0 +1,99 @@
+"""A root's index: what its writer knew of the steps when it last began a save.
+
+With it, a restore or a prune reads a few manifests and not all. It is only a cache of them: a step's own
+manifest is read again before the step is loaded or deleted. Each epoch has an index of its own, so a writer
+that has been replaced cannot overwrite its successor's.
+"""
+
+import re
+from contextlib import suppress
+
+import msgspec
+import xxhash
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from shardkeep.backend.store import ObjectNotFoundError, Store
+from shardkeep.checkpointer.history import Rollback, Step
+from shardkeep.errors import CorruptCheckpointError
+from shardkeep.operations.fence import FOLDER, claim_key
+
+_CLAIM = re.compile(rf"{re.escape(FOLDER)}epoch-(\d{{1,18}})\.json")
+_INDEX = re.compile(rf"{re.escape(FOLDER)}\.?index-(\d{{1,18}})(\.\w+\.tmp)?")
+_MAX_SIZE = 1 << 30
+_CHECKSUM_LINE = 17
+
+
+class Index(Struct):
+    steps: list[Step] = field(default_factory=list)
+    begun: dict[str, int] = field(default_factory=dict)
+    """The step of each save that may have committed since, or may still, by its `Notes.attempt`."""
+    cancelled: set[str] = field(default_factory=set)
+    """The attempts whose objects a later epoch has deleted. Their manifest may still arrive."""
+    latest: int = -1
+    """The step of the last commit."""
+    highest: int = -1
+    """The highest step that any writer has begun."""
+
+
+class _Stored(Struct):
+    """Most steps have the same rollbacks, so each list of them is stored once."""
+
+    index: Index
+    histories: list[tuple[Rollback, ...]]
+    history_of_step: list[int]
+
+
+def latest_epoch(store: Store) -> int:
+    """0 for a root that no writer has claimed."""
+    listed = (_CLAIM.fullmatch(info.key) for info in store.list(FOLDER))
+    epoch = max((int(found[1]) for found in listed if found), default=0)
+    # A listing may lag, and a look-up by name does not.
+    while store.stat(claim_key(epoch + 1)):
+        epoch += 1
+    return epoch
+
+
+def read_index(store: Store, epoch: int) -> Index:
+    """That of the latest writer up to `epoch` that left one. Empty if it is damaged, or there is none."""
+    with suppress(CorruptCheckpointError, msgspec.DecodeError):
+        for writer in range(epoch, 0, -1):
+            with suppress(ObjectNotFoundError):
+                return _decode(store.read(_key(writer), limit=_MAX_SIZE))
+    return Index()
+
+
+def write_index(store: Store, epoch: int, index: Index) -> None:
+    histories: dict[tuple[Rollback, ...], int] = {}
+    positions = [histories.setdefault(step.notes.rollbacks, len(histories)) for step in index.steps]
+    bare = replace(index, steps=[_with_rollbacks(step, ()) for step in index.steps])
+    body = msgspec.json.encode(_Stored(bare, list(histories), positions))
+    store.put(_key(epoch), [_checksum_line(body), body], size=_CHECKSUM_LINE + len(body))
+
+
+def remove_indexes_before(store: Store, epoch: int) -> None:
+    listed = (_INDEX.fullmatch(info.key) for info in store.list(FOLDER))
+    store.delete([found[0] for found in listed if found and int(found[1]) < epoch])
+
+
+def _key(epoch: int) -> str:
+    return f"{FOLDER}index-{epoch}"
+
+
+def _checksum_line(body: bytes | bytearray) -> bytes:
+    return f"{xxhash.xxh3_64_hexdigest(body)}\n".encode()
+
+
+def _decode(data: bytearray) -> Index:
+    body = data[_CHECKSUM_LINE:]
+    if data[:_CHECKSUM_LINE] != _checksum_line(body):
+        return Index()
+    stored = msgspec.json.decode(body, type=_Stored)
+    pairs = zip(stored.index.steps, stored.history_of_step, strict=True)
+    return replace(stored.index, steps=[_with_rollbacks(step, stored.histories[n]) for step, n in pairs])
+
+
+def _with_rollbacks(step: Step, rollbacks: tuple[Rollback, ...]) -> Step:
+    if step.notes.rollbacks == rollbacks:
+        return step
+    return replace(step, notes=replace(step.notes, rollbacks=rollbacks))

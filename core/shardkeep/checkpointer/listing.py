@@ -1,0 +1,81 @@
+"""Listing the steps of a root, while a trainer may be committing and pruning there."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from shardkeep.checkpointer.history import Step, Timeline, recency
+from shardkeep.checkpointer.index import Index, latest_epoch, read_index
+from shardkeep.checkpointer.root import Root
+from shardkeep.coordinator.operation import Operation
+from shardkeep.errors import BackendError
+
+_MAX_PASSES = 20
+
+
+@dataclass(frozen=True)
+class Listing:
+    steps: list[Step]
+    """Every folder that is named like a step and holds something, ascending."""
+    epoch: int
+    """Of the root's latest writer."""
+    index: Index
+    other_folders: list[str]
+
+
+def list_steps(
+    root: Root, parent: Operation | None = None, *, exact: bool = True, wanted: int | None = None
+) -> Listing:
+    """With `exact`, every step is read.
+
+    Without it, the root's index stands for the steps that cannot decide a restore. Those that are read are
+    the newest live step, all above it, the one with the latest history, and `wanted`.
+    """
+    epoch = root.run("list the steps in", latest_epoch, parent)
+    index = root.run("list the steps in", lambda s: read_index(s, epoch), parent) if root.shared else Index()
+    remembered = {step.number: step for step in index.steps}
+    # These are looked up by name, since a listing may lag behind the last commits.
+    recent = {number for number in (index.latest, *index.begun.values()) if number >= 0}
+    read: dict[int, Step | None] = {}
+    before = None
+    for _ in range(_MAX_PASSES):
+        listed, others = root.folders(parent)
+        numbers = sorted({*listed, *recent})
+        unread = {n for n in numbers if exact or n in recent or n == wanted or n not in remembered}
+        while True:
+            read |= root.examine(unread - read.keys(), index.cancelled, parent)
+            steps = _merged(numbers, read, remembered)
+            newest = _newest(steps)
+            unread = {step.number for step in steps if step.number >= newest}
+            unread |= {max(steps, key=recency).number} if steps else set()
+            if unread <= read.keys():
+                break
+        # A trainer may have pruned such a step after committing one that this pass has missed.
+        doubtful = [n for n in listed if n > newest and (not (s := read.get(n)) or s.status == "incomplete")]
+        if not doubtful or (listed, doubtful) == before:
+            return Listing(steps, epoch, index, others)
+        before = listed, doubtful
+        read = _without(read, doubtful)
+    raise BackendError(f"The steps in {root.uri} are pruned faster than they are read. Keep more.")
+
+
+def _merged(
+    numbers: list[int], read: Mapping[int, Step | None], remembered: Mapping[int, Step]
+) -> list[Step]:
+    steps = []
+    for number in numbers:
+        old = remembered.get(number)
+        if step := read.get(number, old):
+            # Its rollbacks still count, or the steps that it superseded would win the restore.
+            steps.append(replace(step, notes=old.notes) if old and step.status == "unreadable" else step)
+    return steps
+
+
+def _newest(steps: list[Step]) -> int:
+    live = Timeline.of(steps).live(steps)
+    return max((step.number for step in live if step.status == "committed"), default=-1)
+
+
+def _without(read: Mapping[int, Step | None], numbers: Collection[int]) -> dict[int, Step | None]:
+    return {number: step for number, step in read.items() if number not in numbers}
