@@ -23,6 +23,7 @@ from shardkeep.backend import (
     Store,
     StoreBackend,
     StoreContext,
+    _Descriptor,
     hookimpl,
 )
 
@@ -83,10 +84,10 @@ class FileStore(Store):
         with self._failing("read", key):
             try:
                 # Opening a pipe that stands in a file's place would wait for a writer.
-                descriptor = os.open(self.local_path(key), os.O_RDONLY | os.O_NONBLOCK)
+                file = _open(self.local_path(key), os.O_RDONLY | os.O_NONBLOCK)
             except _ABSENT:
                 raise ObjectNotFoundError(f"{self.where(key)} does not exist.") from None
-            try:
+            with file as descriptor:
                 pending = [buffer for buffer in buffers if buffer.nbytes]
                 index = 0
                 while index < len(pending):
@@ -100,8 +101,6 @@ class FileStore(Store):
                         index += 1
                     if count:
                         pending[index] = pending[index][count:]
-            finally:
-                os.close(descriptor)
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
         with self._failing("list", folder):
@@ -158,14 +157,14 @@ class FileStore(Store):
             _remove_stale_temporaries(folder, name[:50])
         try:
             with self._failing("write", key, ObjectNotStoredError):
-                descriptor = self._create(temporary)
+                file = self._create(temporary)
             try:
-                yield descriptor
+                yield file.fileno()
                 with self._failing("write", key, ObjectNotStoredError):
-                    os.fsync(descriptor)
+                    os.fsync(file.fileno())
             finally:
                 with self._failing("write", key, ObjectNotStoredError):
-                    os.close(descriptor)
+                    file.close()
             # An fsync can outlast a failed save's clean-up, which the file must not follow.
             self._progress()
             try:
@@ -197,12 +196,12 @@ class FileStore(Store):
                     "deleted or written. Remove the link, or put a copy in its place."
                 )
 
-    def _create(self, path: str) -> int:
+    def _create(self, path: str) -> _Descriptor:
         # Another writer's clean-up may remove a folder between our making it and using it.
         for _ in range(8):
             with suppress(FileNotFoundError):
                 self._make_folder(os.path.dirname(path))
-                return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+                return _open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         raise OSError("The folder cannot be created, or is a dangling link")
 
     def _make_folder(self, folder: str) -> None:
@@ -270,6 +269,11 @@ class FileStore(Store):
         return kind(f"Cannot {action} {self.where(key)}: {error.strerror or error}. {advice}".rstrip())
 
 
+def _open(path: str, flags: int) -> _Descriptor:
+    """A file that forked children do not get: they would keep its space in use after it is deleted."""
+    return _Descriptor(lambda: os.open(path, flags, 0o666))
+
+
 def _remove_stale_temporaries(folder: str, name: str) -> None:
     """What killed saves of a single file have left beside it. That is outside what any format can list."""
     pattern = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{16}}\.tmp")
@@ -281,16 +285,16 @@ def _remove_stale_temporaries(folder: str, name: str) -> None:
 
 def _sync_folder(folder: str) -> None:
     try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        file = _open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except PermissionError:
         return  # A parent that we may pass through but not open is not one that we made.
     try:
-        os.fsync(descriptor)
+        os.fsync(file.fileno())
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EROFS):
             raise
     finally:
-        os.close(descriptor)
+        file.close()
 
 
 @hookimpl

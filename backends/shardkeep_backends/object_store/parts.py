@@ -2,14 +2,12 @@
 
 import mmap
 import os
-import tempfile
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO
 
-from shardkeep.backend import Buffer
+from shardkeep.backend import Buffer, _Descriptor
 from shardkeep_backends.object_store.failures import Cause, Failure
 
 BLOCK = 1 << 20
@@ -59,7 +57,7 @@ class Part:
     """Consecutive bytes of an object: in blocks of the pool, or in a file if the pool is too small."""
 
     def __init__(
-        self, number: int, offset: int, pool: BlockPool, blocks: list[memoryview], file: IO[bytes] | None
+        self, number: int, offset: int, pool: BlockPool, blocks: list[memoryview], file: _Descriptor | None
     ) -> None:
         self.number = number
         self.offset = offset
@@ -168,12 +166,12 @@ def cut(
             return
 
 
-def _spill_file(folder: str | None) -> IO[bytes]:
+def _spill_file(folder: str | None) -> _Descriptor:
     with _spilling():
         if folder:
             folder = os.path.expanduser(folder)
             os.makedirs(folder, exist_ok=True)
-        return tempfile.TemporaryFile(dir=folder)
+        return _Descriptor.temporary(folder)
 
 
 @contextmanager

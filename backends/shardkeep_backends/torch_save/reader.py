@@ -3,6 +3,8 @@
 import zipfile
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from shardkeep.backend import (
     Box,
     CheckpointChangedError,
@@ -13,6 +15,7 @@ from shardkeep.backend import (
     FormatContext,
     RawChunk,
     Reader,
+    _keep_mapping_from_forks,
     flatten_tree,
 )
 from shardkeep_backends.torch_save.archive import chunk_of, failing_records, load_archive
@@ -33,6 +36,12 @@ class TorchReader(Reader):
                 f"{store.uri} holds a {type(tree).__name__}, where a dict of state is expected."
             )
         self.catalog, self._leaves = flatten_tree(tree, allow_pickle=context.options["allow_pickle"])
+        # torch maps a local file once, and all storages are slices of that, so any one locates the mapping.
+        for leaf in self._leaves.values():
+            plain = type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
+            if plain and leaf.is_cpu and leaf.numel():
+                _keep_mapping_from_forks(storage := leaf.untyped_storage(), storage.data_ptr())
+                break
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
         return [[chunk_of(self._context, "", 0, self._leaves[e.path], Box.whole(e.shape))] for e, _ in wanted]

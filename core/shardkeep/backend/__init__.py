@@ -3,6 +3,7 @@
 from shardkeep.backend.configuration import Alias, Defaults
 from shardkeep.backend.dequantizer import DequantizerBackend, DequantizerContext, QuantizedWeight, StoredPart
 from shardkeep.backend.events import Event
+from shardkeep.backend.forks import Descriptor, keep_mapping_from_forks
 from shardkeep.backend.format import (
     Chunk,
     DecodedChunk,
@@ -66,6 +67,11 @@ from shardkeep.planner.catalog import Catalog, Container, Entry
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Path as KeyPath
 from shardkeep.planner.keys import dotted
+
+# For the built-in backends, which are released together with core. These are not part of the plugin API.
+_Descriptor = Descriptor
+_keep_mapping_from_forks = keep_mapping_from_forks
+del Descriptor, keep_mapping_from_forks
 
 __all__ = [
     "API_VERSION",

@@ -2,11 +2,13 @@
 
 import errno
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from shardkeep.backend.forks import Descriptor
 from shardkeep.errors import BackendError
 
 _CHUNK = 1 << 20
@@ -57,11 +59,13 @@ def spool_file(purpose: str, size: int | None, folder: str | None) -> Iterator[S
             os.makedirs(folder, exist_ok=True)
             if os.path.isdir(_DESCRIPTORS):
                 # A file with no name is freed even when the job is killed.
-                descriptor = stack.enter_context(tempfile.TemporaryFile(dir=folder)).fileno()
+                descriptor = stack.enter_context(Descriptor.temporary(folder))
                 path = f"{os.path.realpath(_DESCRIPTORS)}/{descriptor}"
             else:
-                named = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix="shardkeep-"))
-                descriptor, path = named.fileno(), named.name
+                path = os.path.join(os.path.abspath(folder), f"shardkeep-{secrets.token_hex(8)}")
+                flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+                descriptor = stack.enter_context(Descriptor(lambda: os.open(path, flags, 0o600)))
+                stack.callback(os.unlink, path)
             if size:
                 _reserve(descriptor, size, folder)
         yield SpoolFile(descriptor, path, size, purpose, folder)

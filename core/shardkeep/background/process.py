@@ -26,6 +26,8 @@ from shardkeep.background.wire import (
     Logged,
     Order,
     Whereabouts,
+    close_socket,
+    socket_pair,
 )
 from shardkeep.coordinator.deputy import report_loss, seat_of
 from shardkeep.coordinator.group import Coordinator
@@ -77,7 +79,7 @@ def whereabouts_of(site: Site) -> Whereabouts:
 class _Child:
     def __init__(self) -> None:
         self.has_served = False
-        self._control, theirs = socket.socketpair()
+        self._control, theirs = socket_pair()
         self._control.settimeout(GRACE)
         command = [sys.executable, "-P", "-m", "shardkeep.background.server"]
         # The mask is inherited. A scheduler or Ctrl-C signals every process of the job, and this one
@@ -85,15 +87,15 @@ class _Child:
         meant_for_the_trainer = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, meant_for_the_trainer)
         try:
-            with theirs:
-                self._process = subprocess.Popen(
-                    [*command, str(theirs.fileno()), str(os.getpid())],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                )
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            close_socket(theirs)
         self.pid = self._process.pid
 
     def is_alive(self) -> bool:
@@ -110,16 +112,19 @@ class _Child:
         return f"was ended by signal {-code} ({signal.strsignal(-code)}{hint})"
 
     def open_channel(self, timeout: float) -> Channel:
-        ours, theirs = socket.socketpair()
-        # If the process is gone, the first use of the channel tells.
-        with theirs, suppress(OSError):
-            socket.send_fds(self._control, [NEW_SAVE], [theirs.fileno()])
+        ours, theirs = socket_pair()
+        try:
+            # If the process is gone, the first use of the channel tells.
+            with suppress(OSError):
+                socket.send_fds(self._control, [NEW_SAVE], [theirs.fileno()])
+        finally:
+            close_socket(theirs)
         return Channel(ours, timeout)
 
     def stop(self, grace: float) -> None:
         with suppress(OSError):
             self._control.send(STOP, socket.MSG_DONTWAIT)
-        self._control.close()
+        close_socket(self._control)
         if not self._ends_within(grace):
             self._process.terminate()
             if not self._ends_within(_AFTER_SIGNAL):

@@ -28,7 +28,7 @@ def main(descriptor: int, trainer: int) -> None:
 
 
 def _follow(trainer: int) -> None:
-    """End with the trainer, or on its SIGTERM. Its socket would not tell: its forks keep that open."""
+    """End with the trainer, or on its SIGTERM. A fork made in C code may keep its socket open."""
     while os.getppid() == trainer:
         received = signal.sigtimedwait({signal.SIGTERM}, _LOOK_EVERY)
         if received and received.si_pid == trainer:

@@ -15,6 +15,8 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from shardkeep.backend.forks import forks_delayed, keep_file_from_forks
+
 if TYPE_CHECKING:
     from shardkeep.coordinator.deputy import Seat
     from shardkeep.operations.save import Planned
@@ -61,6 +63,20 @@ class Logged:
     message: str
 
 
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Connected sockets that forked children do not get. Close them with `close_socket`."""
+    with forks_delayed():
+        pair = socket.socketpair()
+        for end in pair:
+            keep_file_from_forks(end)
+    return pair
+
+
+def close_socket(end: socket.socket) -> None:
+    with forks_delayed():
+        end.close()
+
+
 class Channel:
     """One end of a save's socket. Raises `OSError` or `EOFError` when the other end is gone or stuck."""
 
@@ -98,7 +114,7 @@ class Channel:
         return pickle.loads(self.receive()[0])
 
     def close(self) -> None:
-        self._socket.close()
+        close_socket(self._socket)
 
     def _exactly(self, size: int) -> bytearray:
         data = bytearray(size)

@@ -4,7 +4,6 @@ import gc
 import mmap
 import os
 import sys
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -14,6 +13,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from shardkeep.backend.forks import Descriptor, map_file
 from shardkeep.backend.format import OwnState, WriteItem
 from shardkeep.engine.gathering import Gatherer
 from shardkeep.engine.job import Job
@@ -96,8 +96,7 @@ def lay_out(block: Tensor, forms: Sequence[Form]) -> list[Tensor]:
 
 def map_shared(descriptor: int) -> Tensor:
     """The bytes of a `SharedBuffer`, in whichever process has its descriptor."""
-    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-    return torch.frombuffer(mmap.mmap(descriptor, 0, flags), dtype=torch.uint8)
+    return torch.frombuffer(map_file(descriptor), dtype=torch.uint8)
 
 
 class HostBuffer:
@@ -149,24 +148,31 @@ class HostBuffer:
 class SharedBuffer(HostBuffer):
     """Memory that another process can map. Its file has no name, so no crash can leave it behind."""
 
-    _descriptor: int | None = None
+    _file: Descriptor | None = None
+    _allocated_by = 0
 
     def descriptor(self) -> int | None:
-        return self._descriptor
+        return self._file.fileno() if self._file else None
+
+    def tensors(self, forms: list[Form]) -> list[Tensor]:
+        # A forked child has this object but not its memory, so it allocates its own.
+        if self._file and self._allocated_by != os.getpid():
+            self.release()
+        return super().tensors(forms)
 
     def release(self) -> None:
         super().release()
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        if self._file:
+            self._file.close()
+            self._file = None
 
     def _allocate(self, size: int) -> Tensor:
         try:
-            with tempfile.TemporaryFile(dir=SHARED_MEMORY) as file:
+            with Descriptor.temporary(SHARED_MEMORY) as descriptor:
                 # Touching a page that the file system cannot supply would kill the trainer with SIGBUS.
-                os.posix_fallocate(file.fileno(), 0, size)
-                block = map_shared(file.fileno())
-                self._descriptor = os.dup(file.fileno())
+                os.posix_fallocate(descriptor, 0, size)
+                block = map_shared(descriptor)
+                self._file, self._allocated_by = Descriptor(lambda: os.dup(descriptor)), os.getpid()
         except OSError as error:
             free = ""
             with suppress(OSError):
