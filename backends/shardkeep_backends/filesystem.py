@@ -103,6 +103,10 @@ class FileStore(Store):
                         pending[index] = pending[index][count:]
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
+        return self._list(folder, recursive)
+
+    def _list(self, folder: str, recursive: bool) -> Iterator[ObjectInfo]:
+        """Calls neither `list` nor `stat`, so that a subclass sees one listing as one call."""
         with self._failing("list", folder):
             try:
                 with os.scandir(self.local_path(folder)) as scan:
@@ -112,12 +116,12 @@ class FileStore(Store):
         for child in children:
             key = folder + child.name
             if not child.is_dir():
-                if info := self.stat(key):
+                if info := self._stat(key):
                     yield info
             elif not recursive:
                 yield ObjectInfo(f"{key}/", 0, 0)
             elif not child.is_symlink():
-                yield from self.list(f"{key}/")
+                yield from self._list(f"{key}/", recursive)
 
     def delete(self, keys: Sequence[str]) -> None:
         for key in {os.path.dirname(key): key for key in keys}.values():
@@ -134,6 +138,9 @@ class FileStore(Store):
             self._remove_empty(folder)
 
     def stat(self, key: str) -> ObjectInfo | None:
+        return self._stat(key)
+
+    def _stat(self, key: str) -> ObjectInfo | None:
         with self._failing("look up", key):
             try:
                 status = os.stat(self.local_path(key))
