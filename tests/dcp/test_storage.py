@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import shardkeep as sk
@@ -210,6 +210,40 @@ def test_custom_planners(tmp_path, writer, reader):
     dcp.load(live, storage_reader=reader(tmp_path), planner=(planner := Unpacking()))
     assert_same([live["a"], live["b"]], [state[key].bfloat16().float() for key in "ab"])
     assert planner.values == {"v2/step": 7}
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.ASGD])
+def test_the_dtype_option_converts_what_it_does_in_a_save(tmp_path, kind, flatten):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    model.scale = torch.nn.Parameter(torch.tensor(0.3))
+    optimizer = kind(model.parameters(), lr=torch.tensor(0.001))
+    (model(torch.ones(2)).sum() * model.scale).backward()
+    optimizer.step()
+    for fields in optimizer.state.values():
+        fields["step"].fill_(1001)
+    layout = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    state = dict(zip(("model", "optim"), get_state_dict(model, optimizer, options=layout), strict=True))
+    options = {"dtype": "bfloat16"}
+    dcp.save(state, storage_writer=StorageWriter(tmp_path / "writer", options=options))
+    sk.save(tmp_path / "dicts", state, options=options)
+    sk.save(tmp_path / "objects", {"model": model, "optim": optimizer}, options=options)
+
+    def tensors(node, key=""):
+        if isinstance(node, dict | list):
+            items = node.items() if isinstance(node, dict) else enumerate(node)
+            return {k: v for name, item in items for k, v in tensors(item, f"{key}.{name}").items()}
+        return {key: (node.dtype, node.tolist())} if isinstance(node, torch.Tensor) else {}
+
+    written, dicts, objects = (tensors(sk.read(tmp_path / name)) for name in ("writer", "dicts", "objects"))
+    assert written[".optim.state.0.weight.step"] == (torch.float32, 1001)
+    assert written[".model.0.weight"][0] == written[".model.scale"][0] == torch.bfloat16
+    rates = {value for key, value in written.items() if key.endswith(".lr")}
+    assert rates == {(torch.float32, torch.tensor(0.001).item())}
+    assert written == dicts
+    # The layouts name the groups differently, and all else alike.
+    ungrouped = [{k: v for k, v in found.items() if "param_groups" not in k} for found in (written, objects)]
+    assert ungrouped[0] == ungrouped[1]
 
 
 def test_a_planner_that_does_not_flatten(tmp_path):

@@ -18,8 +18,8 @@ from shardkeep.engine.job import Job
 from shardkeep.engine.memory import synchronize
 from shardkeep.errors import CheckpointError
 from shardkeep.planner.boxes import Box, any_overlap, whole
+from shardkeep.planner.casting import converted
 from shardkeep.planner.catalog import Catalog, Entry
-from shardkeep.planner.dtypes import FLOATS
 from shardkeep.planner.flat_keys import nested_catalog, recorded_path
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.layouts import Boxes, Layout, replicated
@@ -96,7 +96,7 @@ class Share:
                 f"where its plan has a plain tensor of shape {box.sizes}."
             )
         # The tensor's dtype, not the plan's: a planner may convert what it writes.
-        dtype = (self._options["dtype"] if local.dtype in FLOATS else None) or local.dtype
+        dtype = converted((key,), local.dtype, shape, self._options["dtype"])
         _, boxes = self._listing.entries.setdefault(
             key, (Entry((key,), dtype, shape, device=local.device), [])
         )
