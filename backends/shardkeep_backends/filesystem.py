@@ -49,8 +49,10 @@ _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.pl
 
 class FileStore(Store):
     def __init__(self, context: StoreContext) -> None:
+        path = os.path.expanduser(context.location)
+        if not os.path.isabs(path):
+            path = os.path.join(os.getcwd(), path)
         # Not normalised as text: after a symlink, ".." must mean what it means to the system.
-        path = os.path.join(os.getcwd(), os.path.expanduser(context.location))
         self._root = os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
         self._made_root = False
         self._progress = context.progress

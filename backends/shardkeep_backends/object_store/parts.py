@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from shardkeep.backend import Buffer, _Descriptor
 from shardkeep_backends.object_store.failures import Cause, Failure
@@ -170,6 +171,10 @@ def _spill_file(folder: str | None) -> _Descriptor:
     with _spilling():
         if folder:
             folder = os.path.expanduser(folder)
+            try:
+                folder = str(Path(folder).absolute())
+            except FileNotFoundError:
+                raise OSError(f"{folder} is relative, and the working directory has been deleted") from None
             os.makedirs(folder, exist_ok=True)
         return _Descriptor.temporary(folder)
 

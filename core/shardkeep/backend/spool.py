@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 from shardkeep.backend.forks import Descriptor
 from shardkeep.errors import BackendError
+from shardkeep.working_directory import IS_GONE, working_directory
 
 _CHUNK = 1 << 20
 _DESCRIPTORS = "/proc/self/fd"
@@ -56,6 +57,8 @@ def spool_file(purpose: str, size: int | None, folder: str | None) -> Iterator[S
     with ExitStack() as stack:
         with _failing(purpose, folder or "the temporary directory"):
             folder = os.path.expanduser(folder) if folder else tempfile.gettempdir()
+            if not os.path.isabs(folder) and working_directory() is None:
+                raise OSError(IS_GONE)
             os.makedirs(folder, exist_ok=True)
             if os.path.isdir(_DESCRIPTORS):
                 # A file with no name is freed even when the job is killed.

@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import socket
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -23,6 +24,7 @@ from shardkeep.operations.save import finish
 from shardkeep.operations.site import Site
 from shardkeep.registry.target import resolve
 from shardkeep.reports import SaveReport
+from shardkeep.working_directory import IS_GONE
 
 _LONGEST_SILENCE = 1.0
 
@@ -127,7 +129,7 @@ class Errands(logging.Handler):
 
     def _open(self, operation: Operation, whereabouts: Whereabouts) -> Site:
         with self._opening:
-            os.chdir(whereabouts.folder)
+            _enter(whereabouts.folder)
             for name in os.environ.keys() - whereabouts.environment.keys():
                 del os.environ[name]
             os.environ.update(whereabouts.environment)
@@ -135,8 +137,23 @@ class Errands(logging.Handler):
                 target = resolve(whereabouts.uri, None, writing=True)
                 return Site(replace(target, options=pickle.loads(whereabouts.options)), operation)
             except Exception as error:
+                if IS_GONE in str(error):
+                    raise
                 raise BackendError(
                     f"{explain(error, operation.action)}\nThe trainer could open this URI, so it needs "
                     "something that exists only in the trainer's process. "
                     'Use options={"executor": "thread"}.'
                 ) from error
+
+
+def _enter(folder: str | None) -> None:
+    """Take the trainer's working directory, or a deleted one if that is deleted.
+
+    In any directory that exists, a relative path would lead to a place that the trainer did not mean.
+    """
+    if folder is not None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.chdir(folder)
+            return
+    with tempfile.TemporaryDirectory(prefix="shardkeep-") as empty:
+        os.chdir(empty)

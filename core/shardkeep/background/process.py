@@ -38,6 +38,7 @@ from shardkeep.operations.save import Planned
 from shardkeep.operations.site import Site
 from shardkeep.registry.plugins import registry
 from shardkeep.reports import SaveReport, Stopwatch
+from shardkeep.working_directory import working_directory
 
 logger = logging.getLogger("shardkeep")
 
@@ -73,7 +74,7 @@ def whereabouts_of(site: Site) -> Whereabouts:
             f"({type(error).__name__}). Give plain values. Or: {_USE_A_THREAD}"
         ) from None
     uri = f"{'+'.join(name for name, _ in reversed(named))}://{target.location}"
-    return Whereabouts(uri, options, os.getcwd(), dict(os.environ))
+    return Whereabouts(uri, options, working_directory(), dict(os.environ))
 
 
 class _Child:
@@ -82,6 +83,8 @@ class _Child:
         self._control, theirs = socket_pair()
         self._control.settimeout(GRACE)
         command = [sys.executable, "-P", "-m", "shardkeep.background.server"]
+        folder = working_directory()
+        search_path = [os.path.abspath(entry) for entry in sys.path if folder or os.path.isabs(entry)]
         # The mask is inherited. A scheduler or Ctrl-C signals every process of the job, and this one
         # must stay for the save that the trainer then makes.
         meant_for_the_trainer = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -91,7 +94,9 @@ class _Child:
                 [*command, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                # torch cannot be imported in a working directory that has been deleted.
+                cwd=None if folder else "/",
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

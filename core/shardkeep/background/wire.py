@@ -45,7 +45,8 @@ class Whereabouts:
     """With any alias expanded."""
     options: bytes
     """Every option in force, pickled. Aliases and defaults may be registered only in the trainer."""
-    folder: str
+    folder: str | None
+    """The working directory. None when it has been deleted."""
     environment: dict[str, str]
 
 

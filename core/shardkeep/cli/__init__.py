@@ -1,5 +1,6 @@
 """The `shardkeep` command. Only the subcommands that read tensors import torch."""
 
+import importlib
 import logging
 import os
 import sys
@@ -13,6 +14,7 @@ from shardkeep.cli.commands import app
 from shardkeep.cli.exits import Exit, exit_for
 from shardkeep.cli.output import complain
 from shardkeep.errors import CheckpointError
+from shardkeep.working_directory import working_directory
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = [argument for argument in arguments if argument != "--traceback"]
     try:
         with _one_line_warnings():
+            if working_directory() is None:
+                _import_torch_from_the_root()
             code = typer.main.get_command(app).main(arguments, "shardkeep", standalone_mode=False)
         return int(code or 0)
     except KeyboardInterrupt:
@@ -43,6 +47,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return exit_for(error)
     finally:
         _flush()
+
+
+def _import_torch_from_the_root() -> None:
+    """Importing torch in a deleted working directory ends the process, in builds that have MKL."""
+    deleted = os.open(".", os.O_RDONLY)
+    try:
+        os.chdir("/")
+        # Relative entries would now name folders under the root.
+        sys.path[:] = filter(os.path.isabs, sys.path)
+        importlib.import_module("torch")
+    finally:
+        # Relative paths must go on failing, and not lead to places under the root.
+        os.fchdir(deleted)
+        os.close(deleted)
 
 
 def _in_our_terms(message: str) -> str:

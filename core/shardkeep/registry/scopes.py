@@ -34,11 +34,13 @@ class Scope:
 
     def holds(self, schemes: Collection[str], location: str) -> bool:
         """Whether a location is at or below this place. `run-1` is not above `run-10`."""
-        return (
-            self.kind == "place"
-            and self.name in schemes
-            and (not self.parts or _parts(self.name, location)[: len(self.parts)] == self.parts)
-        )
+        if self.kind != "place" or self.name not in schemes:
+            return False
+        try:
+            return not self.parts or _parts(self.name, location)[: len(self.parts)] == self.parts
+        except FileNotFoundError:
+            # The path is relative to a deleted working directory. Opening the store reports that.
+            return False
 
 
 def _parts(scheme: str, location: str) -> tuple[str, ...]:

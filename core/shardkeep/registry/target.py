@@ -13,6 +13,7 @@ from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.spooling import SpoolingStore
 from shardkeep.registry.uri import BARE_PATH_SCHEME, Uri, UriLike, parse
+from shardkeep.working_directory import IS_GONE, working_directory
 
 # A store gives up a little before the watchdog would, so the error that surfaces is the store's own.
 _STORE_SHARE_OF_TIMEOUT = 0.8
@@ -65,7 +66,15 @@ class Target:
         context = StoreContext(
             self.scheme, self.location, self.options, timeout * _STORE_SHARE_OF_TIMEOUT, memory, progress
         )
-        store = self.store.factory(context)
+        try:
+            store = self.store.factory(context)
+        except FileNotFoundError as error:
+            # os.getcwd raises this with no file name, whichever store or library called it.
+            if error.filename is not None or working_directory() is not None:
+                raise
+            raise BackendError(
+                f"Cannot open {self.scheme}://{self.location}: {IS_GONE}. Give an absolute path."
+            ) from error
         return SpoolingStore(store, context) if self.options["spool"] else store
 
 

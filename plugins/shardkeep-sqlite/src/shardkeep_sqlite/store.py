@@ -151,7 +151,7 @@ class SqliteStore(Store):
 
 def _split(location: str) -> tuple[Path, str]:
     """The database, and the location inside it."""
-    parts = (Path.cwd() / os.path.expanduser(location)).parts
+    parts = Path(os.path.expanduser(location)).absolute().parts
     for count in range(1, len(parts) + 1):
         path = Path(*parts[:count])
         if path.name.endswith(".db") and not path.is_dir():
