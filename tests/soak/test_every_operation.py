@@ -1,6 +1,7 @@
 """A failure or a SIGKILL at every operation on storage. The quick run takes a seeded sample of them."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -8,8 +9,9 @@ import shardkeep as sk
 from soak import aftermath
 from soak.aftermath import IMPATIENT, ending_of, examine, examine_all, report, side_by_side, survey
 from soak.jobs import KILLED
-from soak.scenarios import SCENARIOS, rank
+from soak.scenarios import NEW, PATIENT, SCENARIOS, rank
 from soak.tripwire import AFTER, BEFORE, KILL, Tripwire, applies
+from support.proxy import FOREVER, Proxy
 from support.soak import LONG
 
 ON_DISK = [name for name in SCENARIOS if name not in ("multipart", "async", "peer-prune")]
@@ -89,24 +91,69 @@ def test_a_failure_anywhere_leaves_the_old_or_the_new(launcher, place, level, na
     report(f"fail {level}:{name}", outcomes)
 
 
-def be_killed(scenario, level, victim, position, place):
+def be_killed(scenario, level, victim, position, place, timeout):
     scenario.prepare(place)
     with Tripwire(level, KILL, position if rank() == victim else None).armed():
-        return ending_of(scenario.act, place, IMPATIENT)
+        return ending_of(scenario.act, place, timeout)
+
+
+def run_to_kill(launcher, size, scenario, level, fault, spare):
+    """Each trial at one fault, as (fault, endings). A repetition takes a fresh place within `spare`.
+
+    A save that times out before its kill is repeated with twice the timeout. The timeout that ends the
+    survivors' wait also limits each request, and a busy server can take longer than that.
+    """
+    victim, effect, position, place = fault
+    # A single rank leaves no survivor. A short timeout would only repeat slow requests, which moves the kill.
+    timeout, trials = IMPATIENT if size > 1 else PATIENT, []
+    while True:
+        endings = launcher.run(size, be_killed, scenario, level, victim, position, place, timeout)
+        trials.append(((victim, effect, position, place), endings))
+        # A timeout after the commit is only a warning.
+        if KILLED in endings or timeout >= PATIENT or not any(end.error or end.warnings for end in endings):
+            return trials
+        timeout, place = 2 * timeout, spare.fresh()
 
 
 @cases("system:overwrite", "system:prune", "request:overwrite")
 def test_a_kill_anywhere_leaves_the_old_or_the_new(launcher, place, level, name):
     scenario, size = SCENARIOS[name], size_for(level, name)
     undisturbed, faults = plan(launcher, place, level, name, [KILL], 5 if level == "system" else 2)
-    endings = side_by_side(lambda f: launcher.run(size, be_killed, scenario, level, f[0], *f[2:]), faults)
-    remains = zip(*launcher.run(size, examine_all, scenario, [fault[3] for fault in faults]), strict=True)
+    by_fault = side_by_side(lambda fault: run_to_kill(launcher, size, scenario, level, fault, place), faults)
+    trials = [trial for each in by_fault for trial in each]
+    places = [fault[3] for fault, _ in trials]
+    remains = zip(*launcher.run(size, examine_all, scenario, places), strict=True)
     outcomes = []
-    for fault, ended, found in zip(faults, endings, remains, strict=True):
+    for (fault, ended), found in zip(trials, remains, strict=True):
         done = scenario.call != "alone" and any(end != KILLED and not end.error for end in ended)
         outcome = undisturbed.judge(scenario, found, reported_done=done, case=(fault, ended))
-        # On a busy machine, a save may time out before it gets to its kill.
         if KILLED in ended:
             outcomes.append(outcome)
-    assert not LONG or len(outcomes) > 0.75 * len(faults)
+    missed = [(fault[:3], ended) for *_, (fault, ended) in by_fault if KILLED not in ended]
+    assert not LONG or len(outcomes) > 0.75 * len(faults), missed
     report(f"kill {level}:{name}", outcomes)
+
+
+def kill_through(proxy, launcher, place, size):
+    """The trials of a first save that `proxy` serves, and whose kill is due at rank 0's last request."""
+    scenario = SCENARIOS["save"]
+    [(*_, requests), *_] = launcher.run(size, survey, scenario, "request", place.fresh(), place.fresh())
+    behind = replace(place, server=place.server.at(proxy.endpoint))
+    fault = (0, KILL, len(requests) - 1, behind / "first-trial")
+    return run_to_kill(launcher, size, scenario, "request", fault, behind)
+
+
+def test_a_save_that_times_out_before_its_kill_is_repeated(launcher, bucket):
+    with Proxy(bucket.server.endpoint) as proxy:
+        proxy.inject("stall", "first-trial", times=FOREVER)
+        endings = [ended for _, ended in kill_through(proxy, launcher, bucket.fresh(), 2)]
+    assert all(end != KILLED and end.error for end in endings[0])
+    assert endings[-1][0] == KILLED
+
+
+def test_slow_requests_do_not_move_the_kill_of_a_single_rank(launcher, bucket):
+    with Proxy(bucket.server.endpoint, latency=IMPATIENT / 2) as proxy:
+        [(fault, endings)] = kill_through(proxy, launcher, bucket.fresh(), 1)
+    assert endings == [KILLED]
+    # The last request follows the commit.
+    assert launcher.run(1, SCENARIOS["save"].found, replace(fault[3], server=bucket.server)) == [NEW]
