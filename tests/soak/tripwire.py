@@ -15,6 +15,7 @@ from unittest.mock import patch
 from botocore.exceptions import ClientError
 
 import shardkeep as sk
+from shardkeep.backend import forks
 from shardkeep_backends import filesystem
 from shardkeep_backends.filesystem import FileStore
 from shardkeep_backends.object_store.s3 import S3Store
@@ -121,7 +122,8 @@ class Tripwire:
             def __getattr__(self, name):
                 return wrapped.get(name) or getattr(os, name)
 
-        return [(filesystem, "os", System())]
+        # The file store closes its files through `forks`.
+        return [(module, "os", System()) for module in (filesystem, forks)]
 
     def _request(self):
         real, unanswered = S3Store.call, []
