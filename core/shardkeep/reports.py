@@ -19,7 +19,7 @@ class SaveReport:
     cast: tuple[str, ...] = ()
     """Keys that the `dtype` option converted."""
     committed: bool = True
-    """False only with `collective=False`, on a rank that did not find all other parts there yet."""
+    """False only with `collective=False`, on a rank that leaves the commit to another."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from shardkeep.backend import (
     Format,
     FormatContext,
     KeyPath,
+    ObjectExistsError,
     ObjectNotFoundError,
     ObjectNotStoredError,
     SaveJob,
@@ -70,9 +71,17 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
     listed = {info.key for info in store.list(folder)}
     if not all(key in listed or store.stat(key) for key in keys):
         return is_committed()
+    # One of them is elected by an exclusive put. A second put of the manifest could arrive after the next
+    # save has replaced this one, and would then name deleted objects.
+    elected = f"{folder}committer"
     try:
+        store.put(elected, [], size=0, exclusive=True)
         parts = context.workers.run([partial(manifest.unseal, store, key, _Part) for key in keys])
+    except ObjectExistsError:
+        return is_committed()
     except ObjectNotFoundError:
+        # Another rank has committed, and has deleted the parts and then its own election.
+        store.delete([elected])
         return is_committed()
     try:
         writer.publish(_join(attempt, parts))
@@ -82,6 +91,7 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
         raise
     try:
         store.delete(keys)
+        store.delete([elected])
         writer.tidy()
     except CheckpointError as error:
         logger.warning("%s is saved, but what it replaces could not all be removed: %s", store.uri, error)

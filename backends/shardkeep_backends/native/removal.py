@@ -9,8 +9,9 @@ _ONCE_COMMITTED = "committed"
 """An empty object in a save's folder. If the manifest names another save, this one has been replaced."""
 _OURS = re.compile(
     manifest.FOLDER.pattern
-    + rf"(\d{{5,}}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|epochs/\d+\.json|{_ONCE_COMMITTED}"
-    + rf"|(parts/|epochs/)?\.(\d|{_ONCE_COMMITTED})[\w.-]*\.tmp)"
+    + rf"(\d{{5,}}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|epochs/\d+\.json"
+    + rf"|parts/committer|{_ONCE_COMMITTED}"
+    + rf"|(parts/|epochs/)?\.(\d|committer|{_ONCE_COMMITTED})[\w.-]*\.tmp)"
 )
 """All that a save can leave in its folder, the temporary files of a killed one included."""
 _HALF_WRITTEN_MANIFEST = re.compile(rf"\.{re.escape(manifest.KEY)}\.\w+\.tmp")

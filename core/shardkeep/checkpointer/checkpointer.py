@@ -263,7 +263,7 @@ class Checkpointer:
         except CheckpointError as error:
             self._lanes[0].announce("failed", "restore", None, error=error)
             raise
-        self._go_on_from(counts[-1], found[0].step if found else None)
+        self._go_on_from(counts[-1], found[0] if found else None)
         self._schedule.restart_clock()
         if found is None:
             return None
@@ -346,7 +346,8 @@ class Checkpointer:
             self._schedule.join(coordinator.board, self._name)
         return census
 
-    def _go_on_from(self, census: Census, restored: Step | None) -> None:
+    def _go_on_from(self, census: Census, found: Candidate | None) -> None:
+        restored, source = (found.step, self._lanes[found.tier]) if found else (None, None)
         timeline = census.timeline
         if restored:
             timeline = timeline.going_on_from(restored.number, census.everything)
@@ -356,7 +357,8 @@ class Checkpointer:
         self._previous = restored.number if restored else None
         self._requests = {}
         for lane, view in zip(self._lanes, census.views, strict=True):
-            lane.start_run(self._run, view.steps, view.epoch, self._name)
+            loaded = restored.number if restored and lane is source else -1
+            lane.start_run(self._run, view.steps, view.epoch, self._name, loaded)
         # Until the durable root has heard of a rollback, losing the other would bring the old steps back.
         self._durable_is_outdated = any(
             timeline.supersedes(step)

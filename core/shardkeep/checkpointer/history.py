@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from shardkeep.errors import CheckpointError
 
@@ -69,6 +70,10 @@ class Step(Struct, frozen=True, omit_defaults=True):
         saved before any rollback.
         """
         return bool(self.notes.rollbacks) if self.notes.step is None else self.notes.step == self.number
+
+    def set_aside(self) -> "Step":
+        """This step in a form that retention neither deletes nor counts. Its rollbacks still hold."""
+        return replace(self, status="unreadable") if self.status == "committed" else self
 
     def is_same_save(self, other: "Step | None") -> bool:
         if other is None or (other.status, other.notes.attempt) != (self.status, self.notes.attempt):

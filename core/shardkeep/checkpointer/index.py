@@ -30,6 +30,8 @@ class Index(Struct):
     """The step of each save that may have committed since, or may still, by its `Notes.attempt`."""
     cancelled: set[str] = field(default_factory=set)
     """The attempts whose objects a later epoch has deleted. Their manifest may still arrive."""
+    abandoned: set[int] = field(default_factory=set)
+    """The steps with uncommitted objects that their writer has failed to delete."""
     latest: int = -1
     """The step of the last commit."""
     highest: int = -1

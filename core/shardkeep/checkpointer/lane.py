@@ -87,13 +87,13 @@ class Lane:
         """Whether this rank takes the root over and prunes it."""
         return not self.root.shared or self._rank() == 0
 
-    def start_run(self, run: Run, steps: list[Step], epoch: int, writer: str) -> None:
+    def start_run(self, run: Run, steps: list[Step], epoch: int, writer: str, restored: int) -> None:
         """Go on from what the whole group has found in the root."""
         self.run = run
         self.occupied = {step.number for step in steps if step.status != "incomplete"}
         self.accepted.clear()
         # What other nodes have committed says nothing of this node's disk.
-        self.owner = Owner(self.root, epoch, writer, [s for s in steps if s.status == "incomplete"])
+        self.owner = Owner(self.root, epoch, writer, [s for s in steps if s.status == "incomplete"], restored)
 
     def take_over(self, parent: Operation | None) -> None:
         if not self.owner.holds_root:
@@ -188,7 +188,8 @@ class StepWatcher(Watcher):
         if lane.owns:
             step = Step(self._step, "committed", lane.root.format, modified=time.time(), notes=self._notes)
             lane.owner.note_commit(step)
-            lane.pruner.prune(lane.owner, self._step)
+            lane.pruner.prune(lane.owner)
+            lane.owner.remove_older_indexes()
         if self._sweep:
             # The job's store may be gone by now, and its keys with it.
             with suppress(CoordinationError):

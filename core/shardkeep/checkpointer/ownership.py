@@ -39,12 +39,17 @@ class Owner:
     another's takeover cannot take the root back. `writer` names the `Checkpointer`.
     """
 
-    def __init__(self, root: Root, epoch: int, writer: str, steps: list[Step]) -> None:
+    def __init__(self, root: Root, epoch: int, writer: str, steps: list[Step], restored: int = -1) -> None:
         self.root = root
         self.fence = Fence(root.location, epoch)
         self.holds_root = False
         self.steps = {step.number: step for step in steps}
         """What is known of the root. It is stored as the index."""
+        self.read: set[int] = set()
+        """The steps that this rank has written or read itself, and does not only know from the index."""
+        self.proven = restored
+        """The step that the job has last loaded or committed here, or -1. Only below it do steps expire."""
+        self.has_committed = False
         self.abandoned: set[int] = set()
         """The steps whose uncommitted saves are known to have ended, and can be deleted."""
         self.index = Index()
@@ -78,6 +83,8 @@ class Owner:
         else:
             # Only the manifest says whether this node has the step, and what rank 0 noted in it.
             self.steps.pop(step.number, None)
+        self.read.add(step.number)
+        self.proven, self.has_committed = step.number, True
         self.abandoned.discard(step.number)
         self.index.latest = step.number
         del self.index.begun[step.notes.attempt]
@@ -104,8 +111,8 @@ class Owner:
             self.steps = {step.number: step for step in listing.steps}
             self.index = replace(listing.index, highest=max([listing.index.highest, *self.steps]))
             ended = [self._end(attempt, number, parent) for attempt, number in [*self.index.begun.items()]]
+            self.abandoned |= {*self.index.abandoned, *(number for number in ended if number is not None)}
             self._store_index(parent)
-            self.abandoned.update(number for number in ended if number is not None)
             self._older_indexes = self.fence.epoch > 1
         self.holds_root = True
 
@@ -142,5 +149,7 @@ class Owner:
     def _store_index(self, parent: Operation | None) -> None:
         # Several ranks share a node's disk, and it holds few steps, so it has no index.
         if self.root.shared:
-            index = replace(self.index, steps=list(self.steps.values()))
+            index = replace(
+                self.index, steps=list(self.steps.values()), abandoned=self.abandoned & self.steps.keys()
+            )
             self.root.run("save to", lambda store: write_index(store, self.fence.epoch, index), parent)

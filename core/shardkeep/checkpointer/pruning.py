@@ -8,9 +8,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from shardkeep.checkpointer.history import Step
+from shardkeep.checkpointer.history import Step, Timeline
 from shardkeep.checkpointer.ownership import Owner
-from shardkeep.checkpointer.retention import Retention
+from shardkeep.checkpointer.retention import Retention, has_rule, leaders, unranked
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, RootTakenOverError, nearest
 
@@ -32,49 +32,50 @@ class Pruner:
         self._retention = retention
         self._report = report
         self._since = time.time()
-        self._read: set[int] = set()
-        """The steps that this run has written or read itself, and does not only know from the index."""
         self._warned: set[object] = set()
+        self._unfinished = False
+        """Whether the last prune has failed to delete something."""
 
     def make_room(self, owner: Owner, saving: int, parent: Operation) -> None:
-        """Before a save writes: delete the saves that have ended, which may be filling the disk."""
-        unfinished = {
-            step.number
-            for step in owner.steps.values()
-            if step.removable
-            and step.number <= saving
-            and (step.status == "incomplete" or step.number == saving)
-        }
-        for number in sorted(unfinished | (owner.abandoned if owner.root.shared else set())):
-            self._clear(owner, owner.steps.get(number) or Step(number, "incomplete"), saving, parent)
+        """Before a save writes: delete what is expendable already, since it may be filling the disk."""
+        for step in list(owner.steps.values()):
+            # A node may lack the commit of the restored step, and still hold copies that it needs.
+            unfinished = step.status == "incomplete" and step.number != owner.proven
+            due = step.number in owner.abandoned or step.number == saving
+            if step.removable and (unfinished or (due and step.status == "committed")):
+                self._clear(owner, step, saving, parent)
+        if self._unfinished or not owner.has_committed:
+            self.prune(owner, parent)
 
-    def prune(self, owner: Owner, committed: int) -> None:
-        self._read.add(committed)
+    def prune(self, owner: Owner, parent: Operation | None = None) -> None:
+        self._unfinished = False
         try:
-            steps = self._refresh(owner, committed)
-            # Unless this node has the new step, nothing shows that an older one is expendable.
-            if not any(step.number == committed and step.status == "committed" for step in steps):
-                return
-            self._warn_of_doubts(owner, steps)
-            for step in self._retention.expired(steps):
-                if step.number != committed:
-                    self._attempt(step, partial(self._remove, owner, step))
+            steps = self._refresh(owner, parent)
+            if any(step.number == owner.proven and step.status == "committed" for step in steps):
+                self._warn_of_doubts(owner, steps)
+                for step in self._expired(owner, steps):
+                    self._attempt(step, partial(self._remove, owner, step, parent))
             for step in steps:
-                if step.status == "incomplete" and step.removable:
-                    self._clear(owner, step, committed, None)
-            owner.remove_older_indexes()
+                if step.status == "incomplete" and step.removable and step.number != owner.proven:
+                    self._clear(owner, step, owner.proven, parent)
         except CheckpointError as error:
+            self._unfinished = True
             self._report(None, 0, 0.0, error)
 
-    def _refresh(self, owner: Owner, committed: int) -> list[Step]:
+    def _expired(self, owner: Owner, steps: list[Step]) -> list[Step]:
+        expired = self._retention.expired(_up_to(owner.proven, steps))
+        return [step for step in expired if step.number != owner.proven]
+
+    def _refresh(self, owner: Owner, parent: Operation | None) -> list[Step]:
         """The steps that are there now. Only those are read that are new, may have changed, or lead."""
-        listed = {committed, *owner.root.folders(None)[0]}
+        # The listing may lag behind the last commit.
+        listed = {*owner.root.folders(parent)[0], *[owner.proven] * owner.has_committed}
         steps = owner.steps = {number: step for number, step in owner.steps.items() if number in listed}
         unsettled = {n for n, s in steps.items() if s.status in ("incomplete", "unreadable") and s.removable}
         unread = listed - steps.keys() | unsettled
         while True:
-            for number, step in owner.root.examine(unread, owner.index.cancelled, None).items():
-                self._read.add(number)
+            for number, step in owner.root.examine(unread, owner.index.cancelled, parent).items():
+                owner.read.add(number)
                 if step is None:
                     steps.pop(number, None)
                 elif step.status != "unreadable" or number not in steps:
@@ -82,18 +83,20 @@ class Pruner:
                 elif steps[number].status == "committed":
                     steps[number] = replace(step, notes=steps[number].notes)
             found = sorted(steps.values(), key=lambda step: step.number)
-            expiring = self._retention.expired(found)
-            if not expiring or not (unread := self._retention.leaders(found, _LEADERS) - self._read):
+            unread = leaders(self._retention, _up_to(owner.proven, found), _LEADERS) - owner.read
+            if not unread or not self._expired(owner, found):
                 return found
 
-    def _remove(self, owner: Owner, step: Step) -> int | None:
-        # Whatever happens, the next prune reads what is left of it.
+    def _remove(self, owner: Owner, step: Step, parent: Operation | None) -> int | None:
+        # If it stays, the next prune reads it again.
         del owner.steps[step.number]
-        try:
-            return owner.root.remove(step.number, step, owner.fence)
-        except CheckpointError:
-            owner.abandoned.add(step.number)
-            raise
+        owner.abandoned.add(step.number)
+        size = owner.root.remove(step.number, step, owner.fence, parent)
+        if size is None:
+            # Either it is another save by now, or an earlier prune has deleted only its commit.
+            self._clear(owner, Step(step.number, "incomplete"), -1, parent)
+        owner.abandoned.discard(step.number)
+        return size
 
     def _clear(self, owner: Owner, step: Step, reached: int, parent: Operation | None) -> None:
         """An uncommitted save may be a plain `save` in progress. It is known not to be when the owner says
@@ -123,6 +126,7 @@ class Pruner:
         except RootTakenOverError:
             raise
         except CheckpointError as error:
+            self._unfinished = True
             self._report(step.number, 0, time.perf_counter() - start, error)
         else:
             if size is not None:
@@ -130,7 +134,7 @@ class Pruner:
 
     def _warn_of_doubts(self, owner: Owner, steps: list[Step]) -> None:
         """Say once why a step stays that the rules alone would not keep."""
-        if not self._retention.deletes:
+        if not has_rule(self._retention):
             return
         root = owner.root
         for step in steps:
@@ -140,14 +144,25 @@ class Pruner:
                     "shardkeep prune %s --delete %d --yes",
                     *(step.number, step.problem, root.uri, step.number),
                 )
-        if (unranked := self._retention.unranked(steps)) and self._is_new("metric"):
-            metric, names = self._retention.metric, {name for step in unranked for name in step.notes.metrics}
+        if (kept := unranked(self._retention, steps)) and self._is_new("metric"):
+            metric, names = self._retention.metric, {name for step in kept for name in step.notes.metrics}
             logger.warning(
                 "Step %d in %s has no metric %r, only %s. %sSuch steps are kept, since they may be the best.",
-                *(unranked[0].number, root.uri, metric, ", ".join(sorted(names)), nearest(metric, names)),
+                *(kept[0].number, root.uri, metric, ", ".join(sorted(names)), nearest(metric, names)),
             )
 
     def _is_new(self, doubt: object) -> bool:
         new = doubt not in self._warned
         self._warned.add(doubt)
         return new
+
+
+def _up_to(proven: int, steps: list[Step]) -> list[Step]:
+    """The steps, with the live ones above `proven` set aside: they stay, and take no place under a rule.
+
+    Such a step may be damaged, about to be superseded, or somebody else's.
+    """
+    timeline = Timeline.of(steps)
+    return [
+        step.set_aside() if step.number > proven and not timeline.supersedes(step) else step for step in steps
+    ]

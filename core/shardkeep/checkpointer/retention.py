@@ -36,46 +36,52 @@ class Retention:
             raise CheckpointError(f"pinned must be a collection of steps, not {self.pinned!r}.")
         object.__setattr__(self, "pinned", frozenset(map(step_number, self.pinned)))
 
-    @property
-    def deletes(self) -> bool:
-        return not (self.keep_last is None and self.keep_every is None and self.keep_best is None)
-
     def expired(self, steps: Sequence[Step]) -> list[Step]:
         """The steps that are known to be expendable. The newest that can be read always stays.
 
         A damaged or unreadable step is never among them, since its pin and its metrics are unknown.
         """
-        if not self.deletes or not (sound := _sound(steps)):
+        if not has_rule(self) or not (sound := _sound(steps)):
             return []
-        kept = {step.number for step in (*sound[: self.keep_last or 1], *self.unranked(sound))}
+        kept = {step.number for step in (*sound[: self.keep_last or 1], *unranked(self, sound))}
         kept |= {step.number for step in sound if self.keep_every and step.number % self.keep_every == 0}
         kept |= {step.number for step in steps if step.notes.pinned or step.number in self.pinned}
-        kept |= set(self._best(sound))
+        kept |= set(_best(self, sound))
         return [s for s in steps if s.status == "committed" and s.removable and s.number not in kept]
 
-    def leaders(self, steps: Sequence[Step], count: int) -> set[int]:
-        """At most `count` each of the newest and the best steps that stay. They make others expendable."""
-        sound = _sound(steps)
-        newest = [step.number for step in sound[: self.keep_last or 1]]
-        return {*newest[:count], *self._best(sound)[:count]}
 
-    def unranked(self, steps: Sequence[Step]) -> list[Step]:
-        """The steps that seem to have `metric` under another spelling, and so may be among the best."""
-        if self.metric is None:
-            return []
-        scored = {name for step in steps if self.metric in step.notes.metrics for name in step.notes.metrics}
-        others = {name for step in steps for name in step.notes.metrics} - scored
-        # Once a step has the metric, it is normal for others to lack it, as between two evaluations.
-        if scored and others:
-            others = set(get_close_matches(self.metric, others, len(others), _SAME_WORD))
-        return [step for step in steps if not others.isdisjoint(step.notes.metrics)]
+# These are not methods, because the public `Tier` would inherit them.
 
-    def _best(self, steps: Iterable[Step]) -> list[int]:
-        """Of equal scores the earlier step wins, so that a plateau does not displace what is kept."""
-        sign = 1 if self.mode == "min" else -1
-        scores = ((step.notes.metrics.get(self.metric or ""), step.number) for step in steps)
-        ranked = sorted((sign * score, number) for score, number in scores if score is not None)
-        return [number for _, number in ranked[: self.keep_best or 0]]
+
+def has_rule(rules: Retention) -> bool:
+    return not (rules.keep_last is None and rules.keep_every is None and rules.keep_best is None)
+
+
+def leaders(rules: Retention, steps: Sequence[Step], count: int) -> set[int]:
+    """At most `count` each of the newest and the best steps that stay. They make others expendable."""
+    sound = _sound(steps)
+    newest = [step.number for step in sound[: rules.keep_last or 1]]
+    return {*newest[:count], *_best(rules, sound)[:count]}
+
+
+def unranked(rules: Retention, steps: Sequence[Step]) -> list[Step]:
+    """The steps that seem to have the metric under another spelling, and so may be among the best."""
+    if rules.metric is None:
+        return []
+    scored = {name for step in steps if rules.metric in step.notes.metrics for name in step.notes.metrics}
+    others = {name for step in steps for name in step.notes.metrics} - scored
+    # Once a step has the metric, it is normal for others to lack it, as between two evaluations.
+    if scored and others:
+        others = set(get_close_matches(rules.metric, others, len(others), _SAME_WORD))
+    return [step for step in steps if not others.isdisjoint(step.notes.metrics)]
+
+
+def _best(rules: Retention, steps: Iterable[Step]) -> list[int]:
+    """Of equal scores the earlier step wins, so that a plateau does not displace what is kept."""
+    sign = 1 if rules.mode == "min" else -1
+    scores = ((step.notes.metrics.get(rules.metric or ""), step.number) for step in steps)
+    ranked = sorted((sign * score, number) for score, number in scores if score is not None)
+    return [number for _, number in ranked[: rules.keep_best or 0]]
 
 
 def _sound(steps: Sequence[Step]) -> list[Step]:

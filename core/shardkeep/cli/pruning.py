@@ -4,12 +4,10 @@ import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
 from shardkeep.checkpointer.history import Step, Timeline
 from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.pruning import STALE_AFTER
-from shardkeep.checkpointer.retention import Retention
+from shardkeep.checkpointer.retention import Retention, unranked
 from shardkeep.checkpointer.root import Root
 from shardkeep.cli.bar import progress_bar
 from shardkeep.cli.exits import Exit
@@ -44,11 +42,11 @@ def run(
     # An incomplete save may be one that is being written.
     before = time.time() - root.options.get("stale_after", STALE_AFTER)
     # The rules choose among the steps that stay, so that a step which is deleted by name takes no place.
-    rest = [replace(s, status="unreadable") if s.number in delete else s for s in steps]
+    rest = [s.set_aside() if s.number in delete else s for s in steps]
     stale = [s for s in rest if s.status == "incomplete" and s.removable and s.modified < before]
     doomed = [
         *retention.expired(rest),
-        *(step for step in stale if step.number not in retention.pinned),
+        *(step for step in stale if step.number not in {*retention.pinned, *delete}),
         *(step for step in steps if step.number in delete),
     ]
     actions = {step.number: "would_delete" for step in doomed}
@@ -69,8 +67,8 @@ def run(
     lines = table([["STEP", "ACTION", "STATUS", "SIZE", "TIME"], *map(_cells, rows)], right=[0, 3])
     if doubts := problems_of(step for step in steps if step.number not in delete):
         lines += [*doubts, "Such a step may be pinned or among the best, so only --delete STEP removes it."]
-    if unranked := retention.unranked(steps):
-        numbers = ", ".join(str(step.number) for step in unranked[:20])
+    if kept := unranked(retention, steps):
+        numbers = ", ".join(str(step.number) for step in kept[:20])
         lines.append(f"These steps are kept, as they may spell {retention.metric!r} otherwise: {numbers}.")
     if foreign := sorted({step.format for step in steps if step.format and not step.removable}):
         lines.append(f"Steps of the format {', '.join(foreign)} are never deleted.")

@@ -1,0 +1,277 @@
+"""A job that is believed dead wakes up after another has taken over its root."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.distributed as dist
+
+import shardkeep as sk
+from shardkeep.cli import main
+from support.steps import contents, fill, folders, resume, state_at
+
+OLD, NEW = 1, 2
+
+
+def resumed(root, step=None, **keywords):
+    ckpt = sk.Checkpointer(root, **keywords)
+    ckpt.restore(state_at(0), step)
+    return ckpt
+
+
+def replacement(root, steps, back_to=None, **keywords):
+    with resumed(root, back_to, **keywords) as ckpt:
+        for step in steps:
+            ckpt.save(step, state_at(step, NEW))
+
+
+@pytest.mark.parametrize("where", ["file", "dcp", "process", "memory", "s3", "gcs"])
+def test_an_older_writer_is_told_why_and_changes_nothing(request, tmp_path, where):
+    root, options = (
+        {"dcp": f"dcp+file://{tmp_path}", "memory": f"memory://{tmp_path}"}.get(where, tmp_path),
+        {},
+    )
+    if where in ("s3", "gcs"):
+        server = request.getfixturevalue(where)
+        root, options = server.uri("run"), server.options
+    rules = {"keep_last": 1, "options": options}
+    old = sk.Checkpointer(
+        root, keep_last=1, options={"executor": "process"} if where == "process" else options
+    )
+    old.save(10, state_at(10, OLD))
+    old.wait()
+    replacement(root, [15], **rules)
+    for step in (20, 30):
+        with pytest.raises(sk.RootTakenOverError, match=rf"process {os.getpid()} on .* has taken over"):
+            old.save(step, state_at(step, OLD))
+            old.wait()
+    old.close()
+    assert old.steps() == [15] and resume(root, options=options) == (15, NEW)
+
+
+@pytest.mark.parametrize("exclusive", [True, False], ids=["exclusive put", "no exclusive put"])
+@pytest.mark.parametrize("key", [".safetensors", "shardkeep.json"])
+@pytest.mark.parametrize(("frozen_at", "next_step"), [(10, 10), (10, 12), (20, 20), (20, 15), (20, 25)])
+def test_a_put_that_lands_after_the_takeover_undoes_nothing(
+    store, tmp_path, frozen_at, next_step, key, exclusive
+):
+    root, store.exclusive = f"held://{tmp_path}", exclusive
+    fill(root, [10])
+    old = resumed(root, keep_last=1)
+    with store.holding("put", key) as request:
+        old.save(frozen_at, state_at(frozen_at, OLD))
+        request.await_arrival()
+        replacement(root, [next_step], keep_last=2)
+    with pytest.raises(sk.CheckpointError):
+        old.close()
+    assert resume(root) == (next_step, NEW) and old.steps() == sorted({10, next_step})
+    # Each step is whole for a reader that knows nothing of the root, too.
+    runs = {step: sk.read(tmp_path / f"step-{step}")["run"] for step in old.steps()}
+    assert runs == {10: 0, next_step: NEW}
+    fill(root, [30], keep_last=1)
+    assert folders(tmp_path) == [30]
+
+
+def test_a_late_manifest_does_not_replace_the_only_step_before_the_successor_commits(store, tmp_path):
+    root = f"held://{tmp_path}"
+    fill(root, [10])
+    old, new = resumed(root), resumed(root)
+    with store.holding("put", "shardkeep.json") as late:
+        old.save(10, state_at(10, OLD))
+        late.await_arrival()
+        new.restore(state_at(0))
+        with store.holding("put", ".safetensors") as slow:
+            new.save(11, state_at(11, NEW))
+            slow.await_arrival()
+            late.released.set()
+            with pytest.raises(sk.CheckpointError):
+                old.close()
+            assert resume(root) == (10, 0)
+    new.close()
+
+
+def test_a_delete_that_lands_after_the_takeover_spares_the_successors_step(store, tmp_path):
+    root = f"held://{tmp_path}"
+    fill(root, [10, 20])
+    old = resumed(root, 10, keep_last=1)
+    with store.holding("delete", "step-20/shardkeep.json") as request:
+        old.save(15, state_at(15, OLD))
+        request.await_arrival()
+        replacement(root, [20], keep_last=1)
+    old.close()
+    assert resume(root) == (20, NEW) and sk.read(tmp_path / "step-20")["run"] == NEW
+    fill(root, [30], keep_last=1)
+    assert folders(tmp_path) == [30]
+
+
+def test_a_job_that_wakes_before_its_pruning_deletes_nothing(store, tmp_path, caplog):
+    root = f"held://{tmp_path}"
+    old = sk.Checkpointer(root, keep_last=1)
+    old.save(10, state_at(10, OLD))
+    old.wait()
+    with store.holding("stat", "step-10/shardkeep.json") as pruning:
+        old.save(20, state_at(20, OLD))
+        pruning.await_arrival()
+        replacement(root, [30, 40], pinned=[10], keep_last=3)
+        before = contents(tmp_path)
+    old.close()
+    assert contents(tmp_path) == before and folders(tmp_path) == [10, 20, 30, 40]
+    assert "has taken over" in caplog.text
+
+
+def test_a_job_that_slept_through_a_takeover_cannot_take_the_root_back(tmp_path):
+    fill(tmp_path, [10])
+    old = resumed(tmp_path, keep_last=1)
+    replacement(tmp_path, [20, 30])
+    with pytest.raises(sk.RootTakenOverError):
+        old.save(11, state_at(11, OLD))
+        old.wait()
+    assert folders(tmp_path) == [10, 20, 30]
+    # Once it has restored the other job's work, it may go on from there.
+    assert old.restore(state_at(0)) == 30 and old.save(31, state_at(31, OLD))
+    old.close()
+    assert resume(tmp_path) == (31, OLD)
+
+
+def test_steps_that_the_old_job_saved_after_the_restore_are_superseded(tmp_path):
+    with sk.Checkpointer(tmp_path) as old:
+        old.save(10, state_at(10, OLD))
+        old.wait()
+        new = resumed(tmp_path)
+        for step in (20, 30):
+            old.save(step, state_at(step, OLD))
+    with new:
+        new.save(15, state_at(15, NEW))
+        new.wait()
+        assert resume(tmp_path) == (15, NEW)
+        new.save(20, state_at(20, NEW))
+    assert new.steps() == [10, 15, 20] and resume(tmp_path) == (20, NEW)
+
+
+def test_readers_take_over_nothing(tmp_path):
+    with sk.Checkpointer(tmp_path, keep_last=1) as trainer:
+        trainer.save(1, state_at(1))
+        trainer.wait()
+        before = sorted(tmp_path.rglob("*"))
+        with resumed(tmp_path, every_steps=100) as reader:
+            assert reader.steps() == [1] and not reader.save(2, state_at(2))
+        assert main(["ls", str(tmp_path)]) == main(["prune", str(tmp_path), "--keep-last=1", "--yes"]) == 0
+        assert sorted(tmp_path.rglob("*")) == before
+        trainer.save(2, state_at(2))
+    assert folders(tmp_path) == [2]
+
+
+def test_of_jobs_that_start_at_once_one_gets_the_root(tmp_path):
+    jobs = [resumed(tmp_path) for _ in range(4)]
+
+    def saves(run):
+        try:
+            with jobs[run] as ckpt:
+                return ckpt.save(run + 1, state_at(run + 1, run))
+        except sk.RootTakenOverError:
+            return False
+
+    with ThreadPoolExecutor(4) as pool:
+        [winner] = [run for run, saved in enumerate(pool.map(saves, range(4))) if saved]
+    assert folders(tmp_path) == [winner + 1]
+
+
+def test_the_first_save_takes_over_the_durable_root_too(tmp_path):
+    durable = sk.Tier(tmp_path / "far", every_steps=10)
+    old = sk.Checkpointer(tmp_path / "old node", durable=durable)
+    old.save(10, state_at(10, OLD))
+    old.wait()
+    replacement(tmp_path / "new node", [11], durable=durable)
+    with pytest.raises(sk.RootTakenOverError, match="far"), old:
+        old.save(20, state_at(20, OLD))
+    assert folders(tmp_path / "far") == [10]
+
+
+def test_every_rank_of_an_older_job_is_stopped_on_its_own_node(ranks, tmp_path):
+    def body(rank):
+        disk, options = tmp_path / str(rank), {"node": str(rank)}
+        root = f"peer+file://{disk}"
+        old = sk.Checkpointer(root, keep_last=1, options=options)
+        old.save(10, state_at(10, OLD))
+        old.wait()
+        dist.barrier()
+        replacement(root, [15], keep_last=1, options=options)
+        with pytest.raises(sk.RootTakenOverError), old:
+            old.save(20, state_at(20, OLD))
+        return resume(root, options=options), folders(disk)
+
+    assert ranks.run(2, body) == [((15, NEW), [15])] * 2
+
+
+def test_a_commit_that_timed_out_and_lands_later_does_not_undo_its_retry(store, tmp_path):
+    with sk.Checkpointer(f"held://{tmp_path}", keep_last=1, timeout=1) as ckpt:
+        ckpt.save(10, state_at(10))
+        ckpt.wait()
+        ckpt.restore(state_at(0))
+        with store.holding("put", "shardkeep.json"):
+            ckpt.save(10, state_at(10, OLD))
+            with pytest.raises(sk.BackendError, match="may have been committed"):
+                ckpt.wait()
+            assert ckpt.save(10, state_at(10, NEW))
+            ckpt.wait()
+    assert resume(tmp_path) == (10, NEW)
+
+
+@pytest.mark.parametrize("prefix", ["", "dcp+"])
+@pytest.mark.parametrize(
+    "moment", [("list", "step-20"), ("put", "step-20/shardkeep.json")], ids=["check", "put"]
+)
+def test_a_save_whose_objects_were_pruned_beside_it_fails_and_spares_the_last_step(
+    store, tmp_path, prefix, moment
+):
+    root, (verb, text) = f"{prefix}held://{tmp_path}", moment
+    with sk.Checkpointer(root, keep_last=1) as ckpt:
+        ckpt.save(10, state_at(10))
+        ckpt.wait()
+        with store.holding("put", ".distcp" if prefix else ".safetensors") as data:
+            ckpt.save(20, state_at(20))
+            data.await_arrival()
+            with store.holding(
+                verb, text.replace("shardkeep.json", ".metadata") if prefix else text
+            ) as later:
+                data.released.set()
+                later.await_arrival()
+                assert main(["prune", root, "--yes", "-o", "stale_after=0.000001"]) == 0
+        with pytest.raises(sk.BackendError, match="deleted during the save"):
+            ckpt.wait()
+    assert resume(root) == (10, 0)
+    assert not (tmp_path / "step-20" / "shardkeep.json").exists()
+
+
+def test_an_overwrite_whose_objects_vanish_puts_the_old_manifest_back(store, tmp_path):
+    sk.save(tmp_path, state_at(1))
+    kept = set(tmp_path.iterdir())
+    with store.holding("put", "shardkeep.json") as request:
+        future = sk.async_save(f"held://{tmp_path}", state_at(2), overwrite=True)
+        request.await_arrival()
+        shutil.rmtree(*set(tmp_path.iterdir()) - kept)
+    with pytest.raises(sk.BackendError, match="commit was withdrawn"):
+        future.result()
+    assert sk.read(tmp_path)["step"] == 1
+
+
+def test_a_step_from_a_root_with_more_takeovers_can_be_saved_again(tmp_path):
+    fill(tmp_path / "a", [10])
+    for _ in range(3):
+        replacement(tmp_path / "a", [10])
+    shutil.copytree(tmp_path / "a" / "step-10", tmp_path / "b" / "step-10")
+    with resumed(tmp_path / "b") as ckpt:
+        ckpt.save(10, state_at(10, 7))
+    assert resume(tmp_path / "b") == (10, 7)
+    sk.save(tmp_path / "b" / "step-10", state_at(10, 8), overwrite=True)
+    assert resume(tmp_path / "b") == (10, 8) and len(contents(tmp_path / "b")) == 2
+
+
+def test_a_step_that_was_moved_away_and_back_is_not_taken_for_a_late_commit(tmp_path):
+    fill(tmp_path, [10, 20])
+    (tmp_path / "step-20").rename(tmp_path / "aside")
+    replacement(tmp_path, [11])
+    (tmp_path / "aside").rename(tmp_path / "step-20")
+    fill(tmp_path, [30], keep_last=3)
+    assert sk.Checkpointer(tmp_path).steps() == [11, 20, 30]
