@@ -1,0 +1,43 @@
+"""`python -m simulation`: run many histories, or replay one."""
+
+import argparse
+import multiprocessing
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+from simulation.runner import Summary, replay, run
+
+_BATCH = 1000
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m simulation", description="Run seeded histories.")
+    parser.add_argument("--seed", type=int, help="replay this history, and print all its events")
+    parser.add_argument("--short", action="store_true", help="with --seed, leave out the details")
+    parser.add_argument("--histories", type=int, default=1000, help="how many to run")
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first")
+    parser.add_argument("--jobs", type=int, default=1, help="processes to run them in")
+    arguments = parser.parse_args()
+    if arguments.seed is not None:
+        history = replay(arguments.seed)
+        print(history.describe(verbose=not arguments.short))
+        return bool(history.violation)
+    start = time.monotonic()
+    seeds = range(arguments.first, arguments.first + arguments.histories)
+    summary = run(seeds) if arguments.jobs == 1 else _in_processes(seeds, arguments.jobs)
+    print(f"{summary.describe()}\n{time.monotonic() - start:.1f} s")
+    return bool(summary.seeds)
+
+
+def _in_processes(seeds, jobs):
+    size = max(1, min(_BATCH, len(seeds) // jobs))
+    summary = Summary()
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        for part in pool.map(run, [seeds[start : start + size] for start in range(0, len(seeds), size)]):
+            summary.add(part)
+    return summary
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,173 @@
+"""The invariants, judged by what the public functions load."""
+
+import math
+
+import shardkeep as sk
+from simulation.ledger import COPY, DURABLE, LATEST, ROOT
+from simulation.plans import TIMEOUT
+from simulation.seams import MANIFEST
+
+NEWEST = "the newest acknowledged save loads"
+FENCED = "an older writer replaces no commit"
+PLAIN = "a plain save into the root is restored"
+UNMIXED = "no checkpoint mixes calls"
+PINNED = "pinned steps survive"
+COPIED = "a copy keeps its pin"
+BEST = "the best step survives"
+DAMAGED = "a damaged step is not deleted"
+SAVES_AGAIN = "healthy ranks save again"
+ENDS = "no call hangs"
+PARTS = "a save without collectives is committed"
+ERRORS = "only CheckpointError escapes"
+
+
+def _every_rank(saved, rank, size):
+    return {"ranks": list(saved.values() if isinstance(saved, dict) else saved)}
+
+
+class Judge:
+    def __init__(self, world):
+        self._world = world
+        self._ledger = world.ledger
+        self._damaged = {}
+        """For each step with a flipped bit: when that happened, and the step's objects."""
+
+    def check_newest(self):
+        self._world.observe(self._check_root if self._world.plan.workload == "steps" else self._check_latest)
+
+    def check_retention(self):
+        if self._world.plan.workload == "steps":
+            self._check_damaged()
+            self._world.observe(self._check_kept)
+
+    def check_parts(self, save):
+        """When every rank has returned from a save with collective=False."""
+
+        def check():
+            alone = all(other is save or other.precedes(save) for other in self._ledger.saves)
+            if alone and self._read(LATEST)[0] is not save:
+                self._world.fail(PARTS, f"Every rank returned from {save}, and it is not committed.")
+
+        if not any(save.reports):
+            self._world.observe(check)
+
+    def identify(self, stamps, step=None):
+        """The save that wrote these values, which are one for each rank."""
+        calls = {tuple(stamp[:3]) for stamp in stamps}
+        whole = len(calls) == 1 and [stamp[3] for stamp in stamps] == [*range(self._world.plan.ranks)]
+        save = self._ledger.find(calls.pop(), step) if whole else None
+        if save is None:
+            place = "The checkpoint" if step is None else f"Step {step}"
+            self._world.fail(UNMIXED, f"{place} holds (job, call, step, rank) = {stamps}.")
+        return save
+
+    def require_newest(self, found, outcome, before=math.inf):
+        """`found` is the save that a restore or a read gave, or None."""
+        steps = self._world.plan.workload == "steps"
+        for promised in reversed(self._ledger.promised(before)):
+            if found is None:
+                self._world.fail(NEWEST, f"{promised} was acknowledged, but the result is {outcome}")
+            if found is promised or not found.precedes(promised):
+                continue
+            if steps and found.step > promised.step and not self._rolled_back(found, promised):
+                continue
+            invariant = NEWEST
+            if steps and promised.kind != "step":
+                invariant = PLAIN
+            elif steps and found.step == promised.step and found.job != promised.job:
+                invariant = FENCED
+            self._world.fail(invariant, f"{promised} was acknowledged, but the result is {found}.")
+
+    def excuses_failed_restore(self):
+        return bool(self._damaged) and not self._ledger.promised()
+
+    def flip_bit(self):
+        """Damage one step's manifest. Nothing may be running, since it might have decided on a deletion."""
+        world = self._world
+        names = [n for n in world.disk.below(f"{ROOT}/step-") if n.endswith(MANIFEST)]
+        if not names:
+            return
+        name = world.random.choice(names)
+        uri = name.removesuffix(f"/{MANIFEST}")
+        step = int(uri.rpartition("-")[2])
+        victim, _ = self._read(uri, step)
+        if victim is None:
+            return
+        stored = world.disk.objects[name]
+        content = bytearray(stored.content)
+        content[world.random.randrange(len(content))] ^= 1 << world.random.randrange(8)
+        world.disk.objects[name] = stored._replace(content=bytes(content))
+        if self._read(uri, step)[0]:
+            return
+        world.count_fault("flipped bit", name)
+        own = [
+            key for key in world.disk.below(f"{uri}/") if key.split("/")[-2].encode()[-8:] in stored.content
+        ]
+        self._damaged[step] = world.scheduler.now, [name, *own]
+        for save in self._ledger.saves:
+            save.excused |= not victim.precedes(save)
+
+    def _rolled_back(self, found, promised):
+        """Whether the commit of `promised` superseded `found`, which has a higher number."""
+        rollback = promised.rollback
+        if rollback is None or self._world.plan.listing_lag:
+            return False
+        return (found.started if found.kind == "step" else found.acknowledged) < rollback.started
+
+    def _read(self, uri, step=None):
+        try:
+            values = sk.read(uri)["mine"]
+        except sk.CheckpointError as error:
+            return None, repr(error)
+        return self.identify([values[rank] for rank in sorted(values)], step), ""
+
+    def _check_latest(self):
+        self.require_newest(*self._read(LATEST))
+
+    def _check_root(self):
+        state = {"mine": sk.PerRank(None)}
+        durable = sk.Tier(DURABLE, every_steps=1) if self._world.plan.durable else None
+        options = {"on_resize": _every_rank}
+        try:
+            with sk.Checkpointer(ROOT, durable=durable, timeout=TIMEOUT, options=options) as checkpointer:
+                step = checkpointer.restore(state)
+        except sk.CheckpointError as error:
+            self.require_newest(None, repr(error))
+            return
+        value = state["mine"].value
+        stamps = value["ranks"] if isinstance(value, dict) else [value]
+        self.require_newest(None if step is None else self.identify(stamps, step), "None.")
+
+    def _check_damaged(self):
+        for step, (when, names) in self._damaged.items():
+            saved_again = any(save.step == step and save.started > when for save in self._ledger.saves)
+            if not saved_again and (gone := [n for n in names if n not in self._world.disk.objects]):
+                self._world.fail(DAMAGED, f"{gone[0]} is gone.")
+
+    def _check_kept(self):
+        world, ledger = self._world, self._ledger
+        kept = [(PINNED, save) for save in ledger.saves if save.pinned]
+        # A rollback, even one that is due to damage or to another job, takes steps out of the ranking.
+        linear = not (self._damaged or world.overlapped or world.plan.listing_lag or world.rolled_back)
+        if "metric" in world.plan.rules and linear and ledger.saves:
+            kept.append((BEST, min(ledger.saves, key=lambda save: save.loss)))
+        for invariant, save in kept:
+            if save.kind != "step" or save.step in self._damaged or ledger.may_be_replaced(save):
+                continue
+            for root in save.roots:
+                if invariant == PINNED or root == ROOT:
+                    self._require_step(invariant, save, root)
+            if invariant == PINNED and ROOT in save.roots and world.plan.copies_pins:
+                self._check_copy(save)
+
+    def _require_step(self, invariant, save, root):
+        found, error = self._read(f"{root}/step-{save.step}", save.step)
+        if found is not save:
+            self._world.fail(invariant, f"{save} was acknowledged, but {root} gives {found or error}")
+
+    def _check_copy(self, save):
+        root = f"{COPY}-{save.step}"
+        sk.convert(f"{ROOT}/step-{save.step}", f"{root}/step-{save.step}", timeout=TIMEOUT)
+        with sk.Checkpointer(root, keep_last=1, timeout=TIMEOUT) as checkpointer:
+            checkpointer.save(save.step + 1, {"mine": sk.PerRank(None)})
+        self._require_step(COPIED, save, root)

@@ -1,0 +1,92 @@
+"""A job's key-value store, with the methods of `torch.distributed.Store` that do not wait."""
+
+from simulation.scheduler import Killed
+
+
+def _bytes(value):
+    return value.encode() if isinstance(value, str) else bytes(value)
+
+
+class KeyValueStore:
+    def __init__(self, scheduler, faults):
+        self.version = 0
+        self.pollers = []
+        self._scheduler = scheduler
+        self._faults = faults
+        self._values = {}
+
+    def clone(self):
+        return self
+
+    def set(self, key, value):
+        self._request()
+        self._change(key, _bytes(value))
+
+    def multi_set(self, keys, values):
+        self._request()
+        for key, value in zip(keys, values, strict=True):
+            self._change(key, _bytes(value))
+
+    def append(self, key, value):
+        self._request()
+        self._change(key, self._values.get(key, b"") + _bytes(value))
+
+    def get(self, key):
+        return self.multi_get([key])[0]
+
+    def multi_get(self, keys):
+        self._request()
+        if absent := [key for key in keys if key not in self._values]:
+            # A real store waits for the key, and then raises a RuntimeError.
+            def arrived():
+                return all(key in self._values for key in keys)
+
+            if not self._scheduler.wait_until(arrived, self.pollers, 5.0):
+                raise RuntimeError(f"wait timeout, keys: {absent}")
+        return [self._values[key] for key in keys]
+
+    def check(self, keys):
+        self._request()
+        return all(map(self._values.__contains__, keys))
+
+    def add(self, key, amount):
+        self._request()
+        total = int(self._values.get(key, 0)) + amount
+        self._change(key, b"%d" % total)
+        return total
+
+    def compare_set(self, key, expected, desired):
+        self._request()
+        expected = _bytes(expected)
+        if self._values.get(key, b"") == expected:
+            self._change(key, _bytes(desired))
+        return self._values.get(key, expected)
+
+    def delete_key(self, key):
+        self._request()
+        return self._values.pop(key, None) is not None
+
+    def num_keys(self):
+        return len(self._values)
+
+    def list_keys(self):
+        return list(self._values)
+
+    def _request(self):
+        """Only some requests let other tasks run, since a switch at each would double their cost."""
+        scheduler = self._scheduler
+        if scheduler.stopped:
+            raise Killed
+        if (draw := scheduler.random.random()) < 0.15:
+            self._faults.reach("board")
+            scheduler.block(draw / 100)
+
+    def _change(self, key, value):
+        if self._values.get(key) != value:
+            self._values[key] = value
+            task = self._scheduler.current
+            # A task's own change is no reason for it to poll again.
+            task.seen += task.seen == self.version
+            self.version += 1
+            if self.pollers:
+                self._scheduler.wake_all(self.pollers)
