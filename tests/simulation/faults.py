@@ -5,7 +5,7 @@ from contextlib import suppress
 import shardkeep as sk
 from simulation import seams
 from simulation.ledger import ROOT
-from simulation.plans import TIMEOUT
+from simulation.plans import STALE_AFTER, TIMEOUT
 
 
 class Faults:
@@ -19,13 +19,13 @@ class Faults:
         process = self._world.scheduler.current.process
         if process.job is None or not self.enabled:
             return None
-        failure = None
+        due = None
         for trigger in process.job.plan.triggers:
-            if trigger.point == point:
+            # A second that is due waits for the next request, so that no effect lands twice.
+            if trigger.point == point and (trigger.countdown or not due):
                 trigger.countdown -= 1
-                if trigger.countdown == -1:
-                    failure = self._strike(trigger.kind, process, f"at {point} {name}", effect) or failure
-        return failure
+                due = trigger if trigger.countdown == -1 else due
+        return due and self._strike(due.kind, process, f"at {point} {name}", effect)
 
     def wake_replaced(self):
         while self._replaced:
@@ -80,5 +80,5 @@ class Faults:
 
     def _prune(self):
         world = self._world
-        stale_after = world.random.choice((1, 86400))
+        stale_after = world.random.choice(STALE_AFTER)
         world.call(f"prune, stale_after={stale_after}", seams.prune, ROOT, world.plan.rules, stale_after)

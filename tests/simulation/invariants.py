@@ -126,7 +126,7 @@ class Judge:
 
     def _check_root(self):
         state = {"mine": sk.PerRank(None)}
-        durable = sk.Tier(DURABLE, every_steps=1) if self._world.plan.durable else None
+        durable = sk.Tier(DURABLE, every_steps=1) if self._world.plan.durable_every else None
         options = {"on_resize": _every_rank}
         try:
             with sk.Checkpointer(ROOT, durable=durable, timeout=TIMEOUT, options=options) as checkpointer:

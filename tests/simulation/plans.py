@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 TIMEOUT = 2.0
 """Of every call, in virtual seconds."""
+STALE_AFTER = (1, 86400)
+"""For the prune command. With the first, it takes the save of a frozen job for an abandoned one."""
 PADDING = 32 << 10
 """Bytes that each rank adds to its state on a small disk, so that bookkeeping hardly counts."""
 
@@ -41,7 +43,8 @@ class Plan:
     """Saves to one URI, "overwrite" or with collective=False "parts", or a Checkpointer's "steps"."""
     ranks: int
     rules: dict = field(default_factory=dict)
-    durable: bool = False
+    durable_every: int = 0
+    """0 without a durable tier."""
     small_disk: bool = False
     listing_lag: float = 0.0
     lists_own_writes: bool = True
@@ -60,7 +63,8 @@ def draw_plan(random):
         plan.rules = {"keep_last": random.choice((1, 1, 2))}
         plan.small_disk = random.random() < 0.12
         if not plan.small_disk:
-            plan.durable = random.random() < 0.15
+            if random.random() < (0.12 if plan.ranks == 1 else 0.3):
+                plan.durable_every = random.choice((1, 2))
             plan.copies_pins = random.random() < 0.3
             if random.random() < 0.15:
                 plan.rules |= {"keep_best": 1, "metric": "loss"}

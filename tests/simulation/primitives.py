@@ -31,7 +31,7 @@ def sleep(seconds):
     active = scheduler.active
     task, end = active.current, active.now + seconds
     board = task.process.board
-    if board is None or seconds > _POLL:
+    if board is None or seconds > _QUANTUM:
         active.block(_stretched(seconds))
         return
     active.wait_until(lambda: board.version != task.seen, board.pollers, _QUANTUM)
@@ -134,14 +134,17 @@ class Event:
 class Thread:
     def __init__(self, group=None, target=None, name=None, args=(), kwargs=None, *, daemon=None):
         self.name = name or "Thread"
-        self.daemon = bool(daemon)
+        self.daemon = current_thread().daemon if daemon is None else daemon
         self.ident = None
         self.__call = target, args, kwargs or {}
         self.__ended = Event()
 
     def start(self):
         self.ident = id(self)
-        scheduler.active.spawn(scheduler.active.current.process, self.__run, self)
+        process = scheduler.active.current.process
+        if not self.daemon:
+            process.awaited.append(self)
+        scheduler.active.spawn(process, self.__run, self)
 
     def run(self):
         target, args, kwargs = self.__call
@@ -176,9 +179,27 @@ class Timer(Thread):
             super().run()
 
 
+class _MainThread(Thread):
+    def __init__(self):
+        super().__init__(name="MainThread", daemon=False)
+        self.ident = id(self)
+        self.exiting = False
+
+    def is_alive(self):
+        return not self.exiting
+
+
+def exit_normally():
+    """As the interpreter does: end the main thread, and wait for those that are not daemons."""
+    main_thread().exiting = True
+    awaited = scheduler.active.current.process.awaited
+    while awaited:
+        awaited.pop().join()
+
+
 def main_thread():
     process = scheduler.active.current.process
-    process.main_thread = process.main_thread or Thread(name="MainThread")
+    process.main_thread = process.main_thread or _MainThread()
     return process.main_thread
 
 

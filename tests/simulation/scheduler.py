@@ -40,6 +40,10 @@ class Process:
         self.parked = []
         self.globals = {}
         self.main_thread = None
+        self.awaited = []
+        """Its threads that are not daemons."""
+        self.collectives = 0
+        """How many barriers it has entered."""
 
 
 class Task:

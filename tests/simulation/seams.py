@@ -1,6 +1,7 @@
 """All that the simulation knows of the product's internals."""
 
 import importlib
+import inspect
 import logging
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import entry_points
@@ -15,6 +16,7 @@ from simulation import scheduler
 from simulation.substitution import per_process, product_modules, substituted
 
 MANIFEST = "shardkeep.json"
+_COUNTS_COLLECTIVES = "collectives" in inspect.signature(group.Coordinator).parameters
 
 
 def prune(root, rules, stale_after):
@@ -26,7 +28,8 @@ def _coordinator():
     process = scheduler.active.current.process
     if process.size == 1:
         return group.alone()
-    return group.Coordinator(process.board, process.rank, range(process.size))
+    counted = {"collectives": lambda: process.collectives} if _COUNTS_COLLECTIVES else {}
+    return group.Coordinator(process.board, process.rank, range(process.size), **counted)
 
 
 def _remembering(function, key):

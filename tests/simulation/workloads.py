@@ -1,6 +1,5 @@
 """The program of one rank. It uses only the public functions."""
 
-import itertools
 from contextlib import suppress
 
 import shardkeep as sk
@@ -8,6 +7,7 @@ from simulation.invariants import SAVES_AGAIN, UNMIXED
 from simulation.jobs import JobEnded
 from simulation.ledger import DURABLE, LATEST, ROOT, Rollback
 from simulation.plans import PADDING, TIMEOUT
+from simulation.primitives import exit_normally
 
 
 class Rank:
@@ -19,7 +19,6 @@ class Rank:
         self.process = process
         self.rank = process.rank
         self.call = 0
-        self._meetings = itertools.count()
 
     def run(self):
         with suppress(JobEnded):
@@ -37,10 +36,12 @@ class Rank:
             if self.job.last:
                 self._recover()
         self.close()
+        exit_normally()
         self.job.end([self.process])
 
     def gather(self, value=None):
-        return self.job.gather(next(self._meetings), self.rank, value)
+        self.process.collectives += 1
+        return self.job.gather(self.process.collectives, self.rank, value)
 
     def state(self, stamp):
         state = {"mine": sk.PerRank((*stamp, self.rank))}
@@ -101,7 +102,9 @@ class CheckpointerRank(Rank):
     def open(self):
         plan = self.world.plan
         rules = plan.rules | ({"metric": "los"} if self.job.plan.misspells_metric else {})
-        durable = sk.Tier(DURABLE, every_steps=2, keep_last=1) if plan.durable else None
+        durable = (
+            sk.Tier(DURABLE, every_steps=plan.durable_every, keep_last=1) if plan.durable_every else None
+        )
         self.restore_failed = False
         self.step = 0
         self.rollback = None
@@ -141,7 +144,7 @@ class CheckpointerRank(Rank):
         world = self.world
         errors = [] if self.job.plan.actions else self._restore(False)
         errors = errors or self._save_highest()
-        if world.overlapped and any(type(error).__name__ == "RootTakenOverError" for error in errors):
+        if self.job.number and any(type(error).__name__ == "RootTakenOverError" for error in errors):
             errors = self._restore(False) or self._save_highest()
         if errors and world.plan.small_disk:
             # Only a failed write shows that a request of an older job has since taken the room.

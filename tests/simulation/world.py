@@ -165,10 +165,13 @@ class World:
         board = before.board if kept else KeyValueStore(self.scheduler, self.faults)
         job = Job(self, len(self._jobs), plan, board, last=last)
         self._jobs.append(job)
-        self.trace(
-            f"starts job {job.number}: {', '.join(plan.actions)}{'; in lock step' * plan.lock_step}"
-            f"{'; with a misspelt metric' * plan.misspells_metric}{'; on the same key-value store' * bool(kept)}"
-        )
+        traits = {
+            ", ".join(plan.actions) or "only the last save": True,
+            "in lock step": plan.lock_step,
+            "with a misspelt metric": plan.misspells_metric,
+            "on the same key-value store": kept,
+        }
+        self.trace(f"starts job {job.number}: {'; '.join(text for text, holds in traits.items() if holds)}")
         program = CheckpointerRank if self.plan.workload == "steps" else Rank
         for process in job.processes:
             self.scheduler.spawn(process, program(self, job, process).run)
