@@ -3,14 +3,17 @@
 import atexit
 import gc
 import importlib
+import os
 import pkgutil
 import queue
 import random
 import secrets
 import signal
+import socket
 import threading
 import time
 import weakref
+import zlib
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -66,6 +69,9 @@ _STAND_INS = {
         "randbelow": _seeded("randrange"),
     },
     random: {name: _seeded(name) for name in ("random", "uniform", "randrange")},
+    # These go into objects and messages, which must be the same wherever a history runs.
+    os: {"getpid": lambda: zlib.crc32(scheduler.active.current.process.name.encode()) % 100_000},
+    socket: {"gethostname": lambda: "host"},
     # The collector, signal handlers and exit hooks belong to the one real process.
     gc: {"isenabled": lambda: False, "enable": _nothing, "disable": _nothing, "collect": _nothing},
     signal: {"getsignal": lambda _: signal.SIG_IGN, "signal": _nothing},
