@@ -1,22 +1,19 @@
 """All that the simulation knows of the product's internals."""
 
-import importlib
-import inspect
 import logging
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import entry_points
 from unittest import mock
 
 from shardkeep.backend import register_plugin
 from shardkeep.checkpointer.retention import Retention
 from shardkeep.cli import pruning
-from shardkeep.coordinator import courier, group
+from shardkeep.coordinator import courier, group, launch
 from shardkeep.registry import plugins, target
 from simulation import scheduler
 from simulation.substitution import per_process, product_modules, substituted
 
 MANIFEST = "shardkeep.json"
-_COUNTS_COLLECTIVES = "collectives" in inspect.signature(group.Coordinator).parameters
 
 
 def prune(root, rules, stale_after):
@@ -28,8 +25,8 @@ def _coordinator():
     process = scheduler.active.current.process
     if process.size == 1:
         return group.alone()
-    counted = {"collectives": lambda: process.collectives} if _COUNTS_COLLECTIVES else {}
-    return group.Coordinator(process.board, process.rank, range(process.size), **counted)
+    ranks = range(process.size)
+    return group.Coordinator(process.board, process.rank, ranks, collectives=lambda: process.collectives)
 
 
 def _remembering(function, key):
@@ -58,10 +55,8 @@ def product_simulated(plugin):
         # Resolving URIs and options is pure, and would take much of the running time.
         target.resolve: _remembering(target.resolve, lambda *given, **named: repr((given, named))),
         pruning.complain: lambda *_: None,
+        launch.process_start: lambda: scheduler.active.current.process.started,
     }
-    with suppress(ModuleNotFoundError):
-        launch = importlib.import_module("shardkeep.coordinator.launch")
-        extra[launch.process_start] = lambda: scheduler.active.current.process.started
     settings = _remembering(
         target.Target.settings, lambda t, format: (t.scheme, t.location, repr(t.given), id(format))
     )

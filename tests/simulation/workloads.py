@@ -144,7 +144,7 @@ class CheckpointerRank(Rank):
         world = self.world
         errors = [] if self.job.plan.actions else self._restore(False)
         errors = errors or self._save_highest()
-        if self.job.number and any(type(error).__name__ == "RootTakenOverError" for error in errors):
+        if self.job.number and any(isinstance(error, sk.RootTakenOverError) for error in errors):
             errors = self._restore(False) or self._save_highest()
         if errors and world.plan.small_disk:
             # Only a failed write shows that a request of an older job has since taken the room.

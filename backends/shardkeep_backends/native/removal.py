@@ -9,7 +9,7 @@ _ONCE_COMMITTED = "committed"
 """An empty object in a save's folder. If the manifest names another save, this one has been replaced."""
 _OURS = re.compile(
     manifest.FOLDER.pattern
-    + rf"(\d{{5,}}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|epochs/\d+\.json"
+    + r"(\d{5,}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|epochs/\d+\.json"
     + rf"|parts/committer|{_ONCE_COMMITTED}"
     + rf"|(parts/|epochs/)?\.(\d|committer|{_ONCE_COMMITTED})[\w.-]*\.tmp)"
 )
@@ -22,17 +22,18 @@ def holdings(store: Store) -> Holdings:
     listing = list(store.list(recursive=False))
     markers = [top.key for top in listing if top.key == manifest.KEY]
     saves = _saves(store, listing)
-    data: list[ObjectInfo] = []
+    data: list[str] = []
     copies = [info.key for found in saves.values() for info in found if commit.COPY.fullmatch(info.key)]
     if committed := commit.committed(store):
         # It may have been committed since the listing.
         markers = [manifest.KEY]
-        data = saves.pop(manifest.folder(committed.id), [])
+        listed = [info.key for info in saves.pop(manifest.folder(committed.id), [])]
+        # A listing may lag, so the objects that the manifest names are added.
+        data = [*dict.fromkeys([*listed, *(key for key, _ in committed.keyed())])]
     elif markers or copies:
         # Nothing says which save a damaged manifest belongs to.
-        data, saves = [info for found in saves.values() for info in found], {}
-    keys = [info.key for info in data if info.key not in copies]
-    return Holdings([*markers, *copies], keys, list(saves.values()))
+        data, saves = [info.key for found in saves.values() for info in found], {}
+    return Holdings([*markers, *copies], [key for key in data if key not in copies], list(saves.values()))
 
 
 def remove_save(store: Store, save_id: str) -> None:

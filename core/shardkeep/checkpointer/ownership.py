@@ -49,7 +49,8 @@ class Owner:
         """The steps that this rank has written or read itself, and does not only know from the index."""
         self.proven = restored
         """The step that the job has last loaded or committed here, or -1. Only below it do steps expire."""
-        self.has_committed = False
+        self.has_pruned = False
+        """Since the takeover. Until then, the writer before may have left steps that have expired."""
         self.abandoned: set[int] = set()
         """The steps whose uncommitted saves are known to have ended, and can be deleted."""
         self.index = Index()
@@ -84,7 +85,7 @@ class Owner:
             # Only the manifest says whether this node has the step, and what rank 0 noted in it.
             self.steps.pop(step.number, None)
         self.read.add(step.number)
-        self.proven, self.has_committed = step.number, True
+        self.proven = step.number
         self.abandoned.discard(step.number)
         self.index.latest = step.number
         del self.index.begun[step.notes.attempt]
@@ -114,7 +115,7 @@ class Owner:
             self.abandoned |= {*self.index.abandoned, *(number for number in ended if number is not None)}
             self._store_index(parent)
             self._older_indexes = self.fence.epoch > 1
-        self.holds_root = True
+        self.holds_root, self.has_pruned = True, False
 
     def _claim(self, store: Store) -> None:
         epoch = self.fence.epoch + 1

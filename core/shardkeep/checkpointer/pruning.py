@@ -44,11 +44,11 @@ class Pruner:
             due = step.number in owner.abandoned or step.number == saving
             if step.removable and (unfinished or (due and step.status == "committed")):
                 self._clear(owner, step, saving, parent)
-        if self._unfinished or not owner.has_committed:
+        if self._unfinished or not owner.has_pruned:
             self.prune(owner, parent)
 
     def prune(self, owner: Owner, parent: Operation | None = None) -> None:
-        self._unfinished = False
+        self._unfinished, owner.has_pruned = False, True
         try:
             steps = self._refresh(owner, parent)
             if any(step.number == owner.proven and step.status == "committed" for step in steps):
@@ -68,11 +68,10 @@ class Pruner:
 
     def _refresh(self, owner: Owner, parent: Operation | None) -> list[Step]:
         """The steps that are there now. Only those are read that are new, may have changed, or lead."""
-        # The listing may lag behind the last commit.
-        listed = {*owner.root.folders(parent)[0], *[owner.proven] * owner.has_committed}
-        steps = owner.steps = {number: step for number, step in owner.steps.items() if number in listed}
+        listed, steps = set(owner.root.folders(parent)[0]), owner.steps
         unsettled = {n for n, s in steps.items() if s.status in ("incomplete", "unreadable") and s.removable}
-        unread = listed - steps.keys() | unsettled
+        # A known step that is not listed is looked up by name, since the listing may lag.
+        unread = listed ^ steps.keys() | unsettled
         while True:
             for number, step in owner.root.examine(unread, owner.index.cancelled, parent).items():
                 owner.read.add(number)
