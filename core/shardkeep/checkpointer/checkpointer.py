@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -357,8 +358,9 @@ class Checkpointer:
         self._previous = restored.number if restored else None
         self._requests = {}
         for lane, view in zip(self._lanes, census.views, strict=True):
-            loaded = restored.number if restored and lane is source else -1
-            lane.start_run(self._run, view.steps, view.epoch, self._name, loaded)
+            lane.start_run(self._run, view.steps, view.epoch, self._name)
+            if restored:
+                lane.owner.note_restore(restored.number, view.steps, loaded_here=lane is source)
         # Until the durable root has heard of a rollback, losing the other would bring the old steps back.
         self._durable_is_outdated = any(
             timeline.supersedes(step)
@@ -368,7 +370,7 @@ class Checkpointer:
 
     def _notes(self, step: int, metrics: object, pin: bool) -> Notes:
         before = self._resumed.notes if self._resumed and self._resumed.number == step else Notes()
-        return Notes(before.metrics | scores_of(metrics), pin or before.pinned)
+        return Notes(before.metrics | scores_of(metrics), pin or before.pinned, attempt=secrets.token_hex(8))
 
     def _submit(self, step: int, state: object, metrics: object, request: _Request, retrying: bool) -> None:
         from shardkeep.background.saver import Destination

@@ -36,7 +36,7 @@ class Notes(Struct, frozen=True, omit_defaults=True):
     step: int | None = None
     """The number that it was saved as."""
     attempt: str = ""
-    """Random, and another for each save."""
+    """Random. The copies that one call saves to two roots have the same."""
     epoch: int = 0
     """Of the writer."""
     repeated: bool = False

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -23,7 +22,7 @@ from shardkeep.checkpointer.pruning import Pruner
 from shardkeep.checkpointer.retention import Retention
 from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.operation import POLL, Operation
-from shardkeep.errors import CheckpointError, CoordinationError
+from shardkeep.errors import BackendError, CheckpointError, CoordinationError, RootTakenOverError
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport
 
@@ -42,6 +41,8 @@ class Run:
         self.timeline = timeline
         self.newest = -1
         """The highest step that it has begun to save."""
+        self.main: Owner | None = None
+        """That of the main root, until the durable root's takeover has asked it."""
         self._lock = threading.Lock()
 
     def supersede_predecessor(self, steps: list[Step]) -> None:
@@ -87,19 +88,33 @@ class Lane:
         """Whether this rank takes the root over and prunes it."""
         return not self.root.shared or self._rank() == 0
 
-    def start_run(self, run: Run, steps: list[Step], epoch: int, writer: str, restored: int) -> None:
+    def start_run(self, run: Run, steps: list[Step], epoch: int, writer: str) -> None:
         """Go on from what the whole group has found in the root."""
         self.run = run
         self.occupied = {step.number for step in steps if step.status != "incomplete"}
         self.accepted.clear()
         # What other nodes have committed says nothing of this node's disk.
-        self.owner = Owner(self.root, epoch, writer, [s for s in steps if s.status == "incomplete"], restored)
+        self.owner = Owner(self.root, epoch, writer, [s for s in steps if s.status == "incomplete"])
+        if self.tier == "main":
+            run.main = self.owner
 
     def take_over(self, parent: Operation | None) -> None:
-        if not self.owner.holds_root:
-            self.owner.take_over(parent)
-            if self.root.shared:
-                self.run.supersede_predecessor(list(self.owner.steps.values()))
+        if self.owner.holds_root:
+            return
+        if self.tier == "durable" and (main := self.run.main):
+            # The main root decides between two jobs that start at once, which could otherwise win one each.
+            # A main root that fails must not keep steps from the durable one.
+            self.run.main = None
+            try:
+                main.require_first_claim(parent)
+            except RootTakenOverError:
+                self.run.main = main
+                raise
+            except BackendError:
+                pass
+        self.owner.take_over(parent)
+        if self.root.shared:
+            self.run.supersede_predecessor(list(self.owner.steps.values()))
 
     def take_over_in_background(self) -> None:
         """For a root whose first save may be hours away, while the job that this one replaces still runs."""
@@ -135,7 +150,7 @@ class Lane:
 
 
 class StepWatcher(Watcher):
-    """Follows the save of one step in one lane. `notes` gives its metrics and its pin."""
+    """Follows the save of one step in one lane. `notes` gives those that all lanes share."""
 
     def __init__(
         self, lane: Lane, step: int, notes: Callable[[], Notes], sweep: Callable[[], None] | None
@@ -158,13 +173,12 @@ class StepWatcher(Watcher):
         lane.await_takeover(operation)
         lane.take_over(operation)
         lane.pruner.make_room(owner, self._step, operation)
-        attempt = secrets.token_hex(8)
-        repeated = owner.begin(self._step, attempt, operation)
+        given = self._given_notes()
+        repeated = owner.begin(self._step, given.attempt, operation)
         self._notes = replace(
-            self._given_notes(),
+            given,
             rollbacks=lane.run.timeline.rollbacks,
             step=self._step,
-            attempt=attempt,
             epoch=owner.fence.epoch,
             repeated=repeated,
         )

@@ -23,7 +23,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardkeep.backend.store import ObjectExistsError, ObjectNotStoredError, Store
-from shardkeep.checkpointer.history import Step
+from shardkeep.checkpointer.history import Step, Timeline
 from shardkeep.checkpointer.index import Index, latest_epoch, remove_indexes_before, write_index
 from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.root import Root
@@ -39,7 +39,7 @@ class Owner:
     another's takeover cannot take the root back. `writer` names the `Checkpointer`.
     """
 
-    def __init__(self, root: Root, epoch: int, writer: str, steps: list[Step], restored: int = -1) -> None:
+    def __init__(self, root: Root, epoch: int, writer: str, steps: list[Step]) -> None:
         self.root = root
         self.fence = Fence(root.location, epoch)
         self.holds_root = False
@@ -47,8 +47,11 @@ class Owner:
         """What is known of the root. It is stored as the index."""
         self.read: set[int] = set()
         """The steps that this rank has written or read itself, and does not only know from the index."""
-        self.proven = restored
+        self.proven = -1
         """The step that the job has last loaded or committed here, or -1. Only below it do steps expire."""
+        self._passed_over: list[Step] = []
+        self._has_failed = False
+        self._first_epoch = epoch + 1
         self.has_pruned = False
         """Since the takeover. Until then, the writer before may have left steps that have expired."""
         self.abandoned: set[int] = set()
@@ -56,6 +59,20 @@ class Owner:
         self.index = Index()
         self._writer = writer
         self._older_indexes = False
+
+    def note_restore(self, number: int, steps: list[Step], *, loaded_here: bool) -> None:
+        self.proven = number if loaded_here else -1
+        # The restore may have found this root's copy of the step damaged, too.
+        self._passed_over = [step for step in steps if step.number >= number]
+
+    def require_first_claim(self, parent: Operation | None) -> None:
+        """From any thread: claim the root, and raise `RootTakenOverError` if another writer is the newest."""
+
+        def claim(store: Store) -> None:
+            self._claim(store, self._first_epoch)
+            self._require_ours(store, latest_epoch(store))
+
+        self.root.run("take over", claim, parent)
 
     def take_over(self, parent: Operation | None) -> None:
         """Raises `RootTakenOverError` if another writer has come first."""
@@ -91,6 +108,7 @@ class Owner:
         del self.index.begun[step.notes.attempt]
 
     def note_failure(self, number: int) -> None:
+        self._has_failed = True
         if self.root.shared:
             self.holds_root = False
         else:
@@ -104,7 +122,7 @@ class Owner:
                 self._older_indexes = False
 
     def _take_over(self, parent: Operation | None) -> None:
-        self.root.run("take over", self._claim, parent)
+        self.root.run("take over", lambda store: self._claim(store, self.fence.epoch + 1), parent)
         self.fence = Fence(self.root.location, self.fence.epoch + 1)
         if self.root.shared:
             listing = list_steps(self.root, parent, exact=False)
@@ -114,11 +132,12 @@ class Owner:
             ended = [self._end(attempt, number, parent) for attempt, number in [*self.index.begun.items()]]
             self.abandoned |= {*self.index.abandoned, *(number for number in ended if number is not None)}
             self._store_index(parent)
+            if self._has_failed:
+                self._prove_newest(parent)
             self._older_indexes = self.fence.epoch > 1
         self.holds_root, self.has_pruned = True, False
 
-    def _claim(self, store: Store) -> None:
-        epoch = self.fence.epoch + 1
+    def _claim(self, store: Store, epoch: int) -> None:
         data = msgspec.json.encode(Claim(self._writer, socket.gethostname(), os.getpid(), time.time()))
         if not self.root.shared and (local := latest_epoch(store)) + 1 < epoch:
             # This node has missed some epochs. Its last writer checks only for the number after its own.
@@ -127,9 +146,23 @@ class Owner:
             store.put(claim_key(epoch), [data], size=len(data), exclusive=True)
         # A claim that is there may be ours: from another rank of this node, or a put whose reply was lost.
         # And a store with no exclusive put lets a second claim replace the first.
+        self._require_ours(store, epoch)
+
+    def _require_ours(self, store: Store, epoch: int) -> None:
         claim = read_claim(store, epoch)
         if claim is None or claim.writer != self._writer:
-            self.fence.check(store)
+            Fence(self.root.location, epoch - 1).check(store)
+
+    def _prove_newest(self, parent: Operation | None) -> None:
+        """After a failed save the disk may be full, of a step that has committed unseen and the one before."""
+        steps = list(self.steps.values())
+        live = [step for step in Timeline.of(steps).live(steps) if step.status == "committed"]
+        newest = max(live, key=lambda step: step.number, default=None)
+        unproven = (
+            newest and newest.number > self.proven and not any(map(newest.is_same_save, self._passed_over))
+        )
+        if newest and unproven and self.root.is_whole(newest, parent):
+            self.proven = newest.number
 
     def _end(self, attempt: str, number: int, parent: Operation | None) -> int | None:
         """Settle a save of an earlier epoch. Returns its step, if the leftovers there can now be deleted."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shardkeep.checkpointer.census import Census
-from shardkeep.checkpointer.history import Step
+from shardkeep.checkpointer.history import Step, recency
 from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.operation import Operation
@@ -145,7 +145,10 @@ def _require_new_run(root: Root, other_folders: Sequence[str], operation: Operat
 
 
 def _candidates(census: Census, wanted: int | None) -> list[Candidate]:
-    """The newest step first, and of one step the nearer root first. A named step may be a superseded one."""
+    """The newest step first, of one step its latest save, and of one save the nearer root.
+
+    A named step may be a superseded one.
+    """
     timeline = census.timeline
     found = [
         Candidate(tier, step)
@@ -154,4 +157,10 @@ def _candidates(census: Census, wanted: int | None) -> list[Candidate]:
         if step.status != "incomplete" and wanted in (None, step.number)
     ]
     live = [candidate for candidate in found if not timeline.supersedes(candidate.step)]
-    return sorted(live or found, key=lambda candidate: (-candidate.step.number, candidate.tier))
+    saved = {(step.number, step.notes.attempt): recency(step) for step in census.everything}
+
+    def preference(candidate: Candidate) -> tuple[int, tuple[int, int, float], int]:
+        step = candidate.step
+        return step.number, saved[step.number, step.notes.attempt], -candidate.tier
+
+    return sorted(live or found, key=preference, reverse=True)

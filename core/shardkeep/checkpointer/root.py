@@ -139,6 +139,18 @@ class Root:
 
         self.run("look at", check, parent)
 
+    def is_whole(self, step: Step, parent: Operation | None) -> bool:
+        """Whether a step of the root's format has all of its objects, with sound headers."""
+
+        def check(site: Site) -> bool:
+            try:
+                site.layer.before_read(whole=False)
+                return not site.open().check()
+            except (CheckpointNotFoundError, CorruptCheckpointError):
+                return False
+
+        return self._within(f"check {self.uri_of(step.number)}", f"step-{step.number}", check, parent)
+
     def reaffirm(self, step: Step, fence: Fence, parent: Operation | None) -> bool:
         """`Format.reaffirm`, for a step."""
         if step.status != "committed" or step.format != self.format or self.layered:
