@@ -10,7 +10,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 soak: $(VENV)/.dev
-	SOAK=1 $(BIN)/python -m pytest -s --timeout 3600 tests/soak $(ARGS)
+	SOAK=1 $(BIN)/python -m pytest -s --timeout 3600 $(or $(ARGS),tests/soak tests/simulation)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -110,6 +110,16 @@ def test_what_a_killed_save_left_goes_before_the_next_write(ranks, tmp_path, kil
     assert folders(tmp_path) == [10]
 
 
+def test_a_step_that_a_killed_job_left_unpruned_goes_before_the_next_write(tmp_path):
+    with sk.Checkpointer(tmp_path) as ckpt:
+        for step in (4, 5):
+            ckpt.save(step, large(step))
+    (tmp_path / "step-3" / f"shardkeep-{'0' * 32}").mkdir(parents=True)
+    with small_disk(tmp_path, 1_000_000), sk.Checkpointer(f"small://{tmp_path}", keep_last=1) as ckpt:
+        ckpt.save(ckpt.restore(large(0)) + 1, large(6))
+    assert folders(tmp_path) == [6]
+
+
 def test_what_an_earlier_release_left_goes_before_the_next_write(tmp_path):
     for step in (5, 6):
         sk.save(tmp_path / f"step-{step}", large(step))
@@ -166,7 +176,6 @@ def test_bookkeeping_does_not_grow_with_the_kept_steps(store, tmp_path, rules):
         assert counted(lambda: ckpt.restore(state_at(0))) <= 30
         assert counted(lambda: sk.Checkpointer(root).restore(state_at(0), 1000)) <= 30
         saves = [counted(lambda n=n: (ckpt.save(n, state_at(n)), ckpt.wait())) for n in range(2001, 2005)]
-    print(rules, saves)
     # The first save of a job also takes the root over.
     assert saves[0] <= 60 and max(saves[1:]) <= 20
     assert len(folders(tmp_path)) == (2000 if "keep_last" in rules else 2004)

@@ -69,6 +69,16 @@ def test_a_rollback_reaches_the_durable_root_with_its_first_step(tmp_path):
     assert resume(near, durable=durable) == (11, 1)
 
 
+def test_of_two_saves_of_one_step_the_later_is_restored(gate):
+    near, durable = gate.uri("near"), sk.Tier(gate.uri("far"), every_steps=1)
+    fill(near, [1], durable=durable)
+    with gate.failing("put", "near/step-1"), sk.Checkpointer(near, durable=durable) as ckpt:
+        ckpt.save(ckpt.restore(state_at(0)), state_at(1, run=1), force=True)
+        with pytest.raises(sk.BackendError):
+            ckpt.wait()
+    assert resume(near, durable=durable) == (1, 1)
+
+
 def test_bad_tiers_are_refused(tmp_path):
     with pytest.raises(sk.CheckpointError, match="every_steps must be"):
         sk.Tier(tmp_path, every_steps=None)

@@ -9,6 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep as sk
+from support.faults import faulty, files
 from support.gated import eventually
 from support.held import held_store
 from support.logs import logged
@@ -137,6 +138,22 @@ def test_parts_commit_although_listings_lag(ranks, tmp_path):
             return attempt(f"held://{tmp_path}", 1, collective=False)
 
     assert any(ranks.run(3, body)) and sk.read(tmp_path) == {"step": {0: 1, 1: 1, 2: 1}}
+
+
+def test_of_ranks_that_all_see_every_part_one_puts_the_manifest(ranks, tmp_path):
+    def body(rank):
+        def line_up(operation, key):
+            if operation == "done" and "-of-" in key:
+                dist.barrier()
+            keys.append((operation, key))
+
+        keys = []
+        with faulty(line_up):
+            attempt(f"faulty://{tmp_path}", 1, collective=False)
+        return keys.count(("put", "shardkeep.json"))
+
+    assert sorted(ranks.run(3, body)) == [0, 0, 1]
+    assert len(files(tmp_path)) == 4 and sk.read(tmp_path) == {"step": {0: 1, 1: 1, 2: 1}}
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -228,7 +228,7 @@ def test_a_child_has_no_snapshot_and_no_socket_to_the_background_process(tmp_pat
         gated.installed(tmp_path) as gate,
         sk.Checkpointer(gate.uri("run"), options={"executor": "process"}) as checkpointer,
     ):
-        with gate.holding("put"):
+        with gate.holding("put", ".safetensors"):
             checkpointer.save(1, {"w": torch.ones(5000)})
             gate.await_arrival()
             assert len(look() - before) >= 4

@@ -93,7 +93,7 @@ def test_tiers_restore_from_peers_while_they_can_and_then_from_s3(ranks, tmp_pat
                 ckpt.save(step, state := make_state(step))
                 scribble(state)
         with between_calls():
-            assert {name.partition("/")[0] for name in cluster.copies("*")} == {"step-7"}
+            assert {name.partition("/")[0] for name in cluster.copies("*")} == {".shardkeep", "step-7"}
         for nodes in ("xbc", "xyc", "xyz"):
             # In the end no node of the first job is left, and each restore has passed the copies on.
             moved = cluster.on(nodes)

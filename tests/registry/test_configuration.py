@@ -1,6 +1,5 @@
 """Aliases, defaults and the environment."""
 
-import os
 import re
 from fractions import Fraction
 from pathlib import Path
@@ -12,6 +11,7 @@ import shardkeep as sk
 from shardkeep.backend import Alias, Defaults, Option, StoreBackend, register_plugin
 from shardkeep.registry.target import resolve
 from shardkeep_backends.filesystem import FileStore
+from support.steps import folders
 
 
 def option(uri, name="threads", given=None):
@@ -104,7 +104,7 @@ def test_a_checkpointer_keeps_an_aliass_options(tmp_path, root):
             for step in (1, 2):
                 checkpointer.save(step, {"step": step})
         assert sk.Checkpointer(root).restore({"step": 0}) == 2
-    assert keys == {"ours"} and os.listdir(tmp_path / root.removeprefix("team://")) == ["step-2"]
+    assert keys == {"ours"} and folders(tmp_path / root.removeprefix("team://")) == [2]
 
 
 def test_a_second_uri_of_a_call_gets_its_own_endpoint():

@@ -1,14 +1,10 @@
 """`python -m simulation`: run many histories, or replay one."""
 
 import argparse
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 
-from simulation.runner import Summary, replay, run
-
-_BATCH = 1000
+from simulation.runner import replay, run, run_in_processes
 
 
 def main():
@@ -25,18 +21,9 @@ def main():
         return bool(history.violation)
     start = time.monotonic()
     seeds = range(arguments.first, arguments.first + arguments.histories)
-    summary = run(seeds) if arguments.jobs == 1 else _in_processes(seeds, arguments.jobs)
+    summary = run(seeds) if arguments.jobs == 1 else run_in_processes(seeds, arguments.jobs)
     print(f"{summary.describe()}\n{time.monotonic() - start:.1f} s")
     return bool(summary.seeds)
-
-
-def _in_processes(seeds, jobs):
-    size = max(1, min(_BATCH, len(seeds) // jobs))
-    summary = Summary()
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        for part in pool.map(run, [seeds[start : start + size] for start in range(0, len(seeds), size)]):
-            summary.add(part)
-    return summary
 
 
 if __name__ == "__main__":

@@ -61,6 +61,9 @@ class Faults:
         if kind.startswith("freeze"):
             seconds = TIMEOUT * world.random.choice((0.02, 0.7, 1.2, 1.6, 3)) * world.random.uniform(0.9, 1.1)
             world.in_background("timer", lambda: self._wake(victims), seconds)
+            if world.plan.workload == "steps" and world.random.random() < 0.3:
+                # Just before the wake-up, when the frozen save looks most like an abandoned one.
+                world.in_background("prune", self._prune, 0.9 * seconds)
         else:
             self._replaced.append(victims)
             job.given_up = True

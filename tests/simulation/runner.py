@@ -2,8 +2,10 @@
 
 import gc
 import hashlib
+import multiprocessing
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
@@ -14,6 +16,7 @@ from simulation.seams import product_simulated
 from simulation.world import Violation, World
 
 _SHORT_HISTORY = 60
+_BATCH = 1000
 
 
 @dataclass
@@ -143,4 +146,14 @@ def run(seeds, patch=None, *, until=None):
                     break
             gc.collect(2 if summary.histories % 2000 == 0 else 1 if summary.histories % 50 == 0 else 0)
         summary.cpu_seconds = time.process_time() - start
+    return summary
+
+
+def run_in_processes(seeds, jobs):
+    """`run`, shared out among `jobs` processes."""
+    size = max(1, min(_BATCH, len(seeds) // jobs))
+    summary = Summary()
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        for part in pool.map(run, [seeds[start : start + size] for start in range(0, len(seeds), size)]):
+            summary.add(part)
     return summary

@@ -14,7 +14,7 @@ import shardkeep as sk
 from shardkeep.coordinator import operation
 from shardkeep_backends.native.writer import NativeWriter
 from simulation import invariants
-from simulation.runner import replay, run
+from simulation.runner import replay, run, run_in_processes
 from support import soak
 
 
@@ -58,5 +58,6 @@ def test_a_commit_that_stores_nothing_is_found_and_replayed():
 
 @pytest.mark.timeout(soak.count(600, 4 * 3600))
 def test_no_history_breaks_an_invariant():
-    summary = run(range(soak.count(2500, 100_000)))
+    summary = run_in_processes(range(100_000), os.cpu_count()) if soak.LONG else run(range(2500))
     assert not summary.seeds, summary.describe()
+    print(summary.describe())

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import shardkeep as sk
+from shardkeep.cli import main
 from shardkeep.registry.uri import parse
 from support.hf_folders import INDEX, MARKER, names_in, tensors, write_folder
 from support.hostile import attempt, manifest_of, rewrite_object, sealed
@@ -162,6 +163,7 @@ def test_a_dcp_folder_names_no_file_outside_itself(part, outside, tmp_path):
     sk.save(f"dcp+file://{tmp_path}/other", STATE, overwrite=True)
     with sk.Checkpointer(f"dcp+file://{tmp_path}", keep_last=1) as checkpointer:
         checkpointer.save(2, STATE)
+    assert main(["prune", f"dcp+file://{tmp_path}", "--delete", "1", "--yes"]) == 0
     assert canary.exists() and not (folder / ".metadata").exists()
 
 

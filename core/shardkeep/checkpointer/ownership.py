@@ -103,7 +103,11 @@ class Owner:
             self.steps.pop(step.number, None)
         self.read.add(step.number)
         self.proven = step.number
-        self.abandoned.discard(step.number)
+        if step.notes.repeated:
+            # The format has not deleted what the step held before, if its manifest was damaged.
+            self.abandoned.add(step.number)
+        else:
+            self.abandoned.discard(step.number)
         self.index.latest = step.number
         del self.index.begun[step.notes.attempt]
 
@@ -154,7 +158,7 @@ class Owner:
             Fence(self.root.location, epoch - 1).check(store)
 
     def _prove_newest(self, parent: Operation | None) -> None:
-        """After a failed save the disk may be full, of a step that has committed unseen and the one before."""
+        """After a failure, a step that has committed unseen may fill the disk, with the one before."""
         steps = list(self.steps.values())
         live = [step for step in Timeline.of(steps).live(steps) if step.status == "committed"]
         newest = max(live, key=lambda step: step.number, default=None)

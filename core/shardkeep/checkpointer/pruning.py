@@ -39,10 +39,7 @@ class Pruner:
     def make_room(self, owner: Owner, saving: int, parent: Operation) -> None:
         """Before a save writes: delete what is expendable already, since it may be filling the disk."""
         for step in list(owner.steps.values()):
-            # A node may lack the commit of the restored step, and still hold copies that it needs.
-            unfinished = step.status == "incomplete" and step.number != owner.proven
-            due = step.number in owner.abandoned or step.number == saving
-            if step.removable and (unfinished or (due and step.status == "committed")):
+            if self._has_leftovers(owner, step) or (step.number == saving and step.status == "committed"):
                 self._clear(owner, step, saving, parent)
         if self._unfinished or not owner.has_pruned:
             self.prune(owner, parent)
@@ -56,11 +53,17 @@ class Pruner:
                 for step in self._expired(owner, steps):
                     self._attempt(step, partial(self._remove, owner, step, parent))
             for step in steps:
-                if step.status == "incomplete" and step.removable and step.number != owner.proven:
+                if self._has_leftovers(owner, step):
                     self._clear(owner, step, owner.proven, parent)
         except CheckpointError as error:
             self._unfinished = True
             self._report(None, 0, 0.0, error)
+
+    def _has_leftovers(self, owner: Owner, step: Step) -> bool:
+        if step.status == "committed":
+            return step.number in owner.abandoned
+        # A node may lack the commit of the restored step, and still hold copies that it needs.
+        return step.status == "incomplete" and step.removable and step.number != owner.proven
 
     def _expired(self, owner: Owner, steps: list[Step]) -> list[Step]:
         expired = self._retention.expired(_up_to(owner.proven, steps))
@@ -77,6 +80,8 @@ class Pruner:
                 owner.read.add(number)
                 if step is None:
                     steps.pop(number, None)
+                    if number in listed and number < owner.proven:
+                        owner.root.remove_empty_folders(number, parent)
                 elif step.status != "unreadable" or number not in steps:
                     steps[number] = step
                 elif steps[number].status == "committed":

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -218,6 +218,17 @@ class Root:
             return bool(keys)
 
         return self._within(f"prune {self.uri_of(step.number)}", f"step-{step.number}", clear, parent)
+
+    def remove_empty_folders(self, number: int, parent: Operation | None) -> None:
+        """On a disk, a kill can come between deleting a step's last file and deleting its folders."""
+
+        def remove(store: Store) -> None:
+            path = store.local_path(f"step-{number}")
+            for folder, _, _ in os.walk(path, topdown=False) if path and not os.path.islink(path) else ():
+                with suppress(OSError):
+                    os.rmdir(folder)
+
+        self.run("prune", remove, parent)
 
     def _look(self, operation: Operation, number: int, cancelled: Collection[str]) -> Step | None:
         with self._opened(operation, f"step-{number}") as site:
