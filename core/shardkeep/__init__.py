@@ -4,7 +4,6 @@ import importlib
 import typing
 
 from shardkeep.api import async_save, convert, inspect, load, read, recover, save, verify
-from shardkeep.backend.events import Event
 from shardkeep.checkpointer import Checkpointer, Tier
 from shardkeep.errors import (
     BackendError,
@@ -17,6 +16,7 @@ from shardkeep.errors import (
     RootTakenOverError,
     StateMismatchError,
 )
+from shardkeep.interfaces.events import Event
 from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport, TensorInfo
 from shardkeep.state.markers import RNG, PerRank
 

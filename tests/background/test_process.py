@@ -18,7 +18,7 @@ from shardkeep.backend import StoreBackend, hookimpl
 from shardkeep.background import process
 from shardkeep.background.saver import default_saver
 from shardkeep.registry.plugins import registry
-from shardkeep_backends.filesystem import FileStore
+from shardkeep_backends.stores.filesystem import FileStore
 from support import gated
 from support.gated import eventually
 from support.models import Net, assert_same, parallelize

@@ -20,8 +20,8 @@ import shardkeep as sk
 from benchmarks.harness import GIB, llama_state, minio_server, on_ranks, race, report, scratch
 from shardkeep.backend import Store
 from shardkeep.coordinator.group import coordinator_of
-from shardkeep.engine.memory import host_bytes
-from shardkeep_backends.peer.transport import PGTransport
+from shardkeep.tensors.memory import host_bytes
+from shardkeep_backends.layers.peer.transport import PGTransport
 
 PARTS = os.environ.get("BENCH_PARTS", "save transfer recovery").split()
 TIMEOUT = timedelta(minutes=5)

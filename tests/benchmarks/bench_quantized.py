@@ -9,8 +9,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.quantized_hf_storage import QuantizedHuggingFaceStorageReader
 
 import shardkeep as sk
+from backends.formats.quantized.samples import SCHEMES, assert_bits, fp8_config, grid, write_folder
 from benchmarks.harness import GIB, llama_shapes, llama_state, race, report, scratch
-from quantized.samples import SCHEMES, assert_bits, fp8_config, grid, write_folder
 
 _SHAPE, _COPIES = (5632, 2048), 8
 _OTHERS = [

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import shardkeep as sk
 from shardkeep.backend import ObjectNotStoredError, StoreBackend
-from shardkeep_backends.filesystem import FileStore
+from shardkeep_backends.stores.filesystem import FileStore
 from support.faults import faulty, plugin
 from support.logs import logged
 from support.steps import fill, folders, resume, state_at

@@ -71,7 +71,7 @@ def test_ranks_with_different_clocks_save_the_same_steps_and_leave_no_verdicts(r
                 time.sleep(0.004 * (rank + 1))
                 if ckpt.save(step, state_at(step), force=step == 59):
                     saved.append(step)
-        assert rank or not [key for key in coordinator_of(None).board.store.list_keys() if "verdict" in key]
+        assert rank or not [key for key in coordinator_of(None).kv.store.list_keys() if "verdict" in key]
         return saved
 
     saved = ranks.run(3, body)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import shardkeep as sk
-from shardkeep_backends.filesystem import FileStore
+from shardkeep_backends.stores.filesystem import FileStore
 from support.faults import flip
 
 NAN, INF = math.nan, math.inf

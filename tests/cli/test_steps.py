@@ -8,7 +8,7 @@ import torch
 
 import shardkeep as sk
 from shardkeep.backend import BackendError, StoreBackend, register_plugin
-from shardkeep_backends.filesystem import FileStore
+from shardkeep_backends.stores.filesystem import FileStore
 from support.faults import faulty, files
 
 STATE = {"weight": torch.ones(1000)}

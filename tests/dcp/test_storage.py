@@ -254,7 +254,7 @@ def test_a_planner_that_does_not_flatten(tmp_path):
 
 def test_a_failure_on_one_rank_keeps_the_old_checkpoint_and_leaves_nothing(ranks, tmp_path):
     def body(rank):
-        from shardkeep_backends.native.writer import NativeWriter
+        from shardkeep_backends.formats.native.writer import NativeWriter
 
         write = NativeWriter.write
 

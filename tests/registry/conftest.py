@@ -23,7 +23,7 @@ def install(tmp_path, monkeypatch):
         (info / "entry_points.txt").write_text(
             "[shardkeep]\n" + "".join(f"{n} = {module}\n" for n in entry_points)
         )
-        header = "from shardkeep.backend import *\nfrom shardkeep_backends.memory import MemoryStore\n"
+        header = "from shardkeep.backend import *\nfrom shardkeep_backends.stores.memory import MemoryStore\n"
         (folder / f"{module}.py").write_text(header + textwrap.dedent(source))
         modules.append(module)
         monkeypatch.syspath_prepend(folder)  # For the caches that it clears.

@@ -10,7 +10,7 @@ import torch
 import shardkeep as sk
 from shardkeep.backend import Alias, Defaults, Option, StoreBackend, register_plugin
 from shardkeep.registry.target import resolve
-from shardkeep_backends.filesystem import FileStore
+from shardkeep_backends.stores.filesystem import FileStore
 from support.steps import folders
 
 

@@ -12,7 +12,7 @@ from shardkeep.backend import FormatBackend, StoreBackend, register_plugin
 from shardkeep.cli import main
 from shardkeep.registry import plugins
 from shardkeep.registry.target import resolve
-from shardkeep_backends.memory import MemoryStore
+from shardkeep_backends.stores.memory import MemoryStore
 
 
 def declaring(backends):

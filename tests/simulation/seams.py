@@ -8,7 +8,7 @@ from unittest import mock
 from shardkeep.backend import register_plugin
 from shardkeep.checkpointer.retention import Retention
 from shardkeep.cli import pruning
-from shardkeep.coordinator import courier, group, launch
+from shardkeep.coordinator import group, launch, timed_calls
 from shardkeep.registry import plugins, target
 from simulation import scheduler
 from simulation.substitution import per_process, product_modules, substituted
@@ -67,7 +67,7 @@ def product_simulated(plugin):
         (plugins.Registry, "formats", _remembering(plugins.Registry.formats, id)),
         (target.Target, "settings", settings),
         # The simulated key-value store always answers, so no thread is needed to give up on it.
-        (courier.Courier, "call", lambda _, errand, *__: errand()),
+        (timed_calls.TimedCaller, "call", lambda _, errand, *__: errand()),
         (logging.getLogger("shardkeep"), "disabled", True),
     ]
     with ExitStack() as stack:

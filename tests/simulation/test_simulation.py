@@ -12,7 +12,7 @@ import pytest
 
 import shardkeep as sk
 from shardkeep.coordinator import operation
-from shardkeep_backends.native.writer import NativeWriter
+from shardkeep_backends.formats.native.writer import NativeWriter
 from simulation import invariants
 from simulation.runner import replay, run, run_in_processes
 from support import soak

@@ -10,7 +10,7 @@ from shardkeep.coordinator.launch import Launch
 from shardkeep.coordinator.rounds import GroupOperation
 from shardkeep.operations import convert
 from shardkeep.operations.fence import Fence
-from shardkeep_backends.native import commit, writer
+from shardkeep_backends.formats.native import commit, writer
 from simulation import invariants as broken
 from simulation.runner import run
 from support import soak

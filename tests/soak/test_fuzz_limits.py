@@ -90,7 +90,7 @@ def test_meshes_of_a_million_replicas_are_not_spelt_out(tmp_path):
 
 
 def test_pieces_that_no_header_has_are_not_listed_to_the_end(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardkeep_backends.native.reader._BATCH", 100)
+    monkeypatch.setattr("shardkeep_backends.formats.native.reader._BATCH", 100)
     sk.save(tmp_path, {"w": torch.ones(4)})
     with manifest_of(tmp_path) as body:
         layout = mesh([1, 2], [[1, 0, 1000]], 2) | {"ranks": [[0, 1], [0, 1]]}
@@ -163,7 +163,7 @@ def test_no_torch_file_is_written_that_needs_allow_pickle_unasked(state, tmp_pat
 def test_a_manifest_that_is_too_large_is_neither_written_nor_read(tmp_path, monkeypatch):
     sk.save(tmp_path, {"w": torch.ones(1)})
     with monkeypatch.context() as patch:
-        patch.setattr("shardkeep_backends.native.manifest.MAX_MANIFEST", 1000)
+        patch.setattr("shardkeep_backends.formats.native.manifest.MAX_MANIFEST", 1000)
         with pytest.raises(sk.CheckpointError, match="a load refuses more than 1000"):
             sk.save(tmp_path, {f"w{n}": torch.ones(1) for n in range(100)}, overwrite=True)
         assert list(sk.read(tmp_path)) == ["w"]
@@ -199,7 +199,7 @@ def test_hugging_face_files_past_a_limit(tmp_path):
     ids=["backtracking", "repeats", "hidden repeats", "nesting"],
 )
 def test_a_pattern_in_a_quantization_config_cannot_hang_the_reader(pattern, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardkeep_backends.quantized.patterns.MATCH_SECONDS", 0.05)
+    monkeypatch.setattr("shardkeep_backends.formats.quantized.patterns.MATCH_SECONDS", 0.05)
     name = "a" * 80 + "b!"
     stored = {f"{name}.weight": torch.ones(1, 1, dtype=torch.int8), f"{name}.weight_scale": torch.ones(1)}
     save_file(stored, tmp_path / "model.safetensors")

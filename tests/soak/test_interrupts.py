@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import shardkeep as sk
-from shardkeep.background import exiting
 from shardkeep.background.saver import default_saver
+from shardkeep.system import exit_hooks
 from soak import aftermath
 from soak.aftermath import ending_of, examine, report, run_undisturbed
 from soak.scenarios import BLANK, NEW, SCENARIOS, Scenario, barrier, rank
@@ -178,7 +178,7 @@ def test_ctrl_c_during_the_exit_gives_up_the_saves_that_it_waits_for(launcher, t
 
         def slow(operation, key):
             if operation == "write":
-                eventually(exiting.has_begun)
+                eventually(exit_hooks.has_begun)
                 if next(presses, False):
                     time.sleep(0.3)
                     os.kill(os.getpid(), signal.SIGINT)
@@ -188,7 +188,7 @@ def test_ctrl_c_during_the_exit_gives_up_the_saves_that_it_waits_for(launcher, t
             sk.async_save(f"faulty://{tmp_path}", {"step": 1, "w": torch.ones(1 << 24)}, overwrite=True)
             with pytest.raises(KeyboardInterrupt):
                 # What the interpreter calls when it exits.
-                exiting._finish()
+                exit_hooks._finish()
             return files(tmp_path)
 
     assert len(launcher.run(1, body)[0]) == 2 and sk.read(tmp_path) == {"step": 0}

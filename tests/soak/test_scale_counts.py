@@ -63,7 +63,7 @@ def test_optimizers_values_and_per_rank_state(tmp_path):
 
 def test_objects(tmp_path, monkeypatch):
     """Each top-level subtree has an object of its own, unless it is tiny."""
-    monkeypatch.setattr("shardkeep_backends.native.bundles._TINY", 1)
+    monkeypatch.setattr("shardkeep_backends.formats.native.bundles._TINY", 1)
     growth = Growth("Objects", (40, 80, 400), (500, 5_000))
     for count in growth:
         state = {n: {"a": torch.full((1,), n), "b": torch.ones(1)} for n in range(count)}

@@ -15,10 +15,10 @@ from unittest.mock import patch
 from botocore.exceptions import ClientError
 
 import shardkeep as sk
-from shardkeep.backend import forks
-from shardkeep_backends import filesystem
-from shardkeep_backends.filesystem import FileStore
-from shardkeep_backends.object_store.s3 import S3Store
+from shardkeep.system import forks
+from shardkeep_backends.stores import filesystem
+from shardkeep_backends.stores.filesystem import FileStore
+from shardkeep_backends.stores.object_store.s3 import S3Store
 
 BEFORE, AFTER, KILL = "fail", "take effect and fail", "kill"
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from shardkeep.backend import StoreBackend, StoreWrapper, hookimpl
 from shardkeep.registry.plugins import registry
-from shardkeep_backends.filesystem import FileStore
+from shardkeep_backends.stores.filesystem import FileStore
 
 
 @contextmanager

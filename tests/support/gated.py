@@ -18,7 +18,7 @@ from pathlib import Path
 
 from shardkeep.backend import BackendError, StoreBackend, hookimpl
 from shardkeep.registry import plugins
-from shardkeep_backends.filesystem import FileStore
+from shardkeep_backends.stores.filesystem import FileStore
 
 events = []
 opened = []

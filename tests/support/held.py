@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from shardkeep.backend import StoreBackend, StoreWrapper
-from shardkeep_backends.filesystem import FileStore
+from shardkeep_backends.stores.filesystem import FileStore
 from support.faults import plugin
 
 

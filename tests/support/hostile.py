@@ -16,7 +16,7 @@ import xxhash
 
 import shardkeep as sk
 from shardkeep.backend import StoreBackend, StoreWrapper
-from shardkeep_backends.filesystem import FileStore
+from shardkeep_backends.stores.filesystem import FileStore
 from support.faults import plugin
 from support.soak import LONG
 

@@ -22,6 +22,6 @@ def background_processes(parent=None):
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
         if (status := _status(pid)) and status[1] == (parent or os.getpid()):
             with suppress(OSError):
-                if b"shardkeep.background.server" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                if b"shardkeep.background.worker_main" in Path(f"/proc/{pid}/cmdline").read_bytes():
                     found.append(pid)
     return found

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import msgspec
 
 from shardkeep.backend import WriteItem
-from shardkeep.planner.catalog import ALONE, Catalog, Entry
+from shardkeep.planner.catalog import ALONE, Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.layouts import Cut, Mesh
 from shardkeep.planner.negotiation import Negotiation, PlanCache
-from shardkeep_backends.native import manifest
-from shardkeep_backends.native.bundles import bundle
-from shardkeep_backends.native.objects import header_of
+from shardkeep_backends.formats.native import manifest
+from shardkeep_backends.formats.native.bundles import bundle
+from shardkeep_backends.formats.native.objects import header_of
 
 TENSORS = 300
 SHAPE = (16384, 4096)

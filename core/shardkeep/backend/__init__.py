@@ -1,50 +1,6 @@
 """Everything that a plugin may import. Importing this does not import torch."""
 
-from shardkeep.backend.configuration import Alias, Defaults
-from shardkeep.backend.dequantizer import DequantizerBackend, DequantizerContext, QuantizedWeight, StoredPart
-from shardkeep.backend.events import Event
-from shardkeep.backend.forks import Descriptor, keep_mapping_from_forks
-from shardkeep.backend.format import (
-    Chunk,
-    DecodedChunk,
-    Format,
-    FormatContext,
-    Holdings,
-    OwnState,
-    RawChunk,
-    Reader,
-    SaveJob,
-    Workers,
-    WriteItem,
-    Writer,
-)
-from shardkeep.backend.layer import Calls, Channel, Layer, LayerContext, Team
-from shardkeep.backend.plugin import (
-    API_VERSION,
-    Backend,
-    FormatBackend,
-    LayerBackend,
-    Option,
-    StoreBackend,
-    hookimpl,
-    parse_count,
-    parse_flag,
-    parse_seconds,
-    parse_size,
-    parse_text,
-)
 from shardkeep.backend.registration import Registration, register_plugin
-from shardkeep.backend.store import (
-    Buffer,
-    ObjectExistsError,
-    ObjectInfo,
-    ObjectNotFoundError,
-    ObjectNotStoredError,
-    ObjectTooShortError,
-    Store,
-    StoreContext,
-    StoreWrapper,
-)
 from shardkeep.backend.trees import (
     build_tree,
     decode_value,
@@ -62,11 +18,61 @@ from shardkeep.errors import (
     CoordinationError,
     CorruptCheckpointError,
 )
+from shardkeep.interfaces.configuration import Alias, Defaults
+from shardkeep.interfaces.dequantizer import (
+    DequantizerBackend,
+    DequantizerContext,
+    QuantizedWeight,
+    StoredPart,
+)
+from shardkeep.interfaces.events import Event
+from shardkeep.interfaces.format import (
+    Chunk,
+    DecodedChunk,
+    Format,
+    FormatContext,
+    Holdings,
+    OwnState,
+    RawChunk,
+    Reader,
+    SaveJob,
+    Workers,
+    WriteItem,
+    Writer,
+)
+from shardkeep.interfaces.layer import Calls, Channel, Layer, LayerContext, Team
+from shardkeep.interfaces.plugin import (
+    API_VERSION,
+    Backend,
+    FormatBackend,
+    LayerBackend,
+    Option,
+    StoreBackend,
+    hookimpl,
+    parse_count,
+    parse_flag,
+    parse_seconds,
+    parse_size,
+    parse_text,
+)
+from shardkeep.interfaces.store import (
+    Buffer,
+    ObjectExistsError,
+    ObjectInfo,
+    ObjectNotFoundError,
+    ObjectNotStoredError,
+    ObjectTooShortError,
+    Store,
+    StoreContext,
+    StoreWrapper,
+)
 from shardkeep.planner.boxes import Box, Shape
-from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path as KeyPath
 from shardkeep.planner.keys import dotted
+from shardkeep.system.forks import Descriptor, keep_mapping_from_forks
 
 # For the built-in backends, which are released together with core. These are not part of the plugin API.
 _Descriptor = Descriptor

@@ -6,7 +6,8 @@ Most of these import torch when they are called.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.flat_keys import nested_catalog
 from shardkeep.planner.keys import Path as KeyPath
 

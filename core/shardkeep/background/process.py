@@ -16,29 +16,29 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from shardkeep.background.pending import keep_alive
-from shardkeep.background.wire import (
+from shardkeep.background.future import keep_alive
+from shardkeep.background.protocol import (
     BEAT,
     NEW_SAVE,
     STOP,
-    Channel,
-    Invitation,
+    Connection,
+    Handshake,
     Logged,
-    Order,
-    Whereabouts,
+    SaveRequest,
+    TargetSpec,
     close_socket,
     socket_pair,
 )
-from shardkeep.coordinator.deputy import report_loss, seat_of
 from shardkeep.coordinator.group import Coordinator
 from shardkeep.coordinator.operation import POLL
+from shardkeep.coordinator.worker_group import rank_spec_of, report_loss
 from shardkeep.engine.staging import Stage, tensors_of, with_tensors
 from shardkeep.errors import BackendError, CheckpointError, CoordinationError
 from shardkeep.operations.save import Planned
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.registry.plugins import registry
 from shardkeep.reports import SaveReport, Stopwatch
-from shardkeep.working_directory import working_directory
+from shardkeep.system.working_directory import working_directory
 
 logger = logging.getLogger("shardkeep")
 
@@ -48,14 +48,14 @@ _AFTER_SIGNAL = 1.0
 _USE_A_THREAD = 'Use options={"executor": "thread"}.'
 
 
-def whereabouts_of(site: Site) -> Whereabouts:
-    """What the process needs to open `site` again. Raises if it would not get the same."""
-    target = site.target
+def target_spec_of(session: Session) -> TargetSpec:
+    """What the process needs to open `session` again. Raises if it would not get the same."""
+    target = session.target
     if sys.platform != "linux":
         raise CheckpointError(f"The process executor needs Linux. {_USE_A_THREAD}")
     if target.store.in_process:
         raise BackendError(
-            f"{site.label} exists only in this process, so a background process cannot save there. "
+            f"{session.label} exists only in this process, so a background process cannot save there. "
             f"{_USE_A_THREAD}"
         )
     named = [(target.scheme, target.store), *((b.name, b) for b in (target.layer, target.format) if b)]
@@ -63,7 +63,7 @@ def whereabouts_of(site: Site) -> Whereabouts:
         if not registry().is_installed(backend):
             raise BackendError(
                 f"The {name} backend is registered only in this process, so a background process cannot "
-                f"save to {site.label}. Install it as a package with an entry point. Or: {_USE_A_THREAD}"
+                f"save to {session.label}. Install it as a package with an entry point. Or: {_USE_A_THREAD}"
             )
     try:
         # on_resize is only for loads, and is often a lambda.
@@ -74,7 +74,7 @@ def whereabouts_of(site: Site) -> Whereabouts:
             f"({type(error).__name__}). Give plain values. Or: {_USE_A_THREAD}"
         ) from None
     uri = f"{'+'.join(name for name, _ in reversed(named))}://{target.location}"
-    return Whereabouts(uri, options, working_directory(), dict(os.environ))
+    return TargetSpec(uri, options, working_directory(), dict(os.environ))
 
 
 class _Child:
@@ -82,7 +82,7 @@ class _Child:
         self.has_served = False
         self._control, theirs = socket_pair()
         self._control.settimeout(GRACE)
-        command = [sys.executable, "-P", "-m", "shardkeep.background.server"]
+        command = [sys.executable, "-P", "-m", "shardkeep.background.worker_main"]
         folder = working_directory()
         search_path = [os.path.abspath(entry) for entry in sys.path if folder or os.path.isabs(entry)]
         # The mask is inherited. A scheduler or Ctrl-C signals every process of the job, and this one
@@ -116,7 +116,7 @@ class _Child:
         hint = ", as when memory runs out" if code == -signal.SIGKILL else ""
         return f"was ended by signal {-code} ({signal.strsignal(-code)}{hint})"
 
-    def open_channel(self, timeout: float) -> Channel:
+    def open_channel(self, timeout: float) -> Connection:
         ours, theirs = socket_pair()
         try:
             # If the process is gone, the first use of the channel tells.
@@ -124,7 +124,7 @@ class _Child:
                 socket.send_fds(self._control, [NEW_SAVE], [theirs.fileno()])
         finally:
             close_socket(theirs)
-        return Channel(ours, timeout)
+        return Connection(ours, timeout)
 
     def stop(self, grace: float) -> None:
         with suppress(OSError):
@@ -151,15 +151,15 @@ class ProcessExecutor:
         self._child: _Child | None = None
 
     @contextmanager
-    def errand(self, coordinator: Coordinator, site: Site) -> Iterator[Errand]:
+    def worker_save(self, coordinator: Coordinator, session: Session) -> Iterator[WorkerSave]:
         with self._lock:
             if self._child and not self._child.is_alive():
                 self._child.stop(0)
                 self._child = None
             child = self._child = self._child or _Child()
-            channel = child.open_channel(site.operation.timeout)
+            channel = child.open_channel(session.operation.timeout)
         try:
-            yield Errand(child, channel, coordinator, site, lambda: self._drop(child))
+            yield WorkerSave(child, channel, coordinator, session, lambda: self._drop(child))
         finally:
             channel.close()
 
@@ -180,33 +180,38 @@ class _Lost(Exception):
     """The process has died or hangs."""
 
 
-class Errand:
+class WorkerSave:
     """One save in the background process."""
 
     def __init__(
-        self, child: _Child, channel: Channel, coordinator: Coordinator, site: Site, drop: Callable[[], None]
+        self,
+        child: _Child,
+        channel: Connection,
+        coordinator: Coordinator,
+        session: Session,
+        drop: Callable[[], None],
     ) -> None:
         self._child = child
         self._channel = channel
         self._coordinator = coordinator
-        self._operation = operation = site.operation
-        self._start_timeout = site.options["start_timeout"]
+        self._operation = operation = session.operation
+        self._start_timeout = session.options["start_timeout"]
         self._drop = drop
-        seat = seat_of(coordinator) if operation.size > 1 else None
-        self._invitation = Invitation(
-            seat, getattr(operation, "number", 0), operation.action, operation.timeout
+        rank_spec = rank_spec_of(coordinator) if operation.size > 1 else None
+        self._handshake = Handshake(
+            rank_spec, getattr(operation, "number", 0), operation.action, operation.timeout
         )
 
-    def prepare(self, whereabouts: Whereabouts, planned: Planned, clock: Stopwatch, stage: Stage) -> None:
+    def prepare(self, target_spec: TargetSpec, planned: Planned, clock: Stopwatch, stage: Stage) -> None:
         """Collective, and the last step of the trainers' operation: have every rank's process ready."""
         operation, child = self._operation, self._child
         starting = not child.has_served
         try:
             job = with_tensors(planned.job, [None] * len(tensors_of(planned.job)))
-            self._order = pickle.dumps(Order(whereabouts, replace(planned, job=job), clock))
+            self._order = pickle.dumps(SaveRequest(target_spec, replace(planned, job=job), clock))
             self._memory = stage.share()
             with self._talking():
-                self._channel.say(self._invitation)
+                self._channel.say(self._handshake)
                 patience = self._start_timeout if starting else operation.timeout
                 answer = self._next(patience, lambda: keep_alive(operation))
             if isinstance(answer, CheckpointError):
@@ -233,10 +238,10 @@ class Errand:
         except _Lost as lost:
             error = self._error(lost)
             self._drop()
-            if seat := self._invitation.seat:
+            if rank_spec := self._handshake.rank_spec:
                 with suppress(CoordinationError):
                     report_loss(
-                        self._coordinator, seat, self._invitation.number, self._invitation.action, error
+                        self._coordinator, rank_spec, self._handshake.number, self._handshake.action, error
                     )
             raise error from None
         if not isinstance(outcome, SaveReport):
@@ -270,6 +275,6 @@ class Errand:
 
     def _error(self, lost: _Lost, advice: str = "") -> CheckpointError:
         return CheckpointError(
-            f"Could not {self._invitation.action}: the background process {self._child.pid} {lost}. "
+            f"Could not {self._handshake.action}: the background process {self._child.pid} {lost}. "
             f"The next save starts another.{advice}"
         )

@@ -14,24 +14,23 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from shardkeep.background import exiting
-from shardkeep.background.cores import leave_a_core
-from shardkeep.background.pending import PendingSave, Watcher, keep_alive
-from shardkeep.background.process import GRACE, ProcessExecutor, whereabouts_of
-from shardkeep.background.wire import Whereabouts
-from shardkeep.coordinator.deputy import store_host
+from shardkeep.background.future import PendingSave, Watcher, keep_alive
+from shardkeep.background.process import GRACE, ProcessExecutor, target_spec_of
+from shardkeep.background.protocol import TargetSpec
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.group import Coordinator, coordinator_of
-from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import POLL, Operation
+from shardkeep.coordinator.worker_group import store_host
 from shardkeep.engine.job import Job
 from shardkeep.engine.staging import Stage, all_items
 from shardkeep.errors import CheckpointError
 from shardkeep.operations.save import Planned, attempt_of, counted, finish, prepare, require_storable
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
+from shardkeep.system import exit_hooks
+from shardkeep.system.interrupts import interrupts_deferred
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -51,7 +50,7 @@ class Destination:
     watcher: Watcher | None = None
 
 
-class _Leg:
+class _DestinationSave:
     """The save to one destination. Whoever holds it last leaves `stack`, which ends the operation."""
 
     def __init__(self, destination: Destination, operation: Operation) -> None:
@@ -62,16 +61,16 @@ class _Leg:
 
     def open(self) -> None:
         target = resolve(self.destination.uri, self.destination.options, writing=True)
-        self.site = self.stack.enter_context(Site(target, self.operation))
-        self.operation.action = f"save {self.site.label}"
-        leave_a_core(self.site)
-        self.format = self.site.format()
+        self.session = self.stack.enter_context(Session(target, self.operation))
+        self.operation.action = f"save {self.session.label}"
+        self.session.leave_a_core()
+        self.format = self.session.format()
 
     @property
     def name(self) -> str:
         """The same on every rank, and another for each of a group's saves."""
         number = getattr(self.operation, "number", None)
-        return f"The background save {'' if number is None else f'#{number} '}to {self.site.label}"
+        return f"The background save {'' if number is None else f'#{number} '}to {self.session.label}"
 
 
 class Saver:
@@ -86,7 +85,7 @@ class Saver:
         """Those that are not over, and those whose error nobody has heard."""
         self._last: dict[str, PendingSave] = {}
         self._process = ProcessExecutor()
-        exiting.watch(self)
+        exit_hooks.watch(self)
 
     @interrupts_deferred()
     def submit(
@@ -113,7 +112,7 @@ class Saver:
                 for save in self._saves:
                     save.collected |= coordinator.size > 1 and f"{save.name} failed" in str(error)
                 raise
-        if exiting.has_begun():
+        if exit_hooks.has_begun():
             self.at_exit()
         return saves
 
@@ -176,20 +175,22 @@ class Saver:
         attempt = attempt_of(coordinator, collective, destinations[0].uri, timeout)
         with ExitStack() as unless_started:
             operations = coordinator.begin_several(len(destinations), "save", timeout, collective=collective)
-            legs = [_Leg(d, operation) for d, operation in zip(destinations, operations, strict=True)]
+            legs = [
+                _DestinationSave(d, operation) for d, operation in zip(destinations, operations, strict=True)
+            ]
             for leg in reversed(legs):
                 unless_started.push(leg.stack)
             for leg in legs:
                 leg.open()
             first = legs[0]
-            remote = first.site.options["executor"] == "process"
-            places = [whereabouts_of(leg.site) if remote else None for leg in legs]
+            remote = first.session.options["executor"] == "process"
+            places = [target_spec_of(leg.session) if remote else None for leg in legs]
             stage = self._free_stage(first, shared=remote)
             admit() if admit else self.raise_uncollected("This save was not started.")
             clock.lap("wait")
 
             overwrite = first.destination.overwrite
-            planned = prepare(first.site, first.format, coordinator, state, overwrite, attempt)
+            planned = prepare(first.session, first.format, coordinator, state, overwrite, attempt)
             clock.lap("plan")
             job = stage.snapshot(planned.job, _now_and_then(partial(keep_alive, first.operation)))
             plans = [replace(planned, job=self._job_for(leg, job, state, leg is first)) for leg in legs]
@@ -215,8 +216,8 @@ class Saver:
             unless_started.pop_all()
         return list(saves)
 
-    def _free_stage(self, leg: _Leg, *, shared: bool) -> Stage:
-        limit = leg.site.options["max_in_flight"] or self._usual_limit
+    def _free_stage(self, leg: _DestinationSave, *, shared: bool) -> Stage:
+        limit = leg.session.options["max_in_flight"] or self._usual_limit
         while True:
             busy = {stage: left for stage, saves in self._stages.items() if (left := _unfinished(saves))}
             if len(busy) < limit:
@@ -235,24 +236,24 @@ class Saver:
         return stage
 
     @staticmethod
-    def _job_for(leg: _Leg, job: Job, state: object, described: bool) -> Job:
+    def _job_for(leg: _DestinationSave, job: Job, state: object, described: bool) -> Job:
         if not described:
-            require_storable(leg.site, leg.format, job.catalog)
+            require_storable(leg.session, leg.format, job.catalog)
         return replace(
             job,
             overwrite=leg.destination.overwrite,
-            slab=leg.site.workers.slab,
+            slab=leg.session.workers.slab,
             attachments=copy.deepcopy(job.attachments if described else leg.format.describe(state)),
         )
 
     def _write(
         self,
         save: PendingSave,
-        leg: _Leg,
+        leg: _DestinationSave,
         planned: Planned,
         clock: Stopwatch,
         stage: Stage,
-        place: Whereabouts | None,
+        place: TargetSpec | None,
         coordinator: Coordinator,
     ) -> SaveReport:
         """The background of a save."""
@@ -264,10 +265,10 @@ class Saver:
                     planned = watcher.before_write(planned, leg.operation)
                 if place is None:
                     clock.lap("queue")
-                    return finish(leg.site, leg.format, planned, clock)
-                errand = afterwards.enter_context(self._process.errand(coordinator, leg.site))
-                errand.prepare(place, planned, clock, stage)
-            return errand.run()
+                    return finish(leg.session, leg.format, planned, clock)
+                worker_save = afterwards.enter_context(self._process.worker_save(coordinator, leg.session))
+                worker_save.prepare(place, planned, clock, stage)
+            return worker_save.run()
 
 
 def _holding(host: object, work: Callable[[], SaveReport]) -> SaveReport:

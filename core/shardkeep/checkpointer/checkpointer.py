@@ -11,25 +11,24 @@ from functools import cache, cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from shardkeep.api import load as load_checkpoint
-from shardkeep.backend.events import Event
-from shardkeep.checkpointer.census import Census, take_census
+from shardkeep.checkpointer.discovery import Discovery, discover
 from shardkeep.checkpointer.history import Notes, Step, Timeline, scores_of
-from shardkeep.checkpointer.lane import Lane, Run, StepWatcher
-from shardkeep.checkpointer.restoring import Candidate, Search
+from shardkeep.checkpointer.restore import Candidate, Search
 from shardkeep.checkpointer.retention import Mode, Retention, require_count, step_number
 from shardkeep.checkpointer.schedule import Schedule, Sigterm, Verdict, require_seconds
 from shardkeep.checkpointer.tier import Tier, options_of
+from shardkeep.checkpointer.tier_state import Run, StepWatcher, TierState
 from shardkeep.coordinator.group import Coordinator, coordinator_of
-from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, CheckpointExistsError
+from shardkeep.interfaces.events import Event
+from shardkeep.system.interrupts import interrupts_deferred
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.distributed import ProcessGroup
 
-    from shardkeep.background.pending import PendingSave
+    from shardkeep.background.future import PendingSave
     from shardkeep.background.saver import Saver
     from shardkeep.registry.uri import UriLike
     from shardkeep.reports import LoadReport
@@ -41,7 +40,7 @@ logger = logging.getLogger("shardkeep")
 class _Request:
     """A step that was due, remembered so that it is due again, in the same roots, if its save fails."""
 
-    lanes: list[Lane]
+    tiers: list[TierState]
     pin: bool
     stopping: bool
     saves: list[PendingSave] = field(default_factory=list)
@@ -108,13 +107,15 @@ class Checkpointer:
         self._group, self._timeout = group, timeout
         self._rank = coordinator_of(group).rank
         given = dict(options or {})
-        self._lanes = [Lane("main", root, given, timeout, retention, lambda: self._rank)]
+        self._tiers = [TierState("main", root, given, timeout, retention, lambda: self._rank)]
         if durable:
             theirs = options_of(durable, given)
-            self._lanes.append(Lane("durable", durable.root, theirs, timeout, durable, lambda: self._rank))
-            if self._lanes[0].root.place == self._lanes[1].root.place:
+            self._tiers.append(
+                TierState("durable", durable.root, theirs, timeout, durable, lambda: self._rank)
+            )
+            if self._tiers[0].root.place == self._tiers[1].root.place:
                 raise CheckpointError(
-                    f"The durable root must be another place than {self._lanes[0].root.uri}."
+                    f"The durable root must be another place than {self._tiers[0].root.uri}."
                 )
         self._every_steps = every_steps
         self._every_call = every_steps is None and every_seconds is None
@@ -183,10 +184,10 @@ class Checkpointer:
         retry = earlier if earlier and earlier.has_raised else None
         if not due and not retry:
             return False
-        lanes = self._lanes if everywhere or self._durable_is_outdated else self._lanes[:1]
-        request = _Request(lanes, pin, stopping)
+        tiers = self._tiers if everywhere or self._durable_is_outdated else self._tiers[:1]
+        request = _Request(tiers, pin, stopping)
         if retry:
-            request = _Request(max(lanes, retry.lanes, key=len), pin or retry.pin, stopping or retry.stopping)
+            request = _Request(max(tiers, retry.tiers, key=len), pin or retry.pin, stopping or retry.stopping)
         self._should_stop |= stopping
         self._durable_is_outdated = False
         self._submit(step, state, metrics, request, retrying=retry is not None)
@@ -217,6 +218,7 @@ class Checkpointer:
         deleted, but the next save that commits supersedes all that are later than the restored one.
         """
         from shardkeep.checkpointer.undo import prepare_undo
+        from shardkeep.operations.load import load as load_checkpoint
 
         self._require_open()
         wanted = None if step is None else step_number(step)
@@ -226,50 +228,54 @@ class Checkpointer:
         start = time.perf_counter()
         self._saver.drain()
         self._run = self._restored = None
-        counts: list[Census] = []
+        counts: list[Discovery] = []
 
-        def count() -> Census:
+        def count() -> Discovery:
             counts.append(self._count(wanted))
             return counts[-1]
 
         def load(candidate: Candidate) -> LoadReport:
-            lane = self._lanes[candidate.tier]
+            tier_state = self._tiers[candidate.tier]
             return load_checkpoint(
-                lane.root.uri_to_load(candidate.step),
+                tier_state.root.uri_to_load(candidate.step),
                 state,
                 group=self._group,
+                collective=True,
+                reader=None,
                 rename=rename,
                 allow_missing=missing,
                 allow_unexpected=unexpected,
                 timeout=self._timeout,
-                options=lane.options,
+                options=tier_state.options,
             )
 
         def passed_over(candidate: Candidate, error: CheckpointError) -> None:
-            self._lanes[candidate.tier].announce("failed", "restore", candidate.step.number, error=error)
+            self._tiers[candidate.tier].announce("failed", "restore", candidate.step.number, error=error)
 
         def begin() -> Operation:
-            return self._coordinator.begin(f"restore from {self._lanes[0].root.label}", self._timeout)
+            return self._coordinator.begin(f"restore from {self._tiers[0].root.label}", self._timeout)
 
         def undoer() -> Callable[[], None]:
-            on_resize = self._lanes[0].root.options["on_resize"]
+            on_resize = self._tiers[0].root.options["on_resize"]
             with begin() as operation:
                 undo = prepare_undo(state, self._coordinator.group_ranks, missing, on_resize)
                 operation.barrier()
             return undo
 
-        search = Search([lane.root for lane in self._lanes], count, load, undoer, passed_over, begin)
+        search = Search(
+            [tier_state.root for tier_state in self._tiers], count, load, undoer, passed_over, begin
+        )
         try:
             found = search.run(wanted)
         except CheckpointError as error:
-            self._lanes[0].announce("failed", "restore", None, error=error)
+            self._tiers[0].announce("failed", "restore", None, error=error)
             raise
         self._go_on_from(counts[-1], found[0] if found else None)
         self._schedule.restart_clock()
         if found is None:
             return None
         candidate, report = found
-        self._restored = self._lanes[candidate.tier].announce(
+        self._restored = self._tiers[candidate.tier].announce(
             "restored",
             "restore",
             candidate.step.number,
@@ -283,16 +289,16 @@ class Checkpointer:
 
         Any rank may ask alone, unless a root is on each node's own disk: then every rank calls this.
         """
-        roots = [lane.root for lane in self._lanes]
+        roots = [tier_state.root for tier_state in self._tiers]
         collective = not all(root.shared for root in roots)
-        return take_census(self._coordinator, roots, collective=collective, exact=True).numbers()
+        return discover(self._coordinator, roots, collective=collective, exact=True).numbers()
 
     def close(self) -> None:
         """`wait`, and give back the staging memory, the background process and the signal handler."""
         self._closed = True
         try:
-            for lane in self._lanes:
-                lane.await_takeover()
+            for tier_state in self._tiers:
+                tier_state.await_takeover()
             if "_saver" in vars(self):
                 self._saver.close()
                 self._saver.raise_uncollected()
@@ -324,7 +330,7 @@ class Checkpointer:
         from shardkeep.background.saver import Saver
 
         # With one snapshot, each upload to the durable root would hold up the steps that follow it.
-        return Saver(usual_limit=len(self._lanes))
+        return Saver(usual_limit=len(self._tiers))
 
     @property
     def _coordinator(self) -> Coordinator:
@@ -335,36 +341,36 @@ class Checkpointer:
 
     def _require_open(self) -> None:
         if self._closed:
-            raise CheckpointError(f"The Checkpointer of {self._lanes[0].root.uri} is closed. Make a new one.")
+            raise CheckpointError(f"The Checkpointer of {self._tiers[0].root.uri} is closed. Make a new one.")
 
-    def _count(self, wanted: int | None = None) -> Census:
+    def _count(self, wanted: int | None = None) -> Discovery:
         coordinator = self._coordinator
-        for lane in self._lanes:
-            lane.await_takeover()
-        census = take_census(coordinator, [lane.root for lane in self._lanes], wanted=wanted)
-        self._name = self._name or census.name
+        for tier_state in self._tiers:
+            tier_state.await_takeover()
+        discovery = discover(coordinator, [tier_state.root for tier_state in self._tiers], wanted=wanted)
+        self._name = self._name or discovery.name
         if coordinator.size > 1:
-            self._schedule.join(coordinator.board, self._name)
-        return census
+            self._schedule.join(coordinator.kv, self._name)
+        return discovery
 
-    def _go_on_from(self, census: Census, found: Candidate | None) -> None:
-        restored, source = (found.step, self._lanes[found.tier]) if found else (None, None)
-        timeline = census.timeline
+    def _go_on_from(self, discovery: Discovery, found: Candidate | None) -> None:
+        restored, source = (found.step, self._tiers[found.tier]) if found else (None, None)
+        timeline = discovery.timeline
         if restored:
-            timeline = timeline.going_on_from(restored.number, census.everything)
+            timeline = timeline.going_on_from(restored.number, discovery.everything)
         self._run, self._resumed = Run(timeline), restored
         # A loop that saves before it trains meets the restored step again.
-        self._newest = restored.number - 1 if restored else max(census.numbers(), default=-1)
+        self._newest = restored.number - 1 if restored else max(discovery.numbers(), default=-1)
         self._previous = restored.number if restored else None
         self._requests = {}
-        for lane, view in zip(self._lanes, census.views, strict=True):
-            lane.start_run(self._run, view.steps, view.epoch, self._name)
+        for tier_state, view in zip(self._tiers, discovery.views, strict=True):
+            tier_state.start_run(self._run, view.steps, view.epoch, self._name)
             if restored:
-                lane.owner.note_restore(restored.number, view.steps, loaded_here=lane is source)
+                tier_state.owner.note_restore(restored.number, view.steps, loaded_here=tier_state is source)
         # Until the durable root has heard of a rollback, losing the other would bring the old steps back.
         self._durable_is_outdated = any(
             timeline.supersedes(step)
-            for view in census.views[1:]
+            for view in discovery.views[1:]
             for step in Timeline.of(view.steps).live(view.steps)
         )
 
@@ -384,7 +390,7 @@ class Checkpointer:
             # The last save of a job is made even if one before it has failed.
             if not request.stopping:
                 self._saver.raise_uncollected(f"Step {step} was not saved.")
-            newest = max((n for lane in self._lanes for n in list(lane.accepted)), default=-1)
+            newest = max((n for tier_state in self._tiers for n in list(tier_state.accepted)), default=-1)
             # A step that failed in one root may be committed in the other.
             if step < newest or (step == newest and not retrying):
                 raise self._too_low(step, newest)
@@ -393,33 +399,33 @@ class Checkpointer:
         sweep = self._schedule.sweeper() if self._rank == 0 else None
         destinations = [
             Destination(
-                lane.root.uri_of(step),
-                lane.options,
+                tier_state.root.uri_of(step),
+                tier_state.options,
                 # In a shared root, rank 0 looks whether the failed save has committed after all.
-                step in lane.occupied or (retrying and not lane.root.shared),
-                lane.tier,
-                StepWatcher(lane, step, notes, sweep),
+                step in tier_state.occupied or (retrying and not tier_state.root.shared),
+                tier_state.tier,
+                StepWatcher(tier_state, step, notes, sweep),
             )
-            for lane in request.lanes
+            for tier_state in request.tiers
         ]
         # A second call with a step that is saved is refused, and must not make a third count as a retry.
         if retrying or (
-            step not in self._requests and all(step not in lane.accepted for lane in self._lanes)
+            step not in self._requests and all(step not in tier_state.accepted for tier_state in self._tiers)
         ):
             self._requests[step] = request
         try:
             request.saves = self._saver.submit(state, destinations, self._group, self._timeout, admit=admit)
         except CheckpointError as error:
-            for lane in request.lanes:
-                lane.announce("failed", "save", step, error=error)
+            for tier_state in request.tiers:
+                tier_state.announce("failed", "save", step, error=error)
             raise
         self._requests = {n: r for n, r in self._requests.items() if not r.has_committed} | {step: request}
         if is_first:
-            for lane in self._lanes[len(request.lanes) :]:
-                lane.take_over_in_background()
+            for tier_state in self._tiers[len(request.tiers) :]:
+                tier_state.take_over_in_background()
 
     def _too_low(self, step: int, newest: int) -> CheckpointExistsError:
-        root = self._lanes[0].root.uri
+        root = self._tiers[0].root.uri
         if self._resumed and newest < self._resumed.number:
             return CheckpointExistsError(
                 f"Cannot save step {step} in {root}: it is below step {self._resumed.number}, which was "

@@ -13,9 +13,9 @@ import xxhash
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from shardkeep.backend.store import ObjectNotFoundError, Store
 from shardkeep.checkpointer.history import Rollback, Step
 from shardkeep.errors import CorruptCheckpointError
+from shardkeep.interfaces.store import ObjectNotFoundError, Store
 from shardkeep.operations.fence import FOLDER, claim_key
 
 _CLAIM = re.compile(rf"{re.escape(FOLDER)}epoch-(\d{{1,18}})\.json")
@@ -24,7 +24,7 @@ _MAX_SIZE = 1 << 30
 _CHECKSUM_LINE = 17
 
 
-class Index(Struct):
+class RootIndex(Struct):
     steps: list[Step] = field(default_factory=list)
     begun: dict[str, int] = field(default_factory=dict)
     """The step of each save that may have committed since, or may still, by its `Notes.attempt`."""
@@ -41,7 +41,7 @@ class Index(Struct):
 class _Stored(Struct):
     """Most steps have the same rollbacks, so each list of them is stored once."""
 
-    index: Index
+    index: RootIndex
     histories: list[tuple[Rollback, ...]]
     history_of_step: list[int]
 
@@ -56,16 +56,16 @@ def latest_epoch(store: Store) -> int:
     return epoch
 
 
-def read_index(store: Store, epoch: int) -> Index:
+def read_index(store: Store, epoch: int) -> RootIndex:
     """That of the latest writer up to `epoch` that left one. Empty if it is damaged, or there is none."""
     with suppress(CorruptCheckpointError, msgspec.DecodeError):
         for writer in range(epoch, 0, -1):
             with suppress(ObjectNotFoundError):
                 return _decode(store.read(_key(writer), limit=_MAX_SIZE))
-    return Index()
+    return RootIndex()
 
 
-def write_index(store: Store, epoch: int, index: Index) -> None:
+def write_index(store: Store, epoch: int, index: RootIndex) -> None:
     histories: dict[tuple[Rollback, ...], int] = {}
     positions = [histories.setdefault(step.notes.rollbacks, len(histories)) for step in index.steps]
     bare = replace(index, steps=[_with_rollbacks(step, ()) for step in index.steps])
@@ -86,10 +86,10 @@ def _checksum_line(body: bytes | bytearray) -> bytes:
     return f"{xxhash.xxh3_64_hexdigest(body)}\n".encode()
 
 
-def _decode(data: bytearray) -> Index:
+def _decode(data: bytearray) -> RootIndex:
     body = data[_CHECKSUM_LINE:]
     if data[:_CHECKSUM_LINE] != _checksum_line(body):
-        return Index()
+        return RootIndex()
     stored = msgspec.json.decode(body, type=_Stored)
     pairs = zip(stored.index.steps, stored.history_of_step, strict=True)
     return replace(stored.index, steps=[_with_rollbacks(step, stored.histories[n]) for step, n in pairs])

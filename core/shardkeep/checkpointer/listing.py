@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from shardkeep.checkpointer.history import Step, Timeline, recency
-from shardkeep.checkpointer.index import Index, latest_epoch, read_index
+from shardkeep.checkpointer.index import RootIndex, latest_epoch, read_index
 from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import BackendError
@@ -20,7 +20,7 @@ class Listing:
     """Every folder that is named like a step and holds something, ascending."""
     epoch: int
     """Of the root's latest writer."""
-    index: Index
+    index: RootIndex
     other_folders: list[str]
 
 
@@ -33,7 +33,9 @@ def list_steps(
     the newest live step, all above it, the one with the latest history, and `wanted`.
     """
     epoch = root.run("list the steps in", latest_epoch, parent)
-    index = root.run("list the steps in", lambda s: read_index(s, epoch), parent) if root.shared else Index()
+    index = (
+        root.run("list the steps in", lambda s: read_index(s, epoch), parent) if root.shared else RootIndex()
+    )
     remembered = {step.number: step for step in index.steps}
     # These are looked up by name, since a listing may lag behind the last commits.
     recent = {number for number in (index.latest, *index.begun.values()) if number >= 0}

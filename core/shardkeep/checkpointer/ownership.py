@@ -22,13 +22,13 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from shardkeep.backend.store import ObjectExistsError, ObjectNotStoredError, Store
 from shardkeep.checkpointer.history import Step, Timeline
-from shardkeep.checkpointer.index import Index, latest_epoch, remove_indexes_before, write_index
+from shardkeep.checkpointer.index import RootIndex, latest_epoch, remove_indexes_before, write_index
 from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, RootTakenOverError
+from shardkeep.interfaces.store import ObjectExistsError, ObjectNotStoredError, Store
 from shardkeep.operations.fence import Claim, Fence, claim_key, read_claim
 
 
@@ -56,7 +56,7 @@ class Owner:
         """Since the takeover. Until then, the writer before may have left steps that have expired."""
         self.abandoned: set[int] = set()
         """The steps whose uncommitted saves are known to have ended, and can be deleted."""
-        self.index = Index()
+        self.index = RootIndex()
         self._writer = writer
         self._older_indexes = False
 

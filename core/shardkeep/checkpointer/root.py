@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from shardkeep.backend.format import Format
-from shardkeep.backend.store import ObjectInfo, Store, StoreContext, StoreWrapper
 from shardkeep.checkpointer.history import Notes, Step
 from shardkeep.coordinator.failure import explain
 from shardkeep.coordinator.group import alone
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import BackendError, CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.interfaces.format import Format
+from shardkeep.interfaces.store import ObjectInfo, Store, StoreContext, StoreWrapper
 from shardkeep.operations.fence import FOLDER, Fence
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike, parse
@@ -43,17 +43,17 @@ class Root:
         self._target = target = target.with_format(target.format or registry().default_format())
         self.options = target.options
         self.layered = target.layer is not None
-        with self._opened(alone().begin("open", timeout)) as site:
-            self.shared = site.store.shared
-            self.place = site.meter.uri
-            self.label = site.label
+        with self._opened(alone().begin("open", timeout)) as session:
+            self.shared = session.store.shared
+            self.place = session.meter.uri
+            self.label = session.label
             """The root as far as ranks must agree on it."""
-            self.format = site.format_name
-            self.manageable = _can_remove(site.format())
+            self.format = session.format_name
+            self.manageable = _can_remove(session.format())
             """Whether steps of the format that is written here can carry notes, and be deleted."""
             # A relative path must go on meaning the same after a change of directory.
-            path = site.meter.local_path("")
-            location = path if path and site.meter.uri == f"{target.scheme}://{path}" else target.location
+            path = session.meter.local_path("")
+            location = path if path and session.meter.uri == f"{target.scheme}://{path}" else target.location
         self.location = location
         self._target = replace(target, location=location)
         schemes = "+".join([*parse(uri).prefixes, target.scheme])
@@ -73,7 +73,7 @@ class Root:
 
     def run(self, verb: str, work: Callable[[Store], T], parent: Operation | None) -> T:
         """Run `work` on the root's store, within the timeout."""
-        return self._within(f"{verb} {self.uri}", None, lambda site: work(site.meter), parent)
+        return self._within(f"{verb} {self.uri}", None, lambda session: work(session.meter), parent)
 
     def folders(self, parent: Operation | None) -> tuple[list[int], list[str]]:
         """The numbers of the folders that are named `step-N`, ascending, and the names of the others."""
@@ -104,8 +104,10 @@ class Root:
                     raise
                 return Step(number, "unreadable", problem=explain(error, f"read {self.uri_of(number)}"))
 
-        def examine_all(site: Site) -> list[Step | None]:
-            return site.workers.run([partial(examine_one, site.operation, number) for number in numbers])
+        def examine_all(session: Session) -> list[Step | None]:
+            return session.workers.run(
+                [partial(examine_one, session.operation, number) for number in numbers]
+            )
 
         found = self._within(f"list the steps in {self.uri}", None, examine_all, parent)
         return dict(zip(numbers, found, strict=True))
@@ -113,9 +115,9 @@ class Root:
     def format_at(self, folder: str, parent: Operation | None) -> str | None:
         """The format of the checkpoint in a folder of the root, if any. "" is the root itself."""
 
-        def detect(site: Site) -> str | None:
-            site.layer.before_read(whole=False)
-            return found.name if (found := site.detect()) else None
+        def detect(session: Session) -> str | None:
+            session.layer.before_read(whole=False)
+            return found.name if (found := session.detect()) else None
 
         return self._within(f"look at {self.uri}", folder or None, detect, parent)
 
@@ -142,10 +144,10 @@ class Root:
     def is_whole(self, step: Step, parent: Operation | None) -> bool:
         """Whether a step of the root's format has all of its objects, with sound headers."""
 
-        def check(site: Site) -> bool:
+        def check(session: Session) -> bool:
             try:
-                site.layer.before_read(whole=False)
-                return not site.open().check()
+                session.layer.before_read(whole=False)
+                return not session.open().check()
             except (CheckpointNotFoundError, CorruptCheckpointError):
                 return False
 
@@ -156,9 +158,9 @@ class Root:
         if step.status != "committed" or step.format != self.format or self.layered:
             return False
 
-        def reaffirm(site: Site) -> bool:
-            with site.fenced(fence, self._target):
-                return site.format().reaffirm(fence.epoch)
+        def reaffirm(session: Session) -> bool:
+            with session.fenced(fence, self._target):
+                return session.format().reaffirm(fence.epoch)
 
         return self._within(f"take over {self.uri}", f"step-{step.number}", reaffirm, parent)
 
@@ -174,21 +176,23 @@ class Root:
         Returns its size. If the folder no longer holds the `expected` save, nothing is deleted: it is None.
         """
 
-        def remove(site: Site) -> int | None:
+        def remove(session: Session) -> int | None:
             # The answers are recorded, so that what is deleted is the very save that was checked.
-            site.store.start()
+            session.store.start()
             size = 0
             if expected:
-                # A layer that has been read from no longer shows the bare location, so it gets another site.
-                now = self._look(site.operation, number, ()) if self.layered else _read(site, number, ())
+                # A layer that has been read from hides the bare location, so it gets a session of its own.
+                now = (
+                    self._look(session.operation, number, ()) if self.layered else _read(session, number, ())
+                )
                 if now is None or not expected.is_same_save(now):
                     return None
                 size = now.bytes
-            with site.fenced(fence, self._target):
-                site.layer.remove()
-                found = site.format().holdings()
-                site.store.delete(found.markers)
-                site.store.delete([*found.data, *(info.key for save in found.leftovers for info in save)])
+            with session.fenced(fence, self._target):
+                session.layer.remove()
+                found = session.format().holdings()
+                session.store.delete(found.markers)
+                session.store.delete([*found.data, *(info.key for save in found.leftovers for info in save)])
             return size
 
         return self._within(f"prune {self.uri_of(number)}", f"step-{number}", remove, parent)
@@ -202,19 +206,19 @@ class Root:
             as_stored = msgspec.structs.replace(step, status="committed")
             return self.remove(step.number, as_stored, fence, parent) is not None
 
-        def clear(site: Site) -> bool:
-            with site.fenced(fence, self._target):
+        def clear(session: Session) -> bool:
+            with session.fenced(fence, self._target):
                 if self.layered and step.status == "incomplete":
-                    now = self._look(site.operation, step.number, ())
+                    now = self._look(session.operation, step.number, ())
                     if now is None or now.status != "incomplete" or now.modified >= before:
                         return False
-                    site.layer.remove()
-                site.store.start()
-                saves = site.format().holdings().leftovers
+                    session.layer.remove()
+                session.store.start()
+                saves = session.format().holdings().leftovers
                 keys = [i.key for save in saves if max(i.modified for i in save) < before for i in save]
-                site.store.delete(keys)
+                session.store.delete(keys)
             if self.layered and step.status == "incomplete":
-                return not any(True for _ in site.meter.list())
+                return not any(True for _ in session.meter.list())
             return bool(keys)
 
         return self._within(f"prune {self.uri_of(step.number)}", f"step-{step.number}", clear, parent)
@@ -231,33 +235,37 @@ class Root:
         self.run("prune", remove, parent)
 
     def _look(self, operation: Operation, number: int, cancelled: Collection[str]) -> Step | None:
-        with self._opened(operation, f"step-{number}") as site:
-            site.store.start()
-            if step := _read(site, number, cancelled):
+        with self._opened(operation, f"step-{number}") as session:
+            session.store.start()
+            if step := _read(session, number, cancelled):
                 return step
-            if not (objects := list(site.meter.list())):
-                if (path := site.meter.local_path("")) and os.path.islink(path) and not os.path.exists(path):
+            if not (objects := list(session.meter.list())):
+                if (
+                    (path := session.meter.local_path(""))
+                    and os.path.islink(path)
+                    and not os.path.exists(path)
+                ):
                     return Step(number, "damaged", removable=False, problem=f"{path} is a dangling link.")
                 return None
             # A pruned step may keep the user's own files for good, and need not be looked at again.
-            ours = self.layered or not self.manageable or bool(site.format().holdings().leftovers)
+            ours = self.layered or not self.manageable or bool(session.format().holdings().leftovers)
         size, modified = sum(info.size for info in objects), max(info.modified for info in objects)
         return Step(number, "incomplete", removable=ours, bytes=size, modified=modified)
 
     def _within(
-        self, action: str, folder: str | None, work: Callable[[Site], T], parent: Operation | None
+        self, action: str, folder: str | None, work: Callable[[Session], T], parent: Operation | None
     ) -> T:
-        with _Local(action, self.timeout, parent) as operation:
+        with _ChildOperation(action, self.timeout, parent) as operation:
 
             def run() -> T:
-                with self._opened(operation, folder) as site:
-                    return work(site)
+                with self._opened(operation, folder) as session:
+                    return work(session)
 
             return operation.watch(run)
 
     @contextmanager
-    def _opened(self, operation: Operation, folder: str | None = None) -> Iterator[Site]:
-        """Unlike `with Site(...)`, an error in the block does not fail the operation."""
+    def _opened(self, operation: Operation, folder: str | None = None) -> Iterator[Session]:
+        """Unlike `with Session(...)`, an error in the block does not fail the operation."""
         target = self._target
         if folder is not None:
             open_root = target.store.factory
@@ -266,14 +274,14 @@ class Root:
                 return _Folder(open_root(context), f"{folder}/")
 
             target = replace(target, store=replace(target.store, factory=open_folder))
-        site = Site(target, operation)
+        session = Session(target, operation)
         try:
-            yield site
+            yield session
         finally:
-            site.__exit__(None, None, None)
+            session.__exit__(None, None, None)
 
 
-class _Local(Operation):
+class _ChildOperation(Operation):
     """An operation of this process alone, within a `parent` that other ranks may take part in."""
 
     def __init__(self, action: str, timeout: float, parent: Operation | None) -> None:
@@ -295,17 +303,17 @@ class _Local(Operation):
             super()._heed_interrupt()
 
 
-def _read(site: Site, number: int, cancelled: Collection[str]) -> Step | None:
+def _read(session: Session, number: int, cancelled: Collection[str]) -> Step | None:
     """None if nothing is committed. A step in another format is not opened: it has no notes, and stays."""
-    name, removable = site.format_name, _can_remove(site.format())
+    name, removable = session.format_name, _can_remove(session.format())
     try:
-        site.layer.before_read(whole=False)
+        session.layer.before_read(whole=False)
         # Opened before any detection, since that rests on a listing, which may lag.
-        reader = site.open()
+        reader = session.open()
         details = reader.details()
         notes = msgspec.convert(details.get("notes", {}), Notes)
     except CheckpointNotFoundError:
-        found = site.detect()
+        found = session.detect()
         return (
             Step(number, "committed", found.name, removable=False) if found and found.name != name else None
         )

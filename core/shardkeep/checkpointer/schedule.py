@@ -1,7 +1,7 @@
 """When to save and when to stop, decided alike on every rank without any rank waiting for another.
 
 Clocks and signals differ between ranks. So the first rank to reach each call writes the verdict for that
-call on the board, and the others read it: one request to the key-value store for each rank and call. A
+call on the kv, and the others read it: one request to the key-value store for each rank and call. A
 rank that must stop takes the earliest call that is still open.
 
 A verdict names its step, so that a rank which has left out or repeated a call gets back in step.
@@ -19,7 +19,7 @@ from typing import Any
 
 import msgspec
 
-from shardkeep.coordinator.board import Board
+from shardkeep.coordinator.kv import KeyValueStore
 from shardkeep.errors import CheckpointError
 
 logger = logging.getLogger("shardkeep")
@@ -78,7 +78,7 @@ class Schedule:
         self._every_seconds = every_seconds
         self._sigterm = sigterm
         self._saved_at = time.monotonic()
-        self._board: Board | None = None
+        self._kv: KeyValueStore | None = None
         self._name = ""
         self._calls = 0
         self._swept = 0
@@ -86,10 +86,10 @@ class Schedule:
         self._stopped = False
         self._sweeping = threading.Lock()
 
-    def join(self, board: Board, name: str) -> None:
+    def join(self, kv: KeyValueStore, name: str) -> None:
         """Decide with a group from now on. `name` is the same on all of its ranks, and new."""
-        if self._board is None and (self._every_seconds is not None or self._sigterm is not None):
-            self._board, self._name = board, name
+        if self._kv is None and (self._every_seconds is not None or self._sigterm is not None):
+            self._kv, self._name = kv, name
 
     def restart_clock(self) -> None:
         self._saved_at = time.monotonic()
@@ -123,16 +123,16 @@ class Schedule:
         def sweep() -> None:
             with self._sweeping:
                 start, self._swept = self._swept, max(calls, self._swept)
-            if self._board:
-                self._board.delete([self._key(call) for call in range(start, calls)])
+            if self._kv:
+                self._kv.delete([self._key(call) for call in range(start, calls)])
 
         return sweep
 
     def _claim(self, call: int, verdict: Verdict, step: int | None) -> tuple[Verdict, int | None]:
         """The verdict that stands for a call, and its step. That is None if it was decided in advance."""
-        if self._board is None:
+        if self._kv is None:
             return verdict, step
-        return _decode(self._board.claim(self._key(call), msgspec.msgpack.encode((verdict, step))))
+        return _decode(self._kv.claim(self._key(call), msgspec.msgpack.encode((verdict, step))))
 
     def _key(self, call: int) -> str:
         return f"{self._name}/verdict/{call}"

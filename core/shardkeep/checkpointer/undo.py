@@ -8,27 +8,27 @@ from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor
 
-from shardkeep.engine.memory import allocate, copy, synchronize
 from shardkeep.planner.keys import Path, dotted, matcher
 from shardkeep.state.optimizers import GROUPS, STATE, name_parameters
-from shardkeep.state.shards import Sharder
-from shardkeep.state.survey import Survey, walk
+from shardkeep.state.tree import StateTree, walk
+from shardkeep.tensors.memory import allocate, copy, synchronize
+from shardkeep.tensors.shards import Sharder
 
 
 def prepare_undo(
     state: object, group_ranks: Mapping[int, int], allow_missing: Iterable[str], on_resize: object
 ) -> Callable[[], None]:
     """A function that puts those tensors back as they are now."""
-    survey = Survey(state)
+    tree = StateTree(state)
     may_miss = matcher(allow_missing)
-    kept = [path for path, marker in survey.markers.items() if (marker.on_resize or on_resize) == "keep"]
+    kept = [path for path, marker in tree.markers.items() if (marker.on_resize or on_resize) == "keep"]
 
     def may_be_skipped(path: Path) -> bool:
         return any(path[: len(root)] == root for root in kept) or may_miss(dotted(path))
 
-    exposed = [(p, n) for p, n in walk(survey.root, ()) if isinstance(n, Tensor) and may_be_skipped(p)]
-    for path, node in survey.optimizers:
-        for parameter in name_parameters(survey, node).parameters if node.raw[STATE] else ():
+    exposed = [(p, n) for p, n in walk(tree.root, ()) if isinstance(n, Tensor) and may_be_skipped(p)]
+    for path, node in tree.optimizers:
+        for parameter in name_parameters(tree, node).parameters if node.raw[STATE] else ():
             if any(map(may_be_skipped, ((*path, GROUPS, parameter.name), *parameter.paths))):
                 fields = node.raw[STATE].get(parameter.key, {}).values()
                 exposed += [(path, field) for field in fields if isinstance(field, Tensor)]

@@ -14,7 +14,7 @@ from shardkeep.cli.commands import app
 from shardkeep.cli.exits import Exit, exit_for
 from shardkeep.cli.output import complain
 from shardkeep.errors import CheckpointError
-from shardkeep.working_directory import working_directory
+from shardkeep.system.working_directory import working_directory
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,7 +58,7 @@ def _import_torch_from_the_root() -> None:
         sys.path[:] = filter(os.path.isabs, sys.path)
         importlib.import_module("torch")
     finally:
-        # Relative paths must go on failing, and not lead to places under the root.
+        # Relative paths must go on failing, and not lead to spellings under the root.
         os.fchdir(deleted)
         os.close(deleted)
 

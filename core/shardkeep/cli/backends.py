@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from shardkeep.backend import API_VERSION
-from shardkeep.backend.configuration import Alias, Defaults
-from shardkeep.backend.dequantizer import DequantizerBackend
-from shardkeep.backend.plugin import Backend, FormatBackend, LayerBackend, Option, StoreBackend
 from shardkeep.cli.output import Result, table
 from shardkeep.cli.settings import options_from
 from shardkeep.errors import CheckpointError
-from shardkeep.registry.configuration import Place, Settings, every_option, settle
+from shardkeep.interfaces.configuration import Alias, Defaults
+from shardkeep.interfaces.dequantizer import DequantizerBackend
+from shardkeep.interfaces.plugin import Backend, FormatBackend, LayerBackend, Option, StoreBackend
+from shardkeep.registry.configuration import Settings, Spelling, every_option, settle
 from shardkeep.registry.options import CORE_OPTIONS, suggest
 from shardkeep.registry.plugins import Plugin, registry
 from shardkeep.registry.target import resolve
@@ -93,7 +93,7 @@ def _rows(plugin: Plugin, declared: Backend, given: Mapping[str, Any]) -> Iterat
 
     def store(scheme: str, options: Sequence[Option]) -> Settings:
         schemes = registry().store(scheme).schemes
-        return settle(_among(given, options), options, [Place(schemes, "")])
+        return settle(_among(given, options), options, [Spelling(schemes, "")])
 
     def prefix(name: str, options: Sequence[Option]) -> Settings:
         registry().prefix(name)

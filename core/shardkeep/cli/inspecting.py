@@ -8,7 +8,7 @@ from typing import Any
 from shardkeep.cli.output import Result, counted, moment, size, table
 from shardkeep.cli.settings import options_from
 from shardkeep.operations.inspect import is_implied, opened
-from shardkeep.planner.catalog import Entry
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.selection import select
 
 _DEEPEST = 64
@@ -25,12 +25,12 @@ class _Node:
 
 
 def run(uri: str, assignments: Sequence[str] | None, keys: Sequence[str], depth: int | None) -> Result:
-    with opened("inspect", uri, options_from(assignments)) as (site, reader):
+    with opened("inspect", uri, options_from(assignments)) as (session, reader):
         catalog = reader.catalog
         key_of = dict(zip((entry.path for entry in catalog.entries), catalog.keys(), strict=True))
-        entries = [e for e in select(catalog, keys or None, site.store.uri) if not is_implied(reader, e)]
+        entries = [e for e in select(catalog, keys or None, session.store.uri) if not is_implied(reader, e)]
         details = reader.details()
-        facts = {"uri": site.store.uri, "format": site.format_name, "world_size": catalog.world_size}
+        facts = {"uri": session.store.uri, "format": session.format_name, "world_size": catalog.world_size}
     rows = [_row(key_of[e.path], e, key_of[e.alias] if e.alias else None) for e in entries]
     total = sum(row["bytes"] for row in rows)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardkeep.backend.store import ObjectInfo, Store
 from shardkeep.checkpointer.history import Step, Timeline
 from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.root import Root
@@ -14,8 +13,9 @@ from shardkeep.cli.output import Result, moment, size, table
 from shardkeep.cli.settings import options_from
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.interfaces.store import ObjectInfo, Store
 from shardkeep.operations.fence import FOLDER
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.registry.target import resolve
 
 
@@ -24,12 +24,12 @@ def run(uri: str, assignments: Sequence[str] | None) -> Result:
     root = Root(uri, options)
     steps = list_steps(root).steps
     target = resolve(uri, options)
-    with Operation(f"list {root.uri}", root.timeout) as operation, Site(target, operation) as site:
-        top = operation.watch(lambda: [info.key for info in site.meter.list(recursive=False)])
-        if itself := None if steps else operation.watch(partial(_itself, site)):
+    with Operation(f"list {root.uri}", root.timeout) as operation, Session(target, operation) as session:
+        top = operation.watch(lambda: [info.key for info in session.meter.list(recursive=False)])
+        if itself := None if steps else operation.watch(partial(_itself, session)):
             rows, others = [row_of(itself, Timeline(), root.uri) | {"step": None}], []
         else:
-            measured = site.workers.run([partial(_measured, site.meter, step) for step in steps])
+            measured = session.workers.run([partial(_measured, session.meter, step) for step in steps])
             timeline = Timeline.of(steps)
             rows = [
                 row_of(step, timeline, root.uri_of(step.number))
@@ -94,19 +94,19 @@ def _with(step: Step, listing: Iterable[ObjectInfo]) -> Step:
     return replace(step, bytes=sum(info.size for info in objects), modified=modified)
 
 
-def _itself(site: Site) -> Step | None:
+def _itself(session: Session) -> Step | None:
     """The location as one step, when it is a checkpoint and not a root."""
     try:
-        site.layer.before_read(whole=False)
-        found = site.detect()
+        session.layer.before_read(whole=False)
+        found = session.detect()
         # As for a step, only this index is read. Another format's may be costly, or need torch.
         if found and found.default:
-            site.open()
+            session.open()
     except CheckpointNotFoundError:
         found = None
     except CorruptCheckpointError:
-        return _with(Step(0, "damaged"), site.meter.list())
+        return _with(Step(0, "damaged"), session.meter.list())
     if found is None:
         return None
-    single = site.meter.stat("")
-    return _with(Step(0, "committed", found.name), [single] if single else site.meter.list())
+    single = session.meter.stat("")
+    return _with(Step(0, "committed", found.name), [single] if single else session.meter.list())

@@ -8,7 +8,7 @@ from typing import Any
 from shardkeep.coordinator.group import alone
 from shardkeep.errors import CheckpointError
 from shardkeep.operations.inspect import LOCAL_TIMEOUT
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.registry.options import CORE_OPTIONS, suggest
 from shardkeep.registry.target import resolve
 from shardkeep.registry.text import Text
@@ -58,9 +58,12 @@ def _names(uri: str, shared: Sequence[str], own: Sequence[str], writing: bool) -
     target = resolve(uri, options_from(own), writing=writing)
     if target.format is None:
         target = resolve(uri, options_from([*_among(set(target.options), shared), *own]))
-        with alone().begin(f"look at {uri}", LOCAL_TIMEOUT) as operation, Site(target, operation) as site:
-            site.layer.before_read(whole=False)
-            found = operation.watch(site.detect)
+        with (
+            alone().begin(f"look at {uri}", LOCAL_TIMEOUT) as operation,
+            Session(target, operation) as session,
+        ):
+            session.layer.before_read(whole=False)
+            found = operation.watch(session.detect)
         target = resolve(uri, None).with_format(found)
     return set(target.options)
 

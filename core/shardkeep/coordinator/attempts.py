@@ -13,8 +13,8 @@ from contextlib import suppress
 
 import xxhash
 
-from shardkeep.coordinator.board import pauses
 from shardkeep.coordinator.group import Coordinator
+from shardkeep.coordinator.kv import pauses
 from shardkeep.errors import BackendError, CoordinationError
 
 logger = logging.getLogger("shardkeep")
@@ -70,10 +70,10 @@ class Attempt:
             logger.warning("%s may not be committed: the save failed on another rank.", self._label)
 
     def _count(self, outcome: int) -> int:
-        board = self._coordinator.board
-        total = board.add(self._key, 1 + outcome)
+        kv = self._coordinator.kv
+        total = kv.add(self._key, 1 + outcome)
         if total % _COMMITTED == self._coordinator.size:
-            board.delete([self._key])
+            kv.delete([self._key])
         return total
 
     def _watch(self) -> None:
@@ -82,7 +82,7 @@ class Attempt:
         deadline = start + self._timeout
         with suppress(CoordinationError):
             for _ in pauses(1, longest=0.2):
-                if not self._coordinator.board.has(self._key):
+                if not self._coordinator.kv.has(self._key):
                     return
                 if not threading.main_thread().is_alive():
                     deadline = min(deadline, time.monotonic() + _WAIT_AT_EXIT)

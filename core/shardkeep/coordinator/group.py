@@ -1,54 +1,30 @@
-"""The coordinator of a process group: what lasts from one operation to the next."""
+"""The coordinator of a process group, which starts its operations and agrees on plans."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import sys
 import threading
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
-from shardkeep.coordinator.board import Board
-from shardkeep.coordinator.launch import Launch
+from shardkeep.coordinator.member import OPERATIONS_PER_CALL, Call, Member
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.merge import Purpose, merge
 from shardkeep.planner.negotiation import Negotiation, PlanCache
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from shardkeep.coordinator.link import Link
 
-OPERATIONS_PER_CALL = 2
-"""A save to two tiers is one call with two operations."""
-
-
-@dataclass
-class Call:
-    """One collective call of the program. Its identity is the launch's name and `number`.
-
-    Every rank numbers its own calls, so the n-th call of one rank meets only the n-th call of the others.
-    """
-
-    number: int
-    collectives: int = 0
-    """How many collectives this rank had issued on the job's own process group. 0 if that is unknown."""
-
-
-class Coordinator:
-    """One rank's end of a group. `store` is a `torch.distributed.Store` that only this group uses.
-
-    `launch` is a name that the ranks already share, if they do. `collectives` gives `Call.collectives`.
-    """
+class Coordinator(Member):
+    """One rank's end of a group. `collectives` gives `Call.collectives`."""
 
     def __init__(
         self,
@@ -58,20 +34,26 @@ class Coordinator:
         launch: str = "",
         collectives: Callable[[], int] = int,
     ) -> None:
-        self.rank = rank
-        self.size = len(global_ranks)
+        super().__init__(store, rank, len(global_ranks), launch)
         self.group_ranks = {global_rank: rank for rank, global_rank in enumerate(global_ranks)}
         """The group's number for each of its members' global ranks."""
-        self.board = Board(store, rank)
-        self.launch = Launch(self.board, rank, self.size, launch)
-        self.link_generation = 0
-        """Links of a lower generation were used by an operation that failed, and may be broken."""
         self._collectives = collectives
-        self._numbers = itertools.count(0, OPERATIONS_PER_CALL)
-        self._parts: Counter[str] = Counter()
         self._plans = PlanCache()
-        self._links: dict[tuple[int, str], tuple[threading.Lock, list[Link]]] = {}
-        self._lock = threading.Lock()
+        self._pairs: dict[int, Coordinator] = {}
+
+    def pair_with(self, other: int) -> Coordinator:
+        """The coordinator of this rank and `other`, in which the lower of the two is rank 0.
+
+        It numbers its calls apart from the group's, so the ranks that take no part stay in step.
+        """
+        import torch.distributed as dist
+
+        low, high = sorted((self.rank, other))
+        with self._lock:
+            if other not in self._pairs:
+                store = dist.PrefixStore(f"shardkeep/pair/{low}-{high}", self.kv.store)
+                self._pairs[other] = Coordinator(store, int(self.rank == high), (low, high))
+            return self._pairs[other]
 
     def begin(self, action: str, timeout: float, *, collective: bool = True) -> Operation:
         """Start a call of one operation. Ranks must start their collective calls in the same order."""
@@ -86,9 +68,10 @@ class Coordinator:
         call = Call(self.next_number(), self._collectives()) if collective and self.size > 1 else None
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-        self.board.patience = timeout
+        self.kv.patience = timeout
         if call is None:
             return [Operation(action, timeout) for _ in range(count)]
+        # Imported here because it imports torch, which work of one process does not need.
         from shardkeep.coordinator.rounds import GroupOperation
 
         self.launch.join(action, timeout)
@@ -114,34 +97,6 @@ class Coordinator:
             )
             if (agreed := negotiation().accept(reply)) is not None:
                 return agreed
-
-    def next_number(self) -> int:
-        return next(self._numbers)
-
-    def next_part(self, name: str) -> int:
-        """Counts this rank's saves with `collective=False` under one name."""
-        with self._lock:
-            self._parts[name] += 1
-            return self._parts[name]
-
-    def retire_links(self, generation: int) -> None:
-        self.link_generation = max(self.link_generation, generation + 1)
-
-    def link(self, ranks: tuple[int, ...], generation: int, operation: Operation, purpose: str = "") -> Link:
-        """The link among `ranks`, made on first use and again after a failure. Collective over them."""
-        from shardkeep.coordinator.link import Link
-
-        name = purpose + xxhash.xxh3_64_hexdigest(repr(ranks).encode())
-        with self._lock:
-            # A background save may still be using the links from before the last failure.
-            live = sorted({generation, *(known for known, _ in self._links)})[-2:]
-            self._links = {key: slot for key, slot in self._links.items() if key[0] in (generation, *live)}
-            building, built = self._links.setdefault((generation, name), (threading.Lock(), []))
-        with building:
-            if not built:
-                prefix = f"shardkeep/{self.launch.name}/link/{generation}/{name}"
-                built.append(Link(self.board.store, prefix, ranks, self.rank, operation))
-        return built[0]
 
 
 _coordinators: weakref.WeakKeyDictionary[Any, Coordinator] = weakref.WeakKeyDictionary()

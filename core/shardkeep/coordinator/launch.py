@@ -19,15 +19,15 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from shardkeep.coordinator.board import Board, pauses
-from shardkeep.coordinator.interrupts import is_interrupted
+from shardkeep.coordinator.kv import KeyValueStore, pauses
 from shardkeep.errors import CoordinationError
+from shardkeep.system.interrupts import is_interrupted
 
 _SILENCE = 2.0
 """Seconds without an acknowledgement, after which the founder may be gone."""
 
 
-class _Record(Struct, array_like=True, frozen=True):
+class _Published(Struct, array_like=True, frozen=True):
     name: str
     founder: int
     founded: float
@@ -37,14 +37,14 @@ class _Record(Struct, array_like=True, frozen=True):
 class Launch:
     """One rank's membership. With a `name`, the ranks have agreed on one by other means."""
 
-    def __init__(self, board: Board, rank: int, size: int, name: str = "") -> None:
+    def __init__(self, kv: KeyValueStore, rank: int, size: int, name: str = "") -> None:
         self.name = name
         """Empty until `join` has returned."""
-        self._board = board
+        self._kv = kv
         self._rank = rank
         self._size = size
         self._key = f"launch/{size}"
-        self._candidate: _Record | None = None
+        self._candidate: _Published | None = None
         self._position = 0
         """How many ranks had signed in under the candidate with this one, apart from its founder."""
         self._lock = threading.Lock()
@@ -67,9 +67,9 @@ class Launch:
 
     def _try_to_join(self, waited: float, timeout: float, collective: bool) -> bool:
         candidate = self._candidate
-        if candidate and self._board.add(f"{candidate.name}/acknowledged", 0) >= self._position:
+        if candidate and self._kv.add(f"{candidate.name}/acknowledged", 0) >= self._position:
             self.name = candidate.name
-        elif candidate is None or self._board.claimed(self._key) != _encode(candidate):
+        elif candidate is None or self._kv.claimed(self._key) != _encode(candidate):
             self._sign_in(replacing=b"")
         elif waited > min(_SILENCE, timeout / 2):
             # A silent founder that published before this process started belongs to an earlier launch. One
@@ -83,10 +83,10 @@ class Launch:
     def _sign_in(self, replacing: bytes) -> None:
         """Sign in under the published name. If that is `replacing`, or there is none, publish a new one."""
         while True:
-            ours = _Record(secrets.token_hex(8), self._rank, time.time())
-            published = self._board.claim(self._key, _encode(ours), replacing)
-            record = msgspec.msgpack.decode(published, type=_Record)
-            if self._board.add(f"{record.name}/member/{self._rank}", 1) == 1:
+            ours = _Published(secrets.token_hex(8), self._rank, time.time())
+            published = self._kv.claim(self._key, _encode(ours), replacing)
+            record = msgspec.msgpack.decode(published, type=_Published)
+            if self._kv.add(f"{record.name}/member/{self._rank}", 1) == 1:
                 break
             if self._candidate:
                 raise CoordinationError(
@@ -95,21 +95,21 @@ class Launch:
             replacing = published
         if record == ours:
             self.name = ours.name
-            arguments = (weakref.ref(self), self._board, ours.name, self._size)
+            arguments = (weakref.ref(self), self._kv, ours.name, self._size)
             threading.Thread(target=_acknowledge, args=arguments, name="shardkeep-launch").start()
         else:
-            self._candidate, self._position = record, self._board.add(f"{record.name}/signed-in", 1)
+            self._candidate, self._position = record, self._kv.add(f"{record.name}/signed-in", 1)
 
 
-def _acknowledge(launch: "weakref.ref[Launch]", board: Board, name: str, size: int) -> None:
+def _acknowledge(launch: "weakref.ref[Launch]", kv: KeyValueStore, name: str, size: int) -> None:
     """The founder's thread. It ends when all have signed in, the group is gone, or the program exits."""
     acknowledged = 0
     with suppress(CoordinationError):
         for _ in pauses(1, longest=0.2):
             if launch() is None or not threading.main_thread().is_alive():
                 return
-            if (signed_in := board.add(f"{name}/signed-in", 0)) > acknowledged:
-                acknowledged = board.add(f"{name}/acknowledged", signed_in - acknowledged)
+            if (signed_in := kv.add(f"{name}/signed-in", 0)) > acknowledged:
+                acknowledged = kv.add(f"{name}/acknowledged", signed_in - acknowledged)
             if acknowledged >= size - 1:
                 return
 

@@ -13,20 +13,20 @@ from typing import Any
 
 import msgspec
 
-from shardkeep.backend.store import Buffer
 from shardkeep.coordinator.failure import Failure, failure_of
 from shardkeep.coordinator.operation import IoThread, Operation
 from shardkeep.coordinator.peers import Handler
-from shardkeep.engine.memory import bytes_as_tensor, new_buffer
 from shardkeep.errors import CheckpointError, CoordinationError
+from shardkeep.interfaces.store import Buffer
 from shardkeep.planner.ranks import describe
+from shardkeep.tensors.memory import bytes_as_tensor, new_buffer
 
 # Gloo's own timeout is never used: it counts a healthy long wait too. The operation watches for stalls.
 _FOREVER = timedelta(days=365)
 _HEADER = struct.Struct("<qq")
 _REQUEST, _GOODBYE, _ANSWER, _REFUSAL = range(4)
 _SEVER_TAG = 0
-_MAX_LANES = 2
+_MAX_STREAMS = 2
 HANDLERS_AT_ONCE = 2
 
 
@@ -113,10 +113,10 @@ class Service:
         self._operation = operation
         self._handler = handler
         self._handling = threading.Semaphore(HANDLERS_AT_ONCE)
-        # A second lane lets one answer be prepared while another is on the wire.
-        lanes = _MAX_LANES if len(link.ranks) <= 32 else 1
-        first_tag = 1 + number % (1 << 24) * 2 * _MAX_LANES
-        self._tags = range(first_tag, first_tag + 2 * lanes, 2)
+        # A second stream lets one answer be prepared while another is on the wire.
+        streams = _MAX_STREAMS if len(link.ranks) <= 32 else 1
+        first_tag = 1 + number % (1 << 24) * 2 * _MAX_STREAMS
+        self._tags = range(first_tag, first_tag + 2 * streams, 2)
         self._free: dict[int, queue.SimpleQueue[int]] = {}
         self._threads = []
         for rank in link.ranks:

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, suppress
 from types import TracebackType
 from typing import Self, TypeVar
 
-from shardkeep.backend.layer import Answer, Calls
 from shardkeep.coordinator.failure import explain, public_kind
-from shardkeep.coordinator.interrupts import is_interrupted
 from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.errors import BackendError, CheckpointError
+from shardkeep.interfaces.layer import Answer, Calls
+from shardkeep.system.interrupts import is_interrupted
 
 T = TypeVar("T")
 

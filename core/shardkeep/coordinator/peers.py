@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from shardkeep.backend.store import Buffer
+from shardkeep.interfaces.store import Buffer
 
 Handler = Callable[[int, bytes], Buffer]
 """Answers a request from another rank. The buffer must stay unchanged until the service ends."""

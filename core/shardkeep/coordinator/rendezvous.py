@@ -11,9 +11,9 @@ from shardkeep.coordinator.operation import POLL
 
 
 class Rendezvous(dist.Store):
-    """Keys of the board's store, waited for by polling until `check` raises.
+    """Keys of the kv's store, waited for by polling until `check` raises.
 
-    A store's own wait would block the board, and could not be ended when the operation fails. A new
+    A store's own wait would block the kv, and could not be ended when the operation fails. A new
     client for each link would cost the store a connection, and this rank a DNS query that can take seconds.
     """
 

@@ -1,4 +1,4 @@
-"""An operation of a whole group, carried out in rounds on the board.
+"""An operation of a whole group, carried out in rounds on the kv.
 
 In a round each rank posts a message, and rank 0 posts the reply. Every wait also watches for a
 failure that any rank has posted, and for progress that any rank reports.
@@ -18,19 +18,19 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardkeep.backend.layer import Answer, Calls
-from shardkeep.coordinator.board import LOOKS_PER_SECOND, pauses
-from shardkeep.coordinator.calls import Switchboard
 from shardkeep.coordinator.failure import Failure, failure_of
-from shardkeep.coordinator.group import OPERATIONS_PER_CALL, Call, Coordinator
+from shardkeep.coordinator.kv import LOOKS_PER_SECOND, pauses
 from shardkeep.coordinator.link import Service
+from shardkeep.coordinator.member import OPERATIONS_PER_CALL, Call, Member
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.coordinator.peers import Handler, Peers
+from shardkeep.coordinator.rpc import RpcEndpoint
 from shardkeep.errors import CheckpointError, CoordinationError, bullets
+from shardkeep.interfaces.layer import Answer, Calls
 from shardkeep.planner.ranks import describe
 
 _GRACE = 2.0
-"""Seconds to wait for ranks that only have to look at the board."""
+"""Seconds to wait for ranks that only have to look at the kv."""
 _NEXT_CALL = 5.0
 """Seconds that a rank which has left a call out waits for the others to make their next."""
 _REPLY, _ABORTED = b"+", b"-"
@@ -51,16 +51,16 @@ _decode_opening = msgspec.msgpack.Decoder(_Opening).decode
 class GroupOperation(Operation):
     """The operation at position `index` of `call`."""
 
-    def __init__(self, coordinator: Coordinator, call: Call, index: int, action: str, timeout: float) -> None:
-        super().__init__(action, timeout, coordinator.rank, coordinator.size)
-        self._coordinator = coordinator
-        self._board = coordinator.board
+    def __init__(self, member: Member, call: Call, index: int, action: str, timeout: float) -> None:
+        super().__init__(action, timeout, member.rank, member.size)
+        self._member = member
+        self._kv = member.kv
         self._call = call
         self._index = index
         self._round = 0
         self._link_generation = 0
         self._services: dict[tuple[int, ...], int] = {}
-        self._switchboards = 0
+        self._rpc_endpoints = 0
         self._lock = threading.RLock()
         self._ticked = False
         self._beats = 0
@@ -84,7 +84,7 @@ class GroupOperation(Operation):
             return max(opening.link_generation for opening in openings).to_bytes(8) + reply
 
         action = self.action.encode(errors="backslashreplace")
-        opening = _Opening(action, self._call.collectives, self._coordinator.link_generation, message)
+        opening = _Opening(action, self._call.collectives, self._member.link_generation, message)
         self.tick()
         if self._index == 0:
             self._skip_omitted_calls(opening)
@@ -97,7 +97,7 @@ class GroupOperation(Operation):
         members = tuple(sorted(ranks))
         assert self._round, "the first round tells every rank which links are still good"
         sequence = self._services[members] = self._services.get(members, -1) + 1
-        link = self.watch(lambda: self._coordinator.link(members, self._link_generation, self))
+        link = self.watch(lambda: self._member.link(members, self._link_generation, self))
         service = Service(link, self, self.number * 16 + sequence, handler)
         try:
             yield service
@@ -110,13 +110,13 @@ class GroupOperation(Operation):
 
     def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
         assert self._round, "the first round tells every rank which links are still good"
-        self._switchboards += 1
-        return Switchboard(
+        self._rpc_endpoints += 1
+        return RpcEndpoint(
             self,
-            self._board,
-            self._key(f"calls{self._switchboards}"),
-            self.number * 4 + self._switchboards,
-            lambda *pair: self._coordinator.link(pair, self._link_generation, self, "calls"),
+            self._kv,
+            self._key(f"calls{self._rpc_endpoints}"),
+            self.number * 4 + self._rpc_endpoints,
+            lambda *pair: self._member.link(pair, self._link_generation, self, "calls"),
             self._pauses,
         ).listening(answer)
 
@@ -135,29 +135,29 @@ class GroupOperation(Operation):
         with self._lock:
             if self._error is not None:
                 return self._error
-            self._coordinator.retire_links(self._link_generation)
+            self._member.retire_links(self._link_generation)
             failure = failure_of(error, self.rank, self.action)
             mine = msgspec.msgpack.encode(
                 replace(failure, missing=self._missing, collectives=self._call.collectives)
             )
             with suppress(CoordinationError):
-                first = self._board.claim(self._key("failure"), mine)
+                first = self._kv.claim(self._key("failure"), mine)
                 if first != mine:
                     self._error = msgspec.msgpack.decode(first, type=Failure).error()
             return super().fail(error)
 
     def seal(self) -> None:
         self.tick()
-        if self._board.claim(self._key("commit"), b"yes") != b"yes":
+        if self._kv.claim(self._key("commit"), b"yes") != b"yes":
             self._look()
             raise CoordinationError(f"Could not {self.action}: another rank gave up before the commit.")
 
     def unseal(self) -> None:
-        self._board.put(self._key("commit"), b"no")
+        self._kv.put(self._key("commit"), b"no")
 
     def abandon(self) -> bool:
         try:
-            return self._board.claim(self._key("commit"), b"no") != b"yes"
+            return self._kv.claim(self._key("commit"), b"no") != b"yes"
         except CoordinationError:
             return False
 
@@ -165,21 +165,21 @@ class GroupOperation(Operation):
         """Rank 0 often hosts the store, so it stays until the others have read its last word."""
         with suppress(CoordinationError):
             if self.rank:
-                self._board.add(self._key("left"), 1)
+                self._kv.add(self._key("left"), 1)
                 return
             deadline = time.monotonic() + (_GRACE if self._error else self.timeout)
             for _ in self._pauses():
-                left = self._board.add(self._key("left"), 0) + 1
+                left = self._kv.add(self._key("left"), 0) + 1
                 if left == self.size:
                     keys = [self._key(name) for name in ("left", "beats", "commit", "failure", "roll")]
-                    self._board.delete([*keys, *self._round_keys(self._round - 1)])
+                    self._kv.delete([*keys, *self._round_keys(self._round - 1)])
                     if self._error:
-                        self._board.delete(self._round_keys(self._round))
+                        self._kv.delete(self._round_keys(self._round))
                 if left >= self.size - len(self._missing) or time.monotonic() > deadline:
                     return
 
     def _key(self, name: str, calls_ahead: int = 0) -> str:
-        return f"{self._coordinator.launch.name}/{self.number + calls_ahead * OPERATIONS_PER_CALL}/{name}"
+        return f"{self._member.launch.name}/{self.number + calls_ahead * OPERATIONS_PER_CALL}/{name}"
 
     def _round_keys(self, number: int) -> list[str]:
         return [self._key(f"{number}/{name}") for name in (*range(self.size), "count", "reply")]
@@ -187,15 +187,15 @@ class GroupOperation(Operation):
     def _exchange(self, message: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
         self.tick()
         count, reply_key = self._key(f"{self._round}/count"), self._key(f"{self._round}/reply")
-        self._board.put(self._key(f"{self._round}/{self.rank}"), message)
-        self._board.add(count, 1)
+        self._kv.put(self._key(f"{self._round}/{self.rank}"), message)
+        self._kv.add(count, 1)
         if self.rank == 0:
-            self._wait_until(lambda: self._board.add(count, 0) >= self.size)
-            reply = _REPLY + decide(self._board.get(self._round_keys(self._round)[: self.size]))
-            if not self._board.put_once(reply_key, reply):
+            self._wait_until(lambda: self._kv.add(count, 0) >= self.size)
+            reply = _REPLY + decide(self._kv.get(self._round_keys(self._round)[: self.size]))
+            if not self._kv.put_once(reply_key, reply):
                 reply = _ABORTED
             elif self._round:
-                self._board.delete(self._round_keys(self._round - 1))
+                self._kv.delete(self._round_keys(self._round - 1))
         else:
             reply = self._await_reply(reply_key)
         if reply == _ABORTED:
@@ -207,13 +207,13 @@ class GroupOperation(Operation):
 
     def _await_reply(self, key: str) -> bytes:
         try:
-            self._wait_until(lambda: self._board.has(key))
+            self._wait_until(lambda: self._kv.has(key))
         except CoordinationError:
-            if self._error or self._board.put_once(key, _ABORTED):
+            if self._error or self._kv.put_once(key, _ABORTED):
                 raise
             # The reply came after the timeout but before the abort, and other ranks may have acted on it.
             self._missing = ()
-        return self._board.get([key])[0]
+        return self._kv.get([key])[0]
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
         self._waiting = True
@@ -240,7 +240,7 @@ class GroupOperation(Operation):
                 self._missing = failure.missing
                 raise failure.error()
             for _ in range(omitted):
-                self._call.number = self._coordinator.next_number()
+                self._call.number = self._member.next_number()
 
     def _calls_behind(self, failure: Failure, mine: _Opening) -> int:
         """How many calls later the rank of `failure` makes this one, or 0 if nothing shows that it does.
@@ -253,8 +253,8 @@ class GroupOperation(Operation):
         for _ in self._pauses():
             if collectives >= mine.collectives or time.monotonic() > deadline:
                 break
-            if self._board.has(key := self._key(f"0/{failure.rank}", ahead)):
-                theirs = _decode_opening(self._board.get([key])[0])
+            if self._kv.has(key := self._key(f"0/{failure.rank}", ahead)):
+                theirs = _decode_opening(self._kv.get([key])[0])
                 if (theirs.action, theirs.collectives) == (mine.action, mine.collectives):
                     self._progress_at = time.monotonic()
                     return ahead
@@ -262,31 +262,31 @@ class GroupOperation(Operation):
         return 0
 
     def _failure(self) -> Failure | None:
-        posted = self._board.claimed(self._key("failure"))
+        posted = self._kv.claimed(self._key("failure"))
         return None if posted is None else msgspec.msgpack.decode(posted, type=Failure)
 
     def _look(self) -> None:
         if failure := self._failure():
             with self._lock:
                 self._missing = failure.missing
-                self._coordinator.retire_links(self._link_generation)
+                self._member.retire_links(self._link_generation)
                 self._error = self._error or failure.error()
             raise self._error
         ticked, self._ticked = self._ticked, False
-        beats = self._board.add(self._key("beats"), int(ticked))
+        beats = self._kv.add(self._key("beats"), int(ticked))
         if beats != self._beats:
             self._beats = beats
             self._progress_at = time.monotonic()
         # Only a stall needs a roll call, so there is no use in looking for one before.
         stalling = time.monotonic() - self._progress_at > self.timeout / 2
-        if stalling and self._board.has(self._key("roll")):
-            self._board.add(self._key(f"roll/{self.rank}"), 1)
+        if stalling and self._kv.has(self._key("roll")):
+            self._kv.add(self._key(f"roll/{self.rank}"), 1)
 
     def _stalled(self) -> CheckpointError:
         """Tell ranks that are gone from ranks that are there but stuck on their storage."""
         everyone = range(self.size)
-        self._board.add(self._key("roll"), 1)
-        self._board.add(self._key(f"roll/{self.rank}"), 1)
+        self._kv.add(self._key("roll"), 1)
+        self._kv.add(self._key(f"roll/{self.rank}"), 1)
         deadline = time.monotonic() + min(_GRACE, max(self.timeout / 4, 5 * POLL))
         absent = list(everyone)
         while absent and time.monotonic() < deadline:
@@ -294,7 +294,7 @@ class GroupOperation(Operation):
             if failure := self._failure():
                 self._missing = failure.missing
                 return failure.error()
-            absent = [rank for rank in absent if not self._board.has(self._key(f"roll/{rank}"))]
+            absent = [rank for rank in absent if not self._kv.has(self._key(f"roll/{rank}"))]
         if absent:
             self._missing = tuple(absent)
             return CoordinationError(
@@ -304,7 +304,7 @@ class GroupOperation(Operation):
             )
         if not self._waiting:
             return super()._stalled()
-        late = [r for r in everyone if not self._board.has(self._key(f"{self._round}/{r}"))] or [0]
+        late = [r for r in everyone if not self._kv.has(self._key(f"{self._round}/{r}"))] or [0]
         return CoordinationError(
             f"Could not {self.action}: {describe(late)} made no progress for {self.timeout:g} s. "
             "Check the storage and the network there, or raise timeout."

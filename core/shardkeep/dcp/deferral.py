@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from shardkeep.backend.format import Format, Reader, SaveJob, Writer
 from shardkeep.errors import CheckpointError
-from shardkeep.operations.site import Site
+from shardkeep.interfaces.format import Format, Reader, SaveJob, Writer
+from shardkeep.operations.session import Session
 
 logger = logging.getLogger("shardkeep")
 
@@ -25,24 +25,24 @@ class DeferredFormat(Format):
         self.gathers = self.inner.gathers
         return self._writer
 
-    def commit(self, site: Site, before: Callable[[], None]) -> None:
+    def commit(self, session: Session, before: Callable[[], None]) -> None:
         """On rank 0, after the write. `before` may still change the job's notes."""
         writer = self._writer.inner
         started = False
         try:
             before()
             started = True
-            site.operation.watch(lambda: writer.commit(self._writer.receipts))
+            session.operation.watch(lambda: writer.commit(self._writer.receipts))
         except Exception:
             if not (started and writer.might_be_committed):
                 with suppress(CheckpointError):
-                    site.workers.clean_up(writer.discard)
+                    session.workers.clean_up(writer.discard)
             raise
         try:
-            site.workers.clean_up(site.remove_replaced)
-            site.workers.clean_up(writer.tidy)
+            session.workers.clean_up(session.remove_replaced)
+            session.workers.clean_up(writer.tidy)
         except CheckpointError as error:
-            logger.warning("%s is saved, but part of what it replaces remains: %s", site.store.uri, error)
+            logger.warning("%s is saved, but part of what it replaces remains: %s", session.store.uri, error)
 
 
 class _DeferredWriter(Writer):

@@ -17,20 +17,20 @@ from torch.futures import Future
 from shardkeep.coordinator.group import alone
 from shardkeep.dcp import payloads
 from shardkeep.dcp.addressing import Addressed
-from shardkeep.engine.memory import DTYPES, copy
 from shardkeep.engine.reading import Fill, Loader
 from shardkeep.errors import CoordinationError, StateMismatchError
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.planner.boxes import Box, whole
-from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.state import values
 from shardkeep.state.flattening import flat_leaves
-from shardkeep.state.overwriting import overwriting
-from shardkeep.state.shards import memory_of
+from shardkeep.tensors.memory import DTYPES, copy
+from shardkeep.tensors.overwriting import overwriting
+from shardkeep.tensors.shards import memory_of
 
 _TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
 
@@ -106,12 +106,12 @@ class _Checkpoint:
     def __init__(self, uri: UriLike, timeout: float, options: Mapping[str, Any] | None) -> None:
         with ExitStack() as stack:
             operation = stack.enter_context(alone().begin("load", timeout))
-            site = self._site = stack.enter_context(Site(resolve(uri, options), operation))
-            operation.action = f"load {site.label}"
-            site.layer.before_read(whole=False)
-            self._reader = site.open()
-            self._loader = Loader(site.store, site.workers, verify=site.options["verify"])
-            self._allow_pickle: bool = site.options["allow_pickle"]
+            session = self._session = stack.enter_context(Session(resolve(uri, options), operation))
+            operation.action = f"load {session.label}"
+            session.layer.before_read(whole=False)
+            self._reader = session.open()
+            self._loader = Loader(session.store, session.workers, verify=session.options["verify"])
+            self._allow_pickle: bool = session.options["allow_pickle"]
             catalog = self._reader.catalog
             # DCP has a key for each item of a dict, so values that are whole must be looked into.
             whole_values = [] if catalog.flattened else [e for e in catalog.entries if e.kind == "value"]
@@ -136,12 +136,12 @@ class _Checkpoint:
             for name in _TENSOR_HOOKS
         )
         (self._read_in_place if stock else self._read_in_turn)(tensors, planner)
-        self._site.operation.watch(self._reader.confirm)
+        self._session.operation.watch(self._reader.confirm)
 
     def _planner_data(self, notes: Mapping[str, Any]) -> Any:
         if (note := notes.get(payloads.PLANNER_DATA)) is not None:
             return values.decode(note.encode(), ("Metadata.planner_data",), allow_pickle=self._allow_pickle)
-        attachments = self._site.operation.watch(self._reader.attachments)
+        attachments = self._session.operation.watch(self._reader.attachments)
         return attachments.get("stock_planner_data") or {key: path for key, (path, _) in self._leaves.items()}
 
     def _encoded(self, entries: Sequence[Entry]) -> dict[Path, bytes]:
@@ -154,7 +154,7 @@ class _Checkpoint:
             item.type is LoadItemType.TENSOR
         ):
             raise StateMismatchError(
-                f"The planner asks for {key}, unlike anything in {self._site.store.uri}."
+                f"The planner asks for {key}, unlike anything in {self._session.store.uri}."
             )
         return leaf
 
@@ -207,7 +207,7 @@ class _Checkpoint:
         self, tensors: Sequence[tuple[dcp.ReadItem, Entry, Box]], planner: dcp.LoadPlanner
     ) -> None:
         """A custom planner may lend one buffer to all items, so each is committed before the next."""
-        workers = self._site.workers
+        workers = self._session.workers
         waiting = deque(tensors)
         while waiting:
             batch: list[tuple[dcp.ReadItem, Entry, Box]] = []

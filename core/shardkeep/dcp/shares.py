@@ -10,21 +10,21 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.distributed.checkpoint import SavePlan, SavePlanner
 
-from shardkeep.backend.format import WriteItem
 from shardkeep.dcp import payloads
 from shardkeep.engine.gathering import Gatherer
 from shardkeep.engine.items import tensor_item, value_item, view_of
 from shardkeep.engine.job import Job
-from shardkeep.engine.memory import synchronize
 from shardkeep.errors import CheckpointError
+from shardkeep.interfaces.format import WriteItem
 from shardkeep.planner.boxes import Box, any_overlap, whole
 from shardkeep.planner.casting import converted
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.flat_keys import nested_catalog, recorded_path
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.layouts import Boxes, Layout, replicated
-from shardkeep.state.capture import Leaf
-from shardkeep.state.shards import Shard, Sharder
+from shardkeep.tensors.memory import synchronize
+from shardkeep.tensors.shards import Leaf, Shard, Sharder
 
 
 class _Listing(Struct, array_like=True):

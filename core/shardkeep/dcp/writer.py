@@ -14,8 +14,7 @@ from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from shardkeep.backend.format import Format
-from shardkeep.coordinator import meetings
+from shardkeep.coordinator import adhoc_group
 from shardkeep.coordinator.group import alone
 from shardkeep.coordinator.operation import Operation
 from shardkeep.dcp.addressing import Addressed
@@ -23,8 +22,9 @@ from shardkeep.dcp.deferral import DeferredFormat
 from shardkeep.dcp.payloads import PLANNER_DATA
 from shardkeep.dcp.shares import Share, merge
 from shardkeep.errors import CheckpointError, CoordinationError
+from shardkeep.interfaces.format import Format
 from shardkeep.operations.save import write
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.planner.keys import dotted
 from shardkeep.planner.ranks import describe
 from shardkeep.registry.target import Target, resolve
@@ -41,7 +41,7 @@ _destinations: set[str] = set()
 
 
 @dataclass(frozen=True)
-class _Seat:
+class _RankInSave:
     """A rank's place in a save. A planner that caches plans hands out an old one, so it names no save."""
 
     host: str
@@ -71,7 +71,7 @@ class StorageWriter(Addressed, dcp.StorageWriter):
         super().__init__(timeout, options)
         self._overwrite = overwrite
         self._rank = 0
-        self._pending: tuple[ExitStack, Site, DeferredFormat] | None = None
+        self._pending: tuple[ExitStack, Session, DeferredFormat] | None = None
         """On the coordinator, between `write_data` and `finish`."""
         self.reset(uri)
 
@@ -107,36 +107,38 @@ class StorageWriter(Addressed, dcp.StorageWriter):
             raise CoordinationError(f"Every rank must save to {self._uri}, unlike {describe(others)}.")
         _destinations.add(ours)
         if size > 1:
-            meetings.announce(f"{host}/{ours}")
+            adhoc_group.announce(f"{host}/{ours}")
         # The coordinator is our rank 0, whichever it is in DCP's group.
         return [
-            replace(plan, storage_data=_Seat(host, (rank - self._rank) % size, size))
+            replace(plan, storage_data=_RankInSave(host, (rank - self._rank) % size, size))
             for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        seat = plan.storage_data
-        if not isinstance(seat, _Seat):
+        position = plan.storage_data
+        if not isinstance(position, _RankInSave):
             raise CheckpointError(
                 "The planner's finish_plan must keep the plan's storage_data. With enable_plan_caching, "
                 "it may have cached a plan for another kind of storage_writer."
             )
-        meeting = f"{seat.host}/{self._destination()}"
-        coordinator = meetings.attend(meeting, seat.rank, seat.size) if seat.size > 1 else alone()
+        group_name = f"{position.host}/{self._destination()}"
+        coordinator = (
+            adhoc_group.join(group_name, position.rank, position.size) if position.size > 1 else alone()
+        )
         with ExitStack() as stack:
             leaving = stack.enter_context(ExitStack())
             operation = stack.enter_context(coordinator.begin("save", self._timeout))
-            site = stack.enter_context(Site(self._target(), operation))
-            operation.action = f"save {site.label}"
+            session = stack.enter_context(Session(self._target(), operation))
+            operation.action = f"save {session.label}"
             _await_everyone(operation)
-            share = Share(plan, planner, seat.rank, site.options)
-            job = share.job(operation.agree(share.listing(), merge), self._overwrite, site.workers.slab)
-            format = DeferredFormat(site.format())
-            write(operation, site, format, job, Stopwatch())
-            if seat.rank == 0:
-                if seat.size > 1:
-                    leaving.callback(meetings.adjourn, meeting)
-                self._pending = stack.pop_all(), site, format
+            share = Share(plan, planner, position.rank, session.options)
+            job = share.job(operation.agree(share.listing(), merge), self._overwrite, session.workers.slab)
+            format = DeferredFormat(session.format())
+            write(operation, session, format, job, Stopwatch())
+            if position.rank == 0:
+                if position.size > 1:
+                    leaving.callback(adhoc_group.remove, group_name)
+                self._pending = stack.pop_all(), session, format
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(item.index, _size(item), None) for item in plan.items])
         return done
@@ -144,9 +146,9 @@ class StorageWriter(Addressed, dcp.StorageWriter):
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         if self._pending is None:
             raise CoordinationError("finish must follow write_data, on the rank that coordinates the save.")
-        (stack, site, format), self._pending = self._pending, None
+        (stack, session, format), self._pending = self._pending, None
         with stack:
-            format.commit(site, lambda: _keep_planner_data(metadata.planner_data, site, format))
+            format.commit(session, lambda: _keep_planner_data(metadata.planner_data, session, format))
 
     def _target(self) -> Target:
         target = resolve(self._required_uri(), self._options, writing=True)
@@ -179,14 +181,14 @@ def _size(item: dcp.WriteItem) -> int:
     return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0
 
 
-def _keep_planner_data(data: Any, site: Site, format: DeferredFormat) -> None:
+def _keep_planner_data(data: Any, session: Session, format: DeferredFormat) -> None:
     """The default planner's data is the nesting of the keys, which the catalog has already."""
     if data is None or (isinstance(data, dict) and all(_is_path(path, key) for key, path in data.items())):
         return
     if type(format.inner).holdings is Format.holdings:
-        logger.warning("The %s format has no place for the planner's planner_data.", site.format_name)
+        logger.warning("The %s format has no place for the planner's planner_data.", session.format_name)
         return
-    encoded = values.encode(data, ("Metadata.planner_data",), allow_pickle=site.options["allow_pickle"])
+    encoded = values.encode(data, ("Metadata.planner_data",), allow_pickle=session.options["allow_pickle"])
     format.job.notes = {PLANNER_DATA: encoded.decode()}
     format.job.attachments = {"planner_data": data}
 

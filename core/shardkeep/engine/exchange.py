@@ -8,18 +8,19 @@ from itertools import zip_longest
 
 from torch import Tensor
 
-from shardkeep.backend.format import Reader
-from shardkeep.backend.store import Buffer
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.coordinator.peers import Peers
 from shardkeep.engine import transfer
 from shardkeep.engine.items import view_of
 from shardkeep.engine.reading import Fill, Loader
 from shardkeep.engine.workers import Pool
+from shardkeep.interfaces.format import Reader
+from shardkeep.interfaces.store import Buffer
 from shardkeep.planner.boxes import Box
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
-from shardkeep.state.shards import Shard
+from shardkeep.tensors.shards import Shard
 
 _WORTH_A_LINK = 16 << 10
 """Replicas that share less than this each read it: step counts alone should not connect every rank."""

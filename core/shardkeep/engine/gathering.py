@@ -5,16 +5,16 @@ from functools import cached_property
 
 from torch import Tensor
 
-from shardkeep.backend.store import Buffer
 from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.engine import transfer
 from shardkeep.engine.items import view_of
-from shardkeep.engine.memory import DTYPES, allocate_briefly, copy, to_host
+from shardkeep.interfaces.store import Buffer
 from shardkeep.planner.boxes import Box
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
-from shardkeep.state.capture import Leaf
-from shardkeep.state.shards import Shard
+from shardkeep.tensors.memory import DTYPES, allocate_briefly, copy, to_host
+from shardkeep.tensors.shards import Leaf, Shard
 
 _TENSORS, _VALUE = b"t", b"v"
 

@@ -6,12 +6,13 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from shardkeep.backend.format import OwnState, WriteItem
-from shardkeep.backend.store import Buffer
 from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.engine import writing
+from shardkeep.interfaces.format import OwnState, WriteItem
+from shardkeep.interfaces.store import Buffer
 from shardkeep.planner.boxes import Box
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 
 
 class Source(Protocol):

@@ -17,9 +17,14 @@ from msgspec import Struct
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from shardkeep.backend.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
-from shardkeep.backend.store import ObjectNotFoundError, ObjectTooShortError, Store
-from shardkeep.engine.memory import (
+from shardkeep.errors import CorruptCheckpointError
+from shardkeep.interfaces.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
+from shardkeep.interfaces.store import ObjectNotFoundError, ObjectTooShortError, Store
+from shardkeep.planner.boxes import Box, Shape
+from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.planner.entries import Entry
+from shardkeep.planner.keys import dotted
+from shardkeep.tensors.memory import (
     DTYPES,
     address_space,
     allocate,
@@ -29,11 +34,6 @@ from shardkeep.engine.memory import (
     new_buffer,
     tensor_bytes,
 )
-from shardkeep.errors import CorruptCheckpointError
-from shardkeep.planner.boxes import Box, Shape
-from shardkeep.planner.catalog import Entry
-from shardkeep.planner.dtypes import ITEMSIZE
-from shardkeep.planner.keys import dotted
 
 _MAX_BUFFERS = 1024
 _ALIGN = 16

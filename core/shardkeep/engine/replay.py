@@ -10,13 +10,13 @@ from contextlib import contextmanager
 import msgspec
 from msgspec import Struct, field
 
-from shardkeep.backend.store import Buffer, ObjectInfo, Store, StoreWrapper
+from shardkeep.interfaces.store import Buffer, ObjectInfo, Store, StoreWrapper
 
 _MAX_RECORD = 256 << 20
 _WHOLE = -1
 
 
-class _Record(Struct):
+class _Recording(Struct):
     reads: dict[tuple[str, int, int], bytes] = field(default_factory=dict)
     stats: dict[str, ObjectInfo | None] = field(default_factory=dict)
     listings: dict[tuple[str, bool], list[ObjectInfo]] = field(default_factory=dict)
@@ -27,12 +27,12 @@ class ReplayStore(StoreWrapper):
 
     def __init__(self, inner: Store) -> None:
         super().__init__(inner)
-        self._record: _Record | None = None
+        self._record: _Recording | None = None
         self._size = 0
 
     def start(self, recorded: bytes | None = None) -> None:
         """Answer from `recorded` where it has the answer, and record what it lacks."""
-        self._record = msgspec.msgpack.decode(recorded, type=_Record) if recorded else _Record()
+        self._record = msgspec.msgpack.decode(recorded, type=_Recording) if recorded else _Recording()
 
     def stop(self) -> bytes:
         record, self._record = self._record, None

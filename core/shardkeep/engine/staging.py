@@ -13,17 +13,16 @@ from math import prod
 import torch
 from torch import Tensor
 
-from shardkeep.backend.forks import Descriptor, map_file
-from shardkeep.backend.format import OwnState, WriteItem
 from shardkeep.engine.gathering import Gatherer
 from shardkeep.engine.job import Job
-from shardkeep.engine.memory import DTYPES, copy
 from shardkeep.errors import CheckpointError
+from shardkeep.interfaces.format import OwnState, WriteItem
 from shardkeep.planner.boxes import Shape
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Path
-from shardkeep.state.capture import Leaf
-from shardkeep.state.shards import Shard
+from shardkeep.system.forks import Descriptor, map_file
+from shardkeep.tensors.memory import DTYPES, copy
+from shardkeep.tensors.shards import Leaf, Shard
 
 SHARED_MEMORY = "/dev/shm"
 _ALIGNMENT = 64

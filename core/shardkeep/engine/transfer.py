@@ -6,9 +6,10 @@ import msgspec
 from msgspec import Struct
 from torch import Tensor
 
-from shardkeep.backend.store import Buffer
 from shardkeep.coordinator.peers import Peers
-from shardkeep.engine.memory import (
+from shardkeep.interfaces.store import Buffer
+from shardkeep.planner.boxes import Box
+from shardkeep.tensors.memory import (
     DTYPE_NAMES,
     DTYPES,
     bytes_as_tensor,
@@ -17,7 +18,6 @@ from shardkeep.engine.memory import (
     tensor_bytes,
     to_host,
 )
-from shardkeep.planner.boxes import Box
 
 _MAX_BATCH = 2048
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from shardkeep.backend.store import Buffer, ObjectInfo, Store, StoreWrapper
 from shardkeep.coordinator.operation import IoThread, Operation
+from shardkeep.interfaces.store import Buffer, ObjectInfo, Store, StoreWrapper
 
 T = TypeVar("T")
 

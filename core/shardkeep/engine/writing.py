@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from shardkeep.backend.format import WriteItem
-from shardkeep.backend.store import Buffer
-from shardkeep.engine.memory import (
+from shardkeep.interfaces.format import WriteItem
+from shardkeep.interfaces.store import Buffer
+from shardkeep.planner.boxes import Box
+from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.tensors.memory import (
     DTYPES,
     bytes_as_tensor,
     copy,
@@ -16,8 +18,6 @@ from shardkeep.engine.memory import (
     tensor_bytes,
     to_host,
 )
-from shardkeep.planner.boxes import Box
-from shardkeep.planner.dtypes import ITEMSIZE
 
 _SMALL = 128 << 10
 """Below this, copying items together costs less than a call to the store for each."""

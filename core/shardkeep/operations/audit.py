@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from shardkeep.backend.format import Reader
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CorruptCheckpointError
-from shardkeep.operations import sweep
+from shardkeep.interfaces.format import Reader
+from shardkeep.operations import scan
 from shardkeep.operations.inspect import is_implied, opened
 from shardkeep.operations.progress import Progress
-from shardkeep.operations.site import Site
-from shardkeep.operations.sweep import Leaf
+from shardkeep.operations.scan import StoredLeaf
+from shardkeep.operations.session import Session
 from shardkeep.operations.verify import Inspection
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.dtypes import ITEMSIZE
@@ -44,49 +44,49 @@ class Audit:
 
 def audit(uri: UriLike, options: Mapping[str, Any] | None, *, finite: bool, progress: Progress) -> Audit:
     """Raises `CorruptCheckpointError` only when the checkpoint cannot be opened."""
-    with opened("verify", uri, options) as (site, reader):
+    with opened("verify", uri, options) as (session, reader):
 
         def run() -> Audit:
             found, stopped = None, []
             sound: set[Path] = set()
             if finite:
                 try:
-                    found, sound = _scan(site, reader, progress)
+                    found, sound = _scan(session, reader, progress)
                 except CorruptCheckpointError as error:
                     stopped = [str(error)]
-            damage = Inspection(site, reader, Progress() if sound else progress, sound).run()
+            damage = Inspection(session, reader, Progress() if sound else progress, sound).run()
             reader.confirm()
-            return Audit(site.store.uri, site.format_name, damage or stopped, found)
+            return Audit(session.store.uri, session.format_name, damage or stopped, found)
 
-        return site.operation.watch(run)
+        return session.operation.watch(run)
 
 
-def _scan(site: Site, reader: Reader, progress: Progress) -> tuple[list[NonFinite], set[Path]]:
+def _scan(session: Session, reader: Reader, progress: Progress) -> tuple[list[NonFinite], set[Path]]:
     """The findings, and the tensors that were read whole with their checksums."""
-    loader = Loader(site.store, site.workers, verify=True)
+    loader = Loader(session.store, session.workers, verify=True)
     entries = [entry for entry in reader.catalog.entries if not is_implied(reader, entry)]
-    leaves = [leaf for leaf in sweep.leaves_of(reader, entries) if sweep.is_floating(leaf.entry.dtype)]
+    leaves = [leaf for leaf in scan.leaves_of(reader, entries) if scan.is_floating(leaf.entry.dtype)]
     stored = list({(leaf.rank, leaf.entry.path): leaf for leaf in leaves}.values())
     nans: Counter[tuple[int | None, Path]] = Counter()
     infinities = nans.copy()
 
-    def count(reader: Reader, batch: list[tuple[Leaf, Box]]) -> list[tuple[Leaf, int, int]]:
+    def count(reader: Reader, batch: list[tuple[StoredLeaf, Box]]) -> list[tuple[StoredLeaf, int, int]]:
         tensors = loader.read_boxes(reader, [(leaf.entry, box, leaf.entry.dtype) for leaf, box in batch])
         progress.advance(sum(box.numel for _, box in batch))
         return [(leaf, *_count(tensor)) for (leaf, _), tensor in zip(batch, tensors, strict=True)]
 
     pieces = [
         (leaf.reader, (leaf, box, ITEMSIZE[leaf.entry.dtype]))
-        for leaf, boxes in zip(stored, sweep.stored_boxes(stored), strict=True)
+        for leaf, boxes in zip(stored, scan.stored_boxes(stored), strict=True)
         for box in boxes
     ]
     progress.expect(sum(box.numel for _, (_, box, _) in pieces))
     tasks = [
         partial(count, its_reader, batch)
-        for its_reader, some in sweep.by_reader(pieces)
-        for batch in sweep.batches(some, site.workers.slab)
+        for its_reader, some in scan.by_reader(pieces)
+        for batch in scan.batches(some, session.workers.slab)
     ]
-    for counts in site.workers.run(tasks):
+    for counts in session.workers.run(tasks):
         for leaf, nan, inf in counts:
             nans[leaf.rank, leaf.entry.path] += nan
             infinities[leaf.rank, leaf.entry.path] += inf
@@ -103,7 +103,7 @@ def _count(tensor: Tensor) -> tuple[int, int]:
     if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.sum().isfinite():
         return 0, 0
     nan = inf = 0
-    for tile in map(sweep.widened, sweep.tiles(tensor)):
+    for tile in map(scan.widened, scan.tiles(tensor)):
         nan += int(tile.isnan().sum())
         inf += int(tile.isinf().sum())
     return nan, inf

@@ -10,19 +10,20 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 from torch import Tensor
 
-from shardkeep.backend.format import OwnState, Reader, WriteItem
 from shardkeep.coordinator.group import alone, coordinator_of
 from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.engine.items import tensor_item, value_item
 from shardkeep.engine.job import Job
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CheckpointError
+from shardkeep.interfaces.format import OwnState, Reader, WriteItem
 from shardkeep.operations.progress import Progress
 from shardkeep.operations.save import require_storable, write
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.planner.balance import balance
 from shardkeep.planner.boxes import Box, whole
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import dotted
 from shardkeep.planner.layouts import replicated
 from shardkeep.planner.merge import root_in
@@ -56,28 +57,28 @@ def convert(
     coordinator = alone() if group is None else coordinator_of(group)
     with (
         coordinator.begin("convert", timeout) as operation,
-        Site(resolve(src, _with(src_options, dst_options, dtype)), operation) as source,
-        Site(resolve(dst, _with(dst_options, src_options, dtype), writing=True), operation) as site,
+        Session(resolve(src, _with(src_options, dst_options, dtype)), operation) as source,
+        Session(resolve(dst, _with(dst_options, src_options, dtype), writing=True), operation) as session,
     ):
-        operation.action = f"convert {source.label} to {site.label}"
-        if _place(source) == _place(site) and not source.target.layer and not site.target.layer:
+        operation.action = f"convert {source.label} to {session.label}"
+        if _place(source) == _place(session) and not source.target.layer and not session.target.layer:
             raise CheckpointError(
                 f"Cannot convert {source.store.uri} onto itself. Choose another destination."
             )
         # The destination's threads do the reading too, so the buffers for both come out of their share.
-        slab = source.workers.slab = min(site.workers.slab, source.workers.slab) // 2
-        source.workers.threads = min(source.workers.threads, site.workers.threads)
+        slab = source.workers.slab = min(session.workers.slab, source.workers.slab) // 2
+        source.workers.threads = min(source.workers.threads, session.workers.threads)
         operation.barrier()
         source.layer.before_read()
         reader = source.open(together=True)
         entries = select(reader.catalog, keys, source.store.uri)
         if keys is not None and not entries:
             raise CheckpointError("keys is empty, so there is nothing to convert. Pass None for everything.")
-        selection = Selection(reader.catalog, entries, subtree, site.options["dtype"], source.store.uri)
+        selection = Selection(reader.catalog, entries, subtree, session.options["dtype"], source.store.uri)
         # Every rank can read everything, so each counts as holding a copy.
         catalog = balance(_spread(selection.catalog, coordinator.size))
-        format = site.format()
-        require_storable(site, format, catalog)
+        format = session.format()
+        require_storable(session, format, catalog)
         origin = _Origin(_CountingLoader(source, progress := progress or Progress()), reader, selection)
         items = origin.items(catalog, coordinator.rank)
         own = origin.own(catalog, coordinator.rank, coordinator.size)
@@ -89,12 +90,12 @@ def convert(
         notes = reader.details().get("notes", {})
         job.notes = {name: notes[name] for name in _COPIED_NOTES if name in notes}
         clock.lap("plan")
-        write(operation, site, format, job, clock)
+        write(operation, session, format, job, clock)
         source.layer.after_read()
     return SaveReport(
-        uri=site.store.uri,
-        format=site.format_name,
-        bytes=site.meter.bytes_written,
+        uri=session.store.uri,
+        format=session.format_name,
+        bytes=session.meter.bytes_written,
         seconds=clock.seconds(),
         cast=tuple(dotted(e.path) for e in catalog.entries if e.dtype != selection.sources[e.path].dtype),
     )
@@ -108,9 +109,9 @@ def _with(own: Mapping[str, Any] | None, other: Mapping[str, Any] | None, dtype:
     return {**shared, **(own or {}), **({} if dtype is None else {"dtype": dtype})}
 
 
-def _place(site: Site) -> str:
-    path = site.store.local_path("")
-    return site.store.uri if path is None else os.path.realpath(path)
+def _place(session: Session) -> str:
+    path = session.store.local_path("")
+    return session.store.uri if path is None else os.path.realpath(path)
 
 
 def _spread(catalog: Catalog, size: int) -> Catalog:
@@ -119,7 +120,7 @@ def _spread(catalog: Catalog, size: int) -> Catalog:
 
 
 class _CountingLoader(Loader):
-    def __init__(self, source: Site, progress: Progress) -> None:
+    def __init__(self, source: Session, progress: Progress) -> None:
         super().__init__(source.store, source.workers, verify=source.options["verify"])
         self._progress = progress
 

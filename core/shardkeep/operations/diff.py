@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardkeep.backend.format import Reader
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import StateMismatchError, nearest
-from shardkeep.operations import sweep
+from shardkeep.interfaces.format import Reader
+from shardkeep.operations import scan
 from shardkeep.operations.inspect import opened
 from shardkeep.operations.progress import Progress
-from shardkeep.operations.site import Site
-from shardkeep.operations.sweep import Leaf
+from shardkeep.operations.scan import StoredLeaf
+from shardkeep.operations.session import Session
 from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import dotted, matcher
@@ -67,10 +67,10 @@ class Comparison:
 
 @dataclass(frozen=True)
 class _Side:
-    site: Site
+    session: Session
     reader: Reader
     loader: Loader
-    leaves: dict[Name, Leaf]
+    leaves: dict[Name, StoredLeaf]
 
     def is_implied(self, name: Name) -> bool:
         leaf = self.leaves[name]
@@ -80,7 +80,7 @@ class _Side:
         """Encoded, so that nothing is unpickled. Equal values have equal encodings."""
         found: dict[Name, bytes] = {}
         wanted = ((self.leaves[n].reader, n) for n in names if n in self.leaves)
-        for reader, some in sweep.by_reader(wanted):
+        for reader, some in scan.by_reader(wanted):
             some = [name for name in some if self.leaves[name].entry.kind == "value"]
             data = self.loader.read_values(reader, [self.leaves[name].entry for name in some])
             found.update(zip(some, data, strict=True))
@@ -95,7 +95,7 @@ def diff(
         names = _selected(list(one.leaves | other.leaves), keys)
         # A tied name that a folder leaves out is compared where the other has it, and not missed where not.
         names = [n for n in names if not all(s.is_implied(n) for s in (one, other) if n in s.leaves)]
-        values = [side.site.operation.watch(partial(side.values, names)) for side in (one, other)]
+        values = [side.session.operation.watch(partial(side.values, names)) for side in (one, other)]
         found = {}
         for name in names:
             a, b = (
@@ -113,24 +113,28 @@ def diff(
             else:
                 del found[name]
         for side in (one, other):
-            side.site.operation.watch(side.reader.confirm)
+            side.session.operation.watch(side.reader.confirm)
         largest = _largest([measure[1] for measure in measures.values() if measure]) or 0.0
-        return Comparison(one.site.store.uri, other.site.store.uri, len(names), [*found.values()], largest)
+        return Comparison(
+            one.session.store.uri, other.session.store.uri, len(names), [*found.values()], largest
+        )
 
 
 @contextmanager
 def _side(source: Source) -> Iterator[_Side]:
-    with opened("compare", source.uri, source.options) as (site, reader):
+    with opened("compare", source.uri, source.options) as (session, reader):
         prefix = f"{source.subtree}." if source.subtree else ""
         entries = [entry for entry in reader.catalog.entries if f"{dotted(entry.path)}.".startswith(prefix)]
-        leaves = site.operation.watch(partial(sweep.leaves_of, reader, entries))
+        leaves = session.operation.watch(partial(scan.leaves_of, reader, entries))
         below = {(f.key.removeprefix(prefix), f.rank): f for f in leaves if f.key.startswith(prefix)}
         if prefix and not below:
             tops = ", ".join(sorted({str(entry.path[0]) for entry in reader.catalog.entries})[:20])
             raise StateMismatchError(
-                f"{site.store.uri} has nothing below {source.subtree!r}. Its top level is: {tops}."
+                f"{session.store.uri} has nothing below {source.subtree!r}. Its top level is: {tops}."
             )
-        yield _Side(site, reader, Loader(site.store, site.workers, verify=site.options["verify"]), below)
+        yield _Side(
+            session, reader, Loader(session.store, session.workers, verify=session.options["verify"]), below
+        )
 
 
 def _selected(names: list[Name], patterns: Sequence[str]) -> list[Name]:
@@ -144,7 +148,7 @@ def _selected(names: list[Name], patterns: Sequence[str]) -> list[Name]:
     return [name for name in names if wanted(name[0])]
 
 
-def _shown(leaf: Leaf | None, value: bytes | None) -> TensorInfo | str | None:
+def _shown(leaf: StoredLeaf | None, value: bytes | None) -> TensorInfo | str | None:
     if value is not None:
         return value[:_SHOWN].decode(errors="replace") + ("..." if len(value) > _SHOWN else "")
     return TensorInfo(leaf.entry.shape, leaf.entry.dtype) if leaf else None
@@ -169,7 +173,7 @@ def _can_compare(difference: Difference) -> bool:
 
 
 def _is_number(dtype: str) -> bool:
-    return dtype in _INTEGERS or sweep.is_floating(dtype)
+    return dtype in _INTEGERS or scan.is_floating(dtype)
 
 
 def _measure(
@@ -177,7 +181,7 @@ def _measure(
 ) -> dict[Name, tuple[int, float | None] | None]:
     """For each tensor, how many elements differ and by how much. None where a rank's shard has moved."""
     ours, theirs = (
-        side.site.operation.watch(partial(sweep.stored_boxes, [side.leaves[name] for name in names]))
+        side.session.operation.watch(partial(scan.stored_boxes, [side.leaves[name] for name in names]))
         for side in (one, other)
     )
     results: dict[Name, list[tuple[int, float | None]]] = {}
@@ -201,9 +205,9 @@ def _measure(
             progress.advance(box.numel)
 
     progress.expect(sum(box.numel for _, (_, box, _) in pieces))
-    slab = min(one.site.workers.slab, other.site.workers.slab)
-    tasks = [partial(compare, b) for _, some in sweep.by_reader(pieces) for b in sweep.batches(some, slab)]
-    one.site.workers.run(tasks)
+    slab = min(one.session.workers.slab, other.session.workers.slab)
+    tasks = [partial(compare, b) for _, some in scan.by_reader(pieces) for b in scan.batches(some, slab)]
+    one.session.workers.run(tasks)
     measures = {
         n: (sum(c for c, _ in found), _largest([d for _, d in found])) for n, found in results.items()
     }
@@ -218,7 +222,7 @@ def _compare(a: Tensor, b: Tensor, tolerance: float, numbers: bool) -> tuple[int
         if not numbers:
             return int((left != right).reshape(a.numel(), -1).any(axis=1).sum()), None
     count, largest = 0, []
-    for x, y in zip(sweep.tiles(a), sweep.tiles(b), strict=True):
+    for x, y in zip(scan.tiles(a), scan.tiles(b), strict=True):
         distance = _distance(x, y)
         count += int((~(distance <= tolerance)).sum())
         largest.append(float(distance.max()))
@@ -230,7 +234,7 @@ def _distance(x: Tensor, y: Tensor) -> Tensor:
         # A float64 cannot tell neighbouring 64-bit integers apart, but it can their halves.
         (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
         return torch.from_numpy(np.abs((x_high - y_high) * 2.0**32 + (x_low - y_low)))
-    x, y = sweep.widened(x), sweep.widened(y)
+    x, y = scan.widened(x), scan.widened(y)
     if x.is_complex() or y.is_complex():
         x, y = x.to(torch.complex128), y.to(torch.complex128)
         return torch.hypot(_distance(x.real, y.real), _distance(x.imag, y.imag))

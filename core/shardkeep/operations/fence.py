@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec import Struct
 
-from shardkeep.backend.store import ObjectNotStoredError, Store
 from shardkeep.errors import CorruptCheckpointError, RootTakenOverError
+from shardkeep.interfaces.store import ObjectNotStoredError, Store
 
 FOLDER = ".shardkeep/"
 """Where a root keeps its claims and its index."""

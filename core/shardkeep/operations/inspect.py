@@ -4,25 +4,28 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from shardkeep.backend.format import Reader
 from shardkeep.coordinator.group import alone
-from shardkeep.engine.collector import collector_paused
-from shardkeep.operations.site import Site
-from shardkeep.planner.catalog import Entry
+from shardkeep.interfaces.format import Reader
+from shardkeep.operations.session import Session
+from shardkeep.planner.entries import Entry
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import CheckpointInfo, TensorInfo
+from shardkeep.system.gc_pause import gc_paused
 
 LOCAL_TIMEOUT = 600
 
 
 @contextmanager
-def opened(verb: str, uri: UriLike, options: Mapping[str, Any] | None) -> Iterator[tuple[Site, Reader]]:
+def opened(verb: str, uri: UriLike, options: Mapping[str, Any] | None) -> Iterator[tuple[Session, Reader]]:
     """A checkpoint, opened by this process alone."""
-    with alone().begin(verb, LOCAL_TIMEOUT) as operation, Site(resolve(uri, options), operation) as site:
-        operation.action = f"{verb} {site.label}"
-        site.layer.before_read(whole=False)
-        yield site, site.open()
+    with (
+        alone().begin(verb, LOCAL_TIMEOUT) as operation,
+        Session(resolve(uri, options), operation) as session,
+    ):
+        operation.action = f"{verb} {session.label}"
+        session.layer.before_read(whole=False)
+        yield session, session.open()
 
 
 def is_implied(reader: Reader, entry: Entry) -> bool:
@@ -30,15 +33,15 @@ def is_implied(reader: Reader, entry: Entry) -> bool:
     return entry.alias is not None and reader.tied(entry.path)
 
 
-@collector_paused()
+@gc_paused()
 def inspect(uri: UriLike, options: Mapping[str, Any] | None) -> CheckpointInfo:
-    with opened("inspect", uri, options) as (site, reader):
+    with opened("inspect", uri, options) as (session, reader):
         catalog = reader.catalog
         keyed = zip(catalog.keys(), catalog.entries, strict=True)
         entries = {key: entry for key, entry in keyed if not is_implied(reader, entry)}
         return CheckpointInfo(
-            uri=site.store.uri,
-            format=site.format_name,
+            uri=session.store.uri,
+            format=session.format_name,
             world_size=catalog.world_size,
             tensors={
                 key: TensorInfo(entry.shape, entry.dtype) for key, entry in entries.items() if entry.dtype

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from shardkeep.backend.format import Reader
 from shardkeep.coordinator.group import Coordinator, coordinator_of
-from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import Operation
-from shardkeep.engine.collector import collector_paused
 from shardkeep.engine.exchange import Exchange
 from shardkeep.engine.reading import Loader
-from shardkeep.engine.relay import NoStore, RelayedReader, relay_handler
+from shardkeep.engine.remote_reader import NoStore, RelayedReader, relay_handler
 from shardkeep.engine.workers import Pool
 from shardkeep.errors import CheckpointError
-from shardkeep.operations.restoration import Leeway, Restoration, notes_on_error, require_rank
-from shardkeep.operations.site import Site
-from shardkeep.planner.catalog import ALONE, Catalog, Entry
+from shardkeep.interfaces.format import Reader
+from shardkeep.operations.restoration import MatchOptions, Restoration, notes_on_error, require_rank
+from shardkeep.operations.session import Session
+from shardkeep.planner.catalog import ALONE, Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.layouts import Layout
 from shardkeep.registry.configuration import settle
 from shardkeep.registry.options import CORE_OPTIONS
@@ -29,9 +28,11 @@ from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import LoadReport, Stopwatch
 from shardkeep.state.binding import Want
-from shardkeep.state.overwriting import overwriting
 from shardkeep.state.renaming import Rename
-from shardkeep.state.survey import Survey
+from shardkeep.state.tree import StateTree
+from shardkeep.system.gc_pause import gc_paused
+from shardkeep.system.interrupts import interrupts_deferred
+from shardkeep.tensors.overwriting import overwriting
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -41,7 +42,7 @@ _RELAY_THREADS = 2
 
 @dataclass
 class _Opened:
-    """An open checkpoint. `site` is None on a rank that reads through another."""
+    """An open checkpoint. `session` is None on a rank that reads through another."""
 
     uri: str
     format: str
@@ -49,11 +50,11 @@ class _Opened:
     loader: Loader
     workers: Pool
     options: Mapping[str, Any]
-    site: Site | None
+    session: Session | None
 
 
 @interrupts_deferred()
-@collector_paused()
+@gc_paused()
 def load(
     uri: UriLike,
     state: object,
@@ -73,15 +74,15 @@ def load(
         notes = stack.enter_context(notes_on_error())
         operation = stack.enter_context(coordinator.begin("load", timeout, collective=collective))
         _check_reader(reader, coordinator, collective)
-        survey = Survey(state)
+        tree = StateTree(state)
         if reader is None or operation.size == 1:
-            opened = _open(stack, operation, uri, options, survey)
+            opened = _open(stack, operation, uri, options, tree)
         else:
-            opened = _open_through(reader, stack, operation, uri, options, survey)
+            opened = _open_through(reader, stack, operation, uri, options, tree)
         clock.lap("open")
 
         restoration = _match(
-            operation, coordinator, opened, survey, Leeway(rename, allow_missing, allow_unexpected)
+            operation, coordinator, opened, tree, MatchOptions(rename, allow_missing, allow_unexpected)
         )
         wants = restoration.binding.wants
         exchange = _plan_reads(operation, coordinator, opened, wants)
@@ -98,13 +99,13 @@ def load(
             operation.watch(opened.reader.confirm)
         # No rank hands values to its objects until all have read one checkpoint without an error.
         operation.barrier()
-        if opened.site:
-            opened.site.layer.after_read()
+        if opened.session:
+            opened.session.layer.after_read()
         clock.lap("read")
 
         restoration.apply(operation)
         clock.lap("apply")
-    size = opened.site.meter.bytes_read if opened.site else 0
+    size = opened.session.meter.bytes_read if opened.session else 0
     return restoration.report(opened.format, size, clock.seconds())
 
 
@@ -117,19 +118,21 @@ def _check_reader(reader: object, coordinator: Coordinator, collective: bool) ->
 
 
 def _open(
-    stack: ExitStack, operation: Operation, uri: UriLike, options: Mapping[str, Any] | None, survey: Survey
+    stack: ExitStack, operation: Operation, uri: UriLike, options: Mapping[str, Any] | None, tree: StateTree
 ) -> _Opened:
-    site = stack.enter_context(Site(resolve(uri, options), operation))
-    operation.action = f"load {site.label}"
-    if survey.steps or site.target.layer or operation.size > 1:
-        operation.barrier(survey.steps)
-    site.layer.before_read()
-    return _opened(site, site.open(together=True))
+    session = stack.enter_context(Session(resolve(uri, options), operation))
+    operation.action = f"load {session.label}"
+    if tree.steps or session.target.layer or operation.size > 1:
+        operation.barrier(tree.steps)
+    session.layer.before_read()
+    return _opened(session, session.open(together=True))
 
 
-def _opened(site: Site, reader: Reader) -> _Opened:
-    loader = Loader(site.store, site.workers, verify=site.options["verify"])
-    return _Opened(site.store.uri, site.format_name, reader, loader, site.workers, site.options, site)
+def _opened(session: Session, reader: Reader) -> _Opened:
+    loader = Loader(session.store, session.workers, verify=session.options["verify"])
+    return _Opened(
+        session.store.uri, session.format_name, reader, loader, session.workers, session.options, session
+    )
 
 
 def _open_through(
@@ -138,11 +141,11 @@ def _open_through(
     operation: Operation,
     uri: UriLike,
     options: Mapping[str, Any] | None,
-    survey: Survey,
+    tree: StateTree,
 ) -> _Opened:
     """Only `source` resolves the URI. It answers the others until the load is over."""
     operation.action = f"load through rank {source}"
-    operation.barrier(survey.steps)
+    operation.barrier(tree.steps)
     everyone = range(operation.size)
     if operation.rank == source:
         target = resolve(uri, options)
@@ -150,12 +153,12 @@ def _open_through(
             raise CheckpointError(
                 f"The {target.layer.name} layer reads on every rank, so it cannot be used with reader."
             )
-        site = stack.enter_context(Site(target, operation))
-        opened = _opened(site, site.open())
-        facts = (opened.uri.encode(errors="backslashreplace").decode(), opened.format, site.workers.slab)
+        session = stack.enter_context(Session(target, operation))
+        opened = _opened(session, session.open())
+        facts = (opened.uri.encode(errors="backslashreplace").decode(), opened.format, session.workers.slab)
         operation.agree(msgspec.msgpack.encode(facts), lambda messages: messages[source])
         stack.enter_context(
-            operation.serve(everyone, relay_handler(opened.reader, opened.loader, site.workers))
+            operation.serve(everyone, relay_handler(opened.reader, opened.loader, session.workers))
         )
         return opened
     # The backends are the source's business, and so are their options.
@@ -170,12 +173,16 @@ def _open_through(
 
 
 def _match(
-    operation: Operation, coordinator: Coordinator, opened: _Opened, survey: Survey, leeway: Leeway
+    operation: Operation,
+    coordinator: Coordinator,
+    opened: _Opened,
+    tree: StateTree,
+    match_options: MatchOptions,
 ) -> Restoration:
     """Collective: what the load will do. Raises if the checkpoint does not fit, with nothing changed."""
     restoration = Restoration(
-        survey,
-        leeway,
+        tree,
+        match_options,
         opened.uri,
         opened.reader,
         opened.loader,
@@ -183,7 +190,7 @@ def _match(
         world_size=coordinator.size,
         allow_pickle=opened.options["allow_pickle"],
     )
-    restoration.saved.settle_own(restoration.asks_for, survey.markers, opened.options["on_resize"])
+    restoration.saved.settle_own(restoration.asks_for, tree.markers, opened.options["on_resize"])
     restoration.bind(coordinator.group_ranks)
     restoration.judge(operation, opened.workers)
     return restoration

@@ -8,11 +8,10 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from shardkeep.backend.format import Workers
 from shardkeep.coordinator.operation import Operation
-from shardkeep.engine.memory import host_bytes
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import StateMismatchError, bullets
+from shardkeep.interfaces.format import Workers
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Part, Path, dotted
@@ -20,7 +19,8 @@ from shardkeep.planner.ranks import describe
 from shardkeep.state.binding import Binding, Want
 from shardkeep.state.optimizers import GROUPS, STATE
 from shardkeep.state.saved import Saved
-from shardkeep.state.survey import Branch, Survey
+from shardkeep.state.tree import Branch, StateTree
+from shardkeep.tensors.memory import host_bytes
 
 # What a rank says of each saved entry. The group's verdict is the highest.
 _SKIPPED, _UNEXPECTED, _ALLOWED, _USED = range(4)
@@ -35,7 +35,7 @@ class Outcome:
 class Matching:
     def __init__(
         self,
-        survey: Survey,
+        tree: StateTree,
         saved: Saved,
         uri: str,
         may_miss: Callable[[str], bool],
@@ -45,8 +45,8 @@ class Matching:
         self._uri = uri
         self._may_miss = may_miss
         self._may_be_extra = may_be_extra
-        self._optimizers = [path for path, _ in survey.optimizers]
-        root = survey.root
+        self._optimizers = [path for path, _ in tree.optimizers]
+        root = tree.root
         self._tops = set(map(str, root.children)) if isinstance(root, Branch) else None
 
     def asks_for(self, path: Path) -> bool:

@@ -3,44 +3,44 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from shardkeep.backend.format import Reader
-from shardkeep.engine.collector import collector_paused
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CorruptCheckpointError, StateMismatchError
+from shardkeep.interfaces.format import Reader
 from shardkeep.operations.inspect import is_implied, opened
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import whole
-from shardkeep.planner.catalog import Entry
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted, matcher
 from shardkeep.planner.merge import root_in
 from shardkeep.planner.selection import select
 from shardkeep.registry.uri import UriLike
 from shardkeep.state.nesting import nest, read_leaves, read_own
-from shardkeep.state.survey import items_of
+from shardkeep.state.tree import items_of
+from shardkeep.system.gc_pause import gc_paused
 
 _LARGE = 64 << 20
 
 
-@collector_paused()
+@gc_paused()
 def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, Any] | None) -> dict[Any, Any]:
-    with opened("read", uri, options) as (site, reader):
+    with opened("read", uri, options) as (session, reader):
         catalog = reader.catalog
-        loader = Loader(site.store, site.workers, verify=site.options["verify"])
-        how = {"allow_pickle": site.options["allow_pickle"], "dtype": site.options["dtype"]}
+        loader = Loader(session.store, session.workers, verify=session.options["verify"])
+        how = {"allow_pickle": session.options["allow_pickle"], "dtype": session.options["dtype"]}
         # A dict with no tensors is saved as one value, and a key may name something inside it.
         patterns = dict.fromkeys([keys] if isinstance(keys, str) else keys or ())
         inside = _inside_values(patterns, catalog.entries)
         entries = select(
-            catalog, None if keys is None else [p for p in patterns if p not in inside], site.store.uri
+            catalog, None if keys is None else [p for p in patterns if p not in inside], session.store.uri
         )
         entries = [e for e in entries if not is_implied(reader, e) or dotted(e.path) in patterns]
-        _require_stored(reader, entries, site.store.uri)
+        _require_stored(reader, entries, session.store.uri)
         found = dict(read_leaves(loader, reader, [e for e in entries if e.kind != "own"], **how))
         roots = dict.fromkeys(entry.path for entry in entries if entry.kind == "own")
         for runs in {catalog.holders(entry) for entry in entries if entry.kind == "own"}:
             for own in map(reader.own, ranks.Listed(runs)):
                 wanted = [entry for entry in own.catalog.entries if root_in(roots, entry.path)]
-                _require_stored(own, wanted, site.store.uri)
+                _require_stored(own, wanted, session.store.uri)
         for entry in entries:
             if entry.kind == "own":
                 holders = ranks.Listed(catalog.holders(entry))
@@ -51,9 +51,9 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
         for pattern, entry in inside.items():
             [(path, value)] = read_leaves(loader, reader, [entry], **how)
             if not (matches := list(_within(path, value, pattern))):
-                raise StateMismatchError(f"No key of {site.store.uri} matches {pattern!r}.")
+                raise StateMismatchError(f"No key of {session.store.uri} matches {pattern!r}.")
             leaves += matches if path not in found else []
-        site.operation.watch(reader.confirm)
+        session.operation.watch(reader.confirm)
         state: dict[Any, Any] = nest(leaves, {container.path: container for container in catalog.containers})
         return state
 

@@ -6,23 +6,22 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardkeep.coordinator.group import Coordinator, coordinator_of
-from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import POLL, Operation
-from shardkeep.coordinator.pair import pair_with
-from shardkeep.engine.live import LiveReader, LiveSource
+from shardkeep.engine.live_reader import LiveReader, LiveSource
 from shardkeep.engine.reading import Loader
-from shardkeep.engine.relay import NoStore
+from shardkeep.engine.remote_reader import NoStore
 from shardkeep.engine.workers import Pool
 from shardkeep.errors import CheckpointError
-from shardkeep.operations.restoration import Leeway, Restoration, notes_on_error, require_rank
+from shardkeep.operations.restoration import MatchOptions, Restoration, notes_on_error, require_rank
 from shardkeep.planner.keys import dotted
 from shardkeep.registry.configuration import settle
 from shardkeep.reports import LoadReport, Stopwatch
 from shardkeep.state.capture import Capture
 from shardkeep.state.optimizers import name_parameters
-from shardkeep.state.overwriting import overwriting
 from shardkeep.state.renaming import Rename
-from shardkeep.state.survey import Survey
+from shardkeep.state.tree import StateTree
+from shardkeep.system.interrupts import interrupts_deferred
+from shardkeep.tensors.overwriting import overwriting
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -48,7 +47,7 @@ def recover(
     coordinator = coordinator_of(group)
     _check_ranks(coordinator, source, target)
     sending = coordinator.rank == source
-    pair = pair_with(coordinator, target if sending else source)
+    pair = coordinator.pair_with(target if sending else source)
     uri = f"source {source}"
     with (
         notes_on_error() as notes,
@@ -64,8 +63,8 @@ def recover(
             _send(operation, Capture(state, {}, allow_pickle=resolved["allow_pickle"]))
             clock.lap("send")
             return LoadReport(uri=uri, format=_FORMAT, bytes=0, seconds=clock.seconds())
-        leeway = Leeway(rename, allow_missing, allow_unexpected)
-        return _receive(operation, Survey(state), leeway, uri, resolved, clock, notes)
+        match_options = MatchOptions(rename, allow_missing, allow_unexpected)
+        return _receive(operation, StateTree(state), match_options, uri, resolved, clock, notes)
 
 
 def _check_ranks(coordinator: Coordinator, source: object, target: object) -> None:
@@ -79,11 +78,11 @@ def _check_ranks(coordinator: Coordinator, source: object, target: object) -> No
         )
 
 
-def _refuse_fsdp1_optimizers(survey: Survey) -> None:
+def _refuse_fsdp1_optimizers(tree: StateTree) -> None:
     """The source would wait in a collective of the whole world, which the other ranks never join."""
-    if any(module.collective for _, module in survey.modules):
-        for path, node in survey.optimizers:
-            if name_parameters(survey, node).fsdp1_module:
+    if any(module.collective for _, module in tree.modules):
+        for path, node in tree.optimizers:
+            if name_parameters(tree, node).fsdp1_module:
                 raise CheckpointError(
                     f"Cannot recover {dotted(path)}: FSDP1 gives an optimizer's state only when every rank "
                     "asks for it. Load a checkpoint instead, or use FSDP2."
@@ -92,7 +91,7 @@ def _refuse_fsdp1_optimizers(survey: Survey) -> None:
 
 def _send(operation: Operation, capture: Capture) -> None:
     operation.barrier(capture.steps)
-    source = LiveSource(capture)
+    source = LiveSource(capture.catalog, capture.leaves)
     with operation.listen(source.answer):
         # A barrier polls the more slowly the longer it has waited.
         while not source.tensors_sent.wait(POLL):
@@ -102,26 +101,33 @@ def _send(operation: Operation, capture: Capture) -> None:
 
 def _receive(
     operation: Operation,
-    survey: Survey,
-    leeway: Leeway,
+    tree: StateTree,
+    match_options: MatchOptions,
     uri: str,
     options: Mapping[str, Any],
     clock: Stopwatch,
     notes: list[str],
 ) -> LoadReport:
     workers = Pool(operation, options, concurrency=1)
-    _refuse_fsdp1_optimizers(survey)
-    operation.barrier(survey.steps)
+    _refuse_fsdp1_optimizers(tree)
+    operation.barrier(tree.steps)
     with operation.listen(lambda rank, request, channel: None) as calls:
         reader = LiveReader(calls, 1 - operation.rank, workers, verify=options["verify"])
         loader = Loader(NoStore(uri), workers, verify=False)
         restoration = Restoration(
-            survey, leeway, uri, reader, loader, rank=0, world_size=1, allow_pickle=options["allow_pickle"]
+            tree,
+            match_options,
+            uri,
+            reader,
+            loader,
+            rank=0,
+            world_size=1,
+            allow_pickle=options["allow_pickle"],
         )
         # What the source keeps for itself, such as its place in the data, is not the target's.
-        restoration.saved.kept.update(survey.markers)
+        restoration.saved.kept.update(tree.markers)
         binding = restoration.bind({})
-        binding.defaulted += survey.markers
+        binding.defaulted += tree.markers
         binding.problems += [
             f"{dotted(want.path)}: the source holds other shards. Choose a replica of the target."
             for want in binding.wants

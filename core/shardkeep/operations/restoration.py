@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from shardkeep.backend.format import Reader, Workers
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CheckpointError
+from shardkeep.interfaces.format import Reader, Workers
 from shardkeep.operations.matching import Matching
 from shardkeep.planner.keys import dotted, matcher
 from shardkeep.reports import LoadReport
@@ -17,12 +17,12 @@ from shardkeep.state.binding import Binding
 from shardkeep.state.optimizer_binding import bind_optimizer
 from shardkeep.state.renaming import Rename, Renamer
 from shardkeep.state.saved import Saved
-from shardkeep.state.shards import Sharder
-from shardkeep.state.survey import Survey
+from shardkeep.state.tree import StateTree
+from shardkeep.tensors.shards import Sharder
 
 
 @dataclass(frozen=True)
-class Leeway:
+class MatchOptions:
     """How the caller lets the source's keys differ from the state's."""
 
     rename: Rename | None
@@ -35,8 +35,8 @@ class Restoration:
 
     def __init__(
         self,
-        survey: Survey,
-        leeway: Leeway,
+        tree: StateTree,
+        match_options: MatchOptions,
         uri: str,
         reader: Reader,
         loader: Loader,
@@ -45,14 +45,14 @@ class Restoration:
         world_size: int,
         allow_pickle: bool,
     ) -> None:
-        self._survey = survey
+        self._tree = tree
         self._uri = uri
         self._loader = loader
-        self._may_miss = matcher(_patterns("allow_missing", leeway.allow_missing))
-        may_be_extra = matcher(_patterns("allow_unexpected", leeway.allow_unexpected))
-        renamer = Renamer(leeway.rename, [path for path, _ in survey.optimizers])
+        self._may_miss = matcher(_patterns("allow_missing", match_options.allow_missing))
+        may_be_extra = matcher(_patterns("allow_unexpected", match_options.allow_unexpected))
+        renamer = Renamer(match_options.rename, [path for path, _ in tree.optimizers])
         self.saved = Saved(reader, loader, renamer, rank, world_size, allow_pickle=allow_pickle)
-        self._matching = Matching(survey, self.saved, uri, self._may_miss, may_be_extra)
+        self._matching = Matching(tree, self.saved, uri, self._may_miss, may_be_extra)
         self.asks_for = self._matching.asks_for
 
     def bind(self, group_ranks: Mapping[int, int]) -> Binding:
@@ -60,8 +60,8 @@ class Restoration:
         values = [(path, leaf) for path, leaf in self.saved.leaves.items() if leaf.entry.kind == "value"]
         self.saved.read_values([leaf for path, leaf in values if self.asks_for(path)])
         sharder = Sharder(group_ranks, "load into")
-        self.binding = Binding(self.saved, sharder, partial(bind_optimizer, self._survey, self._may_miss))
-        self.binding.bind_root(self._survey.root)
+        self.binding = Binding(self.saved, sharder, partial(bind_optimizer, self._tree, self._may_miss))
+        self.binding.bind_root(self._tree.root)
         return self.binding
 
     def judge(self, operation: Operation, workers: Workers) -> None:

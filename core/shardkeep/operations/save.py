@@ -9,28 +9,28 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from shardkeep.backend.format import Format, Writer
 from shardkeep.coordinator.attempts import Attempt
 from shardkeep.coordinator.group import Coordinator, coordinator_of
-from shardkeep.coordinator.interrupts import interrupts_deferred
 from shardkeep.coordinator.operation import Operation
-from shardkeep.engine.collector import collector_paused
-from shardkeep.engine.fingerprint import fingerprint
 from shardkeep.engine.gathering import Gatherer
-from shardkeep.engine.items import items_of, items_of_part
 from shardkeep.engine.job import Job
-from shardkeep.engine.memory import synchronize
 from shardkeep.errors import CheckpointError, bullets
+from shardkeep.interfaces.format import Format, Writer
 from shardkeep.operations.fence import Fence
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.planner import parts
-from shardkeep.planner.catalog import Catalog, Entry
-from shardkeep.planner.flaws import require_loadable
+from shardkeep.planner.catalog import Catalog, require_loadable
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
 from shardkeep.state.capture import Capture
+from shardkeep.state.write_items import items_of, items_of_part
+from shardkeep.system.gc_pause import gc_paused
+from shardkeep.system.interrupts import interrupts_deferred
+from shardkeep.tensors.fingerprint import fingerprint
+from shardkeep.tensors.memory import synchronize
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -53,7 +53,7 @@ class Planned:
 
 
 @interrupts_deferred()
-@collector_paused()
+@gc_paused()
 def save(
     uri: UriLike,
     state: object,
@@ -69,13 +69,13 @@ def save(
     attempt = attempt_of(coordinator, collective, uri, timeout)
     with (
         coordinator.begin("save", timeout, collective=collective) as operation,
-        Site(resolve(uri, options, writing=True), operation) as site,
+        Session(resolve(uri, options, writing=True), operation) as session,
     ):
-        operation.action = f"save {site.label}"
-        format = site.format()
-        planned = prepare(site, format, coordinator, state, overwrite, attempt)
+        operation.action = f"save {session.label}"
+        format = session.format()
+        planned = prepare(session, format, coordinator, state, overwrite, attempt)
         clock.lap("plan")
-        return counted(attempt, lambda: finish(site, format, planned, clock))
+        return counted(attempt, lambda: finish(session, format, planned, clock))
 
 
 def attempt_of(coordinator: Coordinator, collective: bool, uri: UriLike, timeout: float) -> Attempt | None:
@@ -97,7 +97,7 @@ def counted(attempt: Attempt | None, work: Callable[[], SaveReport]) -> SaveRepo
 
 
 def prepare(
-    site: Site,
+    session: Session,
     format: Format,
     coordinator: Coordinator,
     state: object,
@@ -105,74 +105,81 @@ def prepare(
     attempt: Attempt | None,
 ) -> Planned:
     """All of a save that looks at the state's objects. Nothing is asked of the store."""
-    capture = capture_for(site, format, coordinator, state)
+    capture = capture_for(session, format, coordinator, state)
     part = None
     if attempt is None:
-        job = plan(site.operation, site, format, coordinator, capture, overwrite)
+        job = plan(session.operation, session, format, coordinator, capture, overwrite)
     else:
-        job, summary = plan_part(site, format, coordinator, capture, overwrite)
-        part = attempt.identify(site.label, site.options["save_id"]), summary
+        job, summary = plan_part(session, format, coordinator, capture, overwrite)
+        part = attempt.identify(session.label, session.options["save_id"]), summary
     job.attachments = format.describe(state)
     return Planned(job, tuple(map(dotted, capture.cast)), part)
 
 
-def finish(site: Site, format: Format, planned: Planned, clock: Stopwatch) -> SaveReport:
+def finish(session: Session, format: Format, planned: Planned, clock: Stopwatch) -> SaveReport:
     """The rest of a save, from any thread."""
     committed = True
     if planned.part is None:
-        write(site.operation, site, format, planned.job, clock, planned.fence)
+        write(session.operation, session, format, planned.job, clock, planned.fence)
     else:
-        committed = write_part(site.operation, site, format, planned.job, *planned.part)
+        committed = write_part(session.operation, session, format, planned.job, *planned.part)
         clock.lap("write")
     return SaveReport(
-        uri=site.store.uri,
-        format=site.format_name,
-        bytes=site.meter.bytes_written,
+        uri=session.store.uri,
+        format=session.format_name,
+        bytes=session.meter.bytes_written,
         seconds=clock.seconds(),
         cast=planned.cast,
         committed=committed,
     )
 
 
-def capture_for(site: Site, format: Format, coordinator: Coordinator, state: object) -> Capture:
+def capture_for(session: Session, format: Format, coordinator: Coordinator, state: object) -> Capture:
     return Capture(
         state,
         coordinator.group_ranks,
-        allow_pickle=site.options["allow_pickle"],
-        dtype=site.options["dtype"],
+        allow_pickle=session.options["allow_pickle"],
+        dtype=session.options["dtype"],
         per_rank=format.per_rank or coordinator.size > 1,
     )
 
 
 def plan(
     operation: Operation,
-    site: Site,
+    session: Session,
     format: Format,
     coordinator: Coordinator,
     capture: Capture,
     overwrite: bool,
 ) -> Job:
     """Collective: agree on who writes what. Nothing is asked of the store."""
-    prints = _fingerprints(site, capture)
+    prints = _fingerprints(session, capture)
     catalog = coordinator.plan(operation, lambda: capture.catalog, "save", prints, capture.steps)
-    require_storable(site, format, catalog)
+    require_storable(session, format, catalog)
     items, own = items_of(capture, catalog, coordinator.rank)
     _wait_for_devices(capture)
-    source = Gatherer(catalog, capture.leaves, coordinator.rank, site.workers.slab)
-    return Job(coordinator.rank, coordinator.size, catalog, items, own, overwrite, source, site.workers.slab)
+    source = Gatherer(catalog, capture.leaves, coordinator.rank, session.workers.slab)
+    return Job(
+        coordinator.rank, coordinator.size, catalog, items, own, overwrite, source, session.workers.slab
+    )
 
 
-def require_storable(site: Site, format: Format, catalog: Catalog) -> None:
+def require_storable(session: Session, format: Format, catalog: Catalog) -> None:
     if not format.per_rank and (own := [dotted(e.path) for e in catalog.entries if e.kind == "own"]):
         raise CheckpointError(
-            f"The {site.format_name} format has no place for state that differs between ranks. "
+            f"The {session.format_name} format has no place for state that differs between ranks. "
             f"Leave these out, or use the native format:{bullets(own)}"
         )
 
 
 @interrupts_deferred()
 def write(
-    operation: Operation, site: Site, format: Format, job: Job, clock: Stopwatch, fence: Fence | None = None
+    operation: Operation,
+    session: Session,
+    format: Format,
+    job: Job,
+    clock: Stopwatch,
+    fence: Fence | None = None,
 ) -> None:
     """Collective: write the job's items and commit. After a failure, what this rank wrote is removed."""
     for own in job.own:
@@ -183,7 +190,7 @@ def write(
     def issue_ticket(proposals: list[bytes]) -> bytes:
         nonlocal begun
         require_loadable(job.catalog)
-        site.require_room(job.overwrite)
+        session.require_room(job.overwrite)
         writer.consider(proposals)
         begun = True
         return writer.prepare()
@@ -196,19 +203,19 @@ def write(
                 operation.unseal()
             raise
         # A writer that takes over after this check finds the commit. One that came before may ignore it.
-        site.meter.guard()
+        session.meter.guard()
 
     def commit(receipts: list[bytes]) -> bytes:
         if job.confirm:
             operation.watch(job.confirm)
         operation.seal()
         operation.watch(lambda: publish(receipts))
-        _tidy(site, writer.tidy)
+        _tidy(session, writer.tidy)
         return b""
 
-    if site.target.layer:
+    if session.target.layer:
         operation.barrier()
-    site.layer.before_write(job.overwrite)
+    session.layer.before_write(job.overwrite)
     try:
         ticket = operation.agree(writer.propose(), lambda notes: operation.watch(lambda: issue_ticket(notes)))
         begun = True
@@ -216,12 +223,12 @@ def write(
             if format.gathers and job.source.handler and operation.size > 1:
                 job.peers = stack.enter_context(operation.serve(range(operation.size), job.source.handler))
             receipt = operation.watch(lambda: writer.write(ticket))
-        site.layer.before_commit()
+        session.layer.before_commit()
         clock.lap("write")
-        with site.fenced(fence):
+        with session.fenced(fence):
             offered = True
             operation.agree(receipt, commit)
-            site.layer.after_commit()
+            session.layer.after_commit()
         clock.lap("commit")
     except BaseException as error:
         first = operation.fail(error)
@@ -230,45 +237,45 @@ def write(
             if isinstance(first, CheckpointError):
                 first.args = (f"{first}\n{_IN_DOUBT}",)
         elif begun:
-            _discard(site, writer)
+            _discard(session, writer)
         raise
 
 
 def plan_part(
-    site: Site, format: Format, coordinator: Coordinator, capture: Capture, overwrite: bool
+    session: Session, format: Format, coordinator: Coordinator, capture: Capture, overwrite: bool
 ) -> tuple[Job, bytes]:
     """This rank's part of a save with `collective=False`, and the summary that joins it to the others."""
-    if type(format).write_part is Format.write_part or site.target.layer:
+    if type(format).write_part is Format.write_part or session.target.layer:
         raise CheckpointError(
-            f"{site.label} needs collectives. Leave collective=False out, or use the native format."
+            f"{session.label} needs collectives. Leave collective=False out, or use the native format."
         )
     while capture.steps:
         capture.steps.popleft()()
     catalog = parts.plan_alone(capture.catalog)
-    summary = parts.summarize(catalog, coordinator.size, _fingerprints(site, capture))
+    summary = parts.summarize(catalog, coordinator.size, _fingerprints(session, capture))
     items, own = items_of_part(capture, catalog, coordinator.rank)
     _wait_for_devices(capture)
-    source = Gatherer(catalog, capture.leaves, coordinator.rank, site.workers.slab)
+    source = Gatherer(catalog, capture.leaves, coordinator.rank, session.workers.slab)
     return Job(
-        coordinator.rank, coordinator.size, catalog, items, own, overwrite, source, site.workers.slab
+        coordinator.rank, coordinator.size, catalog, items, own, overwrite, source, session.workers.slab
     ), summary
 
 
 def write_part(
-    operation: Operation, site: Site, format: Format, job: Job, save_id: str, summary: bytes
+    operation: Operation, session: Session, format: Format, job: Job, save_id: str, summary: bytes
 ) -> bool:
     """Returns whether this part completed the checkpoint."""
     for catalog in (job.catalog, *(own.catalog for own in job.own)):
         require_loadable(catalog)
-    operation.watch(lambda: site.require_room(job.overwrite))
+    operation.watch(lambda: session.require_room(job.overwrite))
     if committed := operation.watch(lambda: format.write_part(job, save_id, summary)):
-        _tidy(site)
+        _tidy(session)
     return committed
 
 
-def _fingerprints(site: Site, capture: Capture) -> Callable[[Entry], bytes] | None:
+def _fingerprints(session: Session, capture: Capture) -> Callable[[Entry], bytes] | None:
     by_path: Callable[[Path], bytes] = cache(lambda path: fingerprint(capture.leaves[path].data))
-    return (lambda entry: by_path(entry.path)) if site.options["compare_copies"] else None
+    return (lambda entry: by_path(entry.path)) if session.options["compare_copies"] else None
 
 
 def _wait_for_devices(capture: Capture) -> None:
@@ -276,18 +283,18 @@ def _wait_for_devices(capture: Capture) -> None:
     synchronize(shard.tensor for data in remote if not isinstance(data, bytes) for shard in data)
 
 
-def _tidy(site: Site, *tasks: Callable[[], None]) -> None:
+def _tidy(session: Session, *tasks: Callable[[], None]) -> None:
     try:
-        for task in (site.remove_replaced, *tasks):
-            site.workers.clean_up(task)
+        for task in (session.remove_replaced, *tasks):
+            session.workers.clean_up(task)
     except CheckpointError as error:
         logger.warning(
-            "%s is saved, but what it replaces could not all be removed: %s", site.store.uri, error
+            "%s is saved, but what it replaces could not all be removed: %s", session.store.uri, error
         )
 
 
-def _discard(site: Site, writer: Writer) -> None:
+def _discard(session: Session, writer: Writer) -> None:
     try:
-        site.workers.clean_up(writer.discard)
+        session.workers.clean_up(writer.discard)
     except CheckpointError as error:
-        logger.warning("Objects of the failed save to %s could not be removed: %s", site.store.uri, error)
+        logger.warning("Objects of the failed save to %s could not be removed: %s", session.store.uri, error)

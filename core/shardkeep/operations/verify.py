@@ -4,15 +4,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from shardkeep.backend.format import Chunk, RawChunk, Reader
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CheckpointChangedError, CorruptCheckpointError, bullets
+from shardkeep.interfaces.format import Chunk, RawChunk, Reader
 from shardkeep.operations.inspect import opened
 from shardkeep.operations.progress import Progress
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.planner.boxes import whole
-from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.registry.uri import UriLike
 
@@ -22,20 +22,24 @@ _MOST_LOST = 1000
 
 
 def verify(uri: UriLike, options: Mapping[str, Any] | None) -> None:
-    with opened("verify", uri, options) as (site, reader):
-        damage = site.operation.watch(Inspection(site, reader, Progress()).run)
+    with opened("verify", uri, options) as (session, reader):
+        damage = session.operation.watch(Inspection(session, reader, Progress()).run)
         if damage:
-            raise CorruptCheckpointError(f"The checkpoint at {site.store.uri} is damaged:{bullets(damage)}")
+            raise CorruptCheckpointError(
+                f"The checkpoint at {session.store.uri} is damaged:{bullets(damage)}"
+            )
 
 
 class Inspection:
     """`sound` are tensors whose bytes the caller has just read and checked."""
 
-    def __init__(self, site: Site, reader: Reader, progress: Progress, sound: Collection[Path] = ()) -> None:
+    def __init__(
+        self, session: Session, reader: Reader, progress: Progress, sound: Collection[Path] = ()
+    ) -> None:
         self._progress = progress
         self._sound = sound
-        self._workers = site.workers
-        self._loader = Loader(site.store, site.workers, verify=True)
+        self._workers = session.workers
+        self._loader = Loader(session.store, session.workers, verify=True)
         self._reader = reader
         self._damage: dict[str, str] = {}
         """The first finding for each object or entry."""

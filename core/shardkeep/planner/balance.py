@@ -6,7 +6,8 @@ import xxhash
 from msgspec.structs import replace
 
 from shardkeep.planner import ranks
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import dotted
 
 MIN_PART = 4 << 20

@@ -1,67 +1,18 @@
 """The catalog: what a state or a checkpoint holds, and which rank is in charge of each piece."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from math import prod
-from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
+from shardkeep.errors import CheckpointError
 from shardkeep.planner import ranks
-from shardkeep.planner.boxes import Box, Shape, even_part, whole
-from shardkeep.planner.dtypes import ITEMSIZE
-from shardkeep.planner.flaws import flaw_of
-from shardkeep.planner.keys import Path, unique_keys
-from shardkeep.planner.layouts import Held, Layout, replicated
+from shardkeep.planner.boxes import Box, even_part, whole
+from shardkeep.planner.entries import Container, Entry
+from shardkeep.planner.keys import unique_keys
+from shardkeep.planner.layouts import Boxes, Held, Layout, replicated
 from shardkeep.planner.ranks import Runs
-
-Kind = Literal["tensor", "value", "own"]
-ContainerKind = Literal["list", "tuple", "deque", "ordered_dict", "optimizer"]
-
-
-class Entry(Struct, frozen=True, gc=False, omit_defaults=True):
-    """One leaf of the state.
-
-    A `tensor` has a dtype and a global shape. A `value` is any Python object, as encoded bytes. An
-    `own` entry stands for a subtree that each holder keeps for itself, in a catalog of its own.
-    """
-
-    path: Path
-    dtype: str = ""
-    shape: Shape = ()
-    kind: Kind = "tensor"
-    device: str = "cpu"
-    """The type of device that the tensor was on."""
-    alias: Path | None = None
-    """The entry that this one is tied to, which holds the bytes for both."""
-    buffer: bool = False
-    """A module buffer: its copies are not compared, and the lowest rank's is taken."""
-    layout: int = 0
-    """An index into `Catalog.layouts`."""
-    replica: int = 0
-    """Which of a box's holders is in charge of its first part."""
-    parts: int = 1
-    """How many holders share each box."""
-    holders: int | None = None
-    """The ranks that had this entry, as an index into `Catalog.rank_sets`. None is all of them."""
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the whole tensor; 0 for other kinds."""
-        return prod(self.shape) * ITEMSIZE[self.dtype] if self.dtype else 0
-
-
-class Container(Struct, frozen=True, gc=False, array_like=True):
-    """An inner node of the state that is not a plain dict."""
-
-    path: Path
-    kind: ContainerKind
-    length: int = 0
-    """The number of items of a list, tuple or deque."""
-    limit: int | None = None
-    """A deque's `maxlen`."""
-    groups: tuple[int, ...] = ()
-    """The number of parameters in each of an optimizer's groups. Empty when the ranks' groups differ."""
-
+from shardkeep.planner.validation import problem_of
 
 ALONE = replicated(((0, 1),))
 """Layout 0 of one rank's own catalog: it has the whole entry."""
@@ -82,9 +33,13 @@ class Catalog(Struct, frozen=True, omit_defaults=True):
         """The dotted key of each entry."""
         return unique_keys([entry.path for entry in self.entries])
 
-    def flaw(self) -> str | None:
+    def problem(self) -> str | None:
         """Why this catalog, read from storage, cannot be used. None when it is sound."""
-        return flaw_of(self)
+        return problem_of(self)
+
+    def flaw(self) -> str | None:
+        """An alias of `problem`."""
+        return self.problem()
 
     def holders(self, entry: Entry) -> Runs:
         """The ranks that had this entry."""
@@ -118,3 +73,16 @@ def _pieces(entry: Entry, boxes: Iterable[Held]) -> Iterator[tuple[Box, int, Seq
             start, stop = even_part(box.sizes[dim], entry.parts, part)
             if start < stop:
                 yield box.narrow(dim, start, stop), holders[(entry.replica + part) % len(holders)], holders
+
+
+def require_loadable(catalog: Catalog) -> None:
+    """Before a commit: refuse what a load would."""
+    # In one rank's catalog, a list of boxes has no holders yet.
+    layouts = [
+        Boxes(tuple((box, held or ((0, 1),)) for box, held in layout.boxes))
+        if isinstance(layout, Boxes)
+        else layout
+        for layout in catalog.layouts
+    ]
+    if problem := problem_of(replace(catalog, layouts=layouts)):
+        raise CheckpointError(f"Cannot save this state, which would not load again: it has {problem}.")

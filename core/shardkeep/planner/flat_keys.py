@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.limits import MAX_DEPTH
 

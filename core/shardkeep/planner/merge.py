@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from shardkeep.errors import CheckpointError
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, Shape, any_overlap, whole
-from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.planner.layouts import Boxes, Cut, Layout, Mesh, replicated
 from shardkeep.planner.ranks import Runs

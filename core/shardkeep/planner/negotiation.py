@@ -14,9 +14,10 @@ import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardkeep.planner import copies
+from shardkeep.planner import replicas
 from shardkeep.planner.balance import balance
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.merge import Plan, Purpose, keep_apart, merge
 
 _CACHED_PLANS = 4
@@ -54,8 +55,8 @@ class _Agreed:
         return xxhash.xxh3_128_digest(self.plan_id + _encode(self.singles))
 
     @property
-    def slots(self) -> list[copies.Slot]:
-        return copies.slots(self.plan, frozenset(self.singles))
+    def slots(self) -> list[replicas.Slot]:
+        return replicas.slots(self.plan, frozenset(self.singles))
 
 
 @dataclass
@@ -97,7 +98,7 @@ class Negotiation:
         digests = None
         if self._fingerprint:
             digests = (
-                copies.digests(agreed.plan, agreed.slots, self._rank, self._fingerprint) if agreed else b""
+                replicas.digests(agreed.plan, agreed.slots, self._rank, self._fingerprint) if agreed else b""
             )
         catalog = self._encoded if self._speaks else None
         return _encode(_Proposal(self._structure, agreed.basis if agreed else b"", digests, catalog))
@@ -116,7 +117,7 @@ class Negotiation:
             catalogs = [(self._catalog_of(proposals[members[0]]), members) for members in teams.values()]
             plan = merge(catalogs, len(proposals), self._purpose)
             agreed = _Agreed(plan_id, replace(plan, catalog=balance(plan.catalog)))
-        needed = agreed.plan.compare or copies.buffers_to_compare(agreed.plan, ())
+        needed = agreed.plan.compare or replicas.buffers_to_compare(agreed.plan, ())
         comparing = bool(needed) and all(p.digests is not None for p in proposals)
         basis = agreed.basis
         if any(proposal.basis != basis for proposal in proposals):
@@ -124,11 +125,11 @@ class Negotiation:
             return _encode(_Verdict((), plan_id, agreed.plan, singles, final=not comparing))
         if not comparing:
             return _encode(_Verdict(final=True))
-        found = copies.differing(
+        found = replicas.differing(
             agreed.plan, agreed.slots, [(p.structure, p.digests or b"") for p in proposals]
         )
         suspects = tuple(sorted(index for slot in found for index in slot))
-        buffers = copies.buffers_to_compare(agreed.plan, suspects)
+        buffers = replicas.buffers_to_compare(agreed.plan, suspects)
         unsettled = suspects if len(suspects) > len(found) else set(buffers).difference(agreed.singles)
         if unsettled:
             # Entries found equal keep their own slots until the end, or they could come round again.

@@ -8,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shardkeep.errors import CheckpointError, CorruptCheckpointError
-from shardkeep.planner import copies
+from shardkeep.planner import replicas
 from shardkeep.planner.balance import spread_by_key
-from shardkeep.planner.catalog import Catalog, Entry
-from shardkeep.planner.flaws import require_loadable
+from shardkeep.planner.catalog import Catalog, require_loadable
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.layouts import Mesh
 from shardkeep.planner.merge import keep_apart, merge, root_in
@@ -69,16 +69,16 @@ def _joined(parts: Sequence[_Summary]) -> Catalog:
     for catalog in catalogs.values():
         require_loadable(catalog)
     plan = merge([(catalogs[encoded], ranks) for encoded, ranks in members.items()], len(parts), "parts")
-    slots = copies.slots(plan, frozenset((*plan.compare, *plan.buffers)))
+    slots = replicas.slots(plan, frozenset((*plan.compare, *plan.buffers)))
 
     def report(rank: int, part: _Summary) -> tuple[bytes, bytes]:
         paths = (entry.path for entry in catalogs[part.catalog].entries)
         prints: dict[Path, bytes] = dict(zip(paths, part.fingerprints, strict=True))
-        return part.catalog, copies.digests(plan, slots, rank, lambda entry: prints[entry.path])
+        return part.catalog, replicas.digests(plan, slots, rank, lambda entry: prints[entry.path])
 
     reports = [report(rank, part) for rank, part in enumerate(parts)]
-    found = [slot[0] for slot in copies.differing(plan, slots, reports)]
-    drifted = set(plan.buffers).difference(copies.buffers_to_compare(plan, found))
+    found = [slot[0] for slot in replicas.differing(plan, slots, reports)]
+    drifted = set(plan.buffers).difference(replicas.buffers_to_compare(plan, found))
     joined = keep_apart(plan.catalog, [index for index in found if index not in drifted])
     irregular = {
         e.path for e in joined.entries if e.kind == "own" or not isinstance(joined.layouts[e.layout], Mesh)

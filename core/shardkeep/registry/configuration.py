@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from shardkeep.backend.configuration import Alias, Defaults
-from shardkeep.backend.plugin import FormatBackend, LayerBackend, Option, StoreBackend
 from shardkeep.errors import BackendError, CheckpointError
+from shardkeep.interfaces.configuration import Alias, Defaults
+from shardkeep.interfaces.plugin import FormatBackend, LayerBackend, Option, StoreBackend
 from shardkeep.registry.options import CORE_OPTIONS, resolve_options, suggest
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.scopes import Scope
@@ -22,7 +22,7 @@ _EVERYWHERE, _PREFIXED, _FIRST_PLACE = 0, 1, 2
 
 
 @dataclass(frozen=True)
-class Place:
+class Spelling:
     """One spelling of a location. An alias is a second one."""
 
     schemes: Collection[str]
@@ -48,17 +48,17 @@ class _Offer:
 def settle(
     given: Mapping[str, Any] | None,
     declared: Iterable[Option] = (),
-    places: Sequence[Place] = (),
+    spellings: Sequence[Spelling] = (),
     prefixes: Collection[str] = (),
 ) -> Settings:
-    """The values of core's options and of `declared`. `places` go from the store's to the one written."""
+    """The values of core's options and of `declared`. `spellings` go from the store's to the one written."""
     declared = list(declared)
     if not isinstance(given, Mapping | None):
         raise CheckpointError(f"options must be a mapping, not {type(given).__name__}.")
     given = given or {}
     names = every_option()
     warn_of_misspelt_variables(names)
-    defaults = sorted(_defaults(places, prefixes), key=lambda found: found[0], reverse=True)
+    defaults = sorted(_defaults(spellings, prefixes), key=lambda found: found[0], reverse=True)
     for _, source, options in defaults:
         if unknown := [name for name in options if name not in names]:
             raise BackendError(f"Unknown option {unknown[0]!r} in {source}. {suggest(unknown[0], names)}")
@@ -86,7 +86,7 @@ def every_option() -> set[str]:
 
 
 def _defaults(
-    places: Sequence[Place], prefixes: Collection[str]
+    spellings: Sequence[Spelling], prefixes: Collection[str]
 ) -> Iterator[tuple[Rank, str, Mapping[str, Any]]]:
     for plugin, defaults in registry().declared(Defaults):
         scope, source = Scope.of(defaults.match), f"the defaults of {plugin.name} for {defaults.match}"
@@ -94,11 +94,11 @@ def _defaults(
             yield (_EVERYWHERE, 0), source, defaults.options
         elif scope.kind == "prefix" and scope.name in prefixes:
             yield (_PREFIXED, 0), source, defaults.options
-        for level, place in enumerate(places, _FIRST_PLACE):
+        for level, place in enumerate(spellings, _FIRST_PLACE):
             if scope.holds(place.schemes, place.location):
                 yield (level, len(scope.parts)), source, defaults.options
     for plugin, alias in registry().declared(Alias):
-        for level, place in enumerate(places, _FIRST_PLACE):
+        for level, place in enumerate(spellings, _FIRST_PLACE):
             if place.alias is alias:
                 yield (level, -1), f"the alias {alias.scheme}:// of {plugin.name}", alias.options
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import pluggy
 
-from shardkeep.backend.events import Event
-from shardkeep.backend.plugin import Backend
+from shardkeep.interfaces.events import Event
+from shardkeep.interfaces.plugin import Backend
 
 hookspec = pluggy.HookspecMarker("shardkeep")
 

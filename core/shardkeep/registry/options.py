@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shardkeep.backend.plugin import Option, parse_count, parse_flag, parse_seconds, parse_size, parse_text
 from shardkeep.errors import CheckpointError, nearest
+from shardkeep.interfaces.plugin import Option, parse_count, parse_flag, parse_seconds, parse_size, parse_text
 from shardkeep.planner.dtypes import FLOATS
 
 MIN_BUDGET = 16 << 20

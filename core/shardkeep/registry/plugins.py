@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from shardkeep.backend.configuration import Alias
-from shardkeep.backend.dequantizer import DequantizerBackend
-from shardkeep.backend.plugin import Backend, FormatBackend, LayerBackend, StoreBackend, hookimpl
 from shardkeep.errors import BackendError
+from shardkeep.interfaces.configuration import Alias
+from shardkeep.interfaces.dequantizer import DequantizerBackend
+from shardkeep.interfaces.plugin import Backend, FormatBackend, LayerBackend, StoreBackend, hookimpl
 from shardkeep.registry import hooks
 from shardkeep.registry.options import suggest
-from shardkeep.registry.vetting import Unfit, vet_declarations, vet_plugin
+from shardkeep.registry.validation import Unfit, validate_declarations, validate_plugin
 
 GROUP = "shardkeep"
 DISABLE = "SHARDKEEP_DISABLE_PLUGINS"
@@ -163,13 +163,15 @@ class Registry:
             logger.debug("The traceback of %s:", record.name, exc_info=True)
 
     def _add(self, record: Plugin, plugin: object) -> None:
-        vet_plugin(plugin, self.manager)
+        validate_plugin(plugin, self.manager)
         if not isinstance(plugin, Hashable):
             plugin = _Hashable(plugin)
         others = self.manager.get_plugins()
         try:
             self.manager.register(plugin, record.name)
-            declarations = vet_declarations(self.manager.subset_hook_caller("shardkeep_backends", others)())
+            declarations = validate_declarations(
+                self.manager.subset_hook_caller("shardkeep_backends", others)()
+            )
         except BaseException:
             if self.manager.is_registered(plugin):
                 self.manager.unregister(plugin)

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from shardkeep.backend.spool import spool_file
-from shardkeep.backend.store import Buffer, Store, StoreContext, StoreWrapper
 from shardkeep.errors import BackendError
+from shardkeep.interfaces.store import Buffer, Store, StoreContext, StoreWrapper
+from shardkeep.system.spool import spool_file
 
 
 class SpoolingStore(StoreWrapper):

@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardkeep.backend.configuration import Alias
-from shardkeep.backend.plugin import FormatBackend, LayerBackend, Option, StoreBackend
-from shardkeep.backend.store import Store, StoreContext
 from shardkeep.errors import BackendError, CheckpointError
-from shardkeep.registry.configuration import Place, Settings, settle
+from shardkeep.interfaces.configuration import Alias
+from shardkeep.interfaces.plugin import FormatBackend, LayerBackend, Option, StoreBackend
+from shardkeep.interfaces.store import Store, StoreContext
+from shardkeep.registry.configuration import Settings, Spelling, settle
 from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.spooling import SpoolingStore
 from shardkeep.registry.uri import BARE_PATH_SCHEME, Uri, UriLike, parse
-from shardkeep.working_directory import IS_GONE, working_directory
+from shardkeep.system.working_directory import IS_GONE, working_directory
 
 # A store gives up a little before the watchdog would, so the error that surfaces is the store's own.
 _STORE_SHARE_OF_TIMEOUT = 0.8
@@ -30,12 +30,12 @@ class Target:
     """None until it is detected."""
     given: Mapping[str, Any] | None = field(repr=False)
     options: Mapping[str, Any] = field(repr=False)
-    places: Sequence[Place] = ()
+    spellings: Sequence[Spelling] = ()
 
     @property
     def alias(self) -> Alias | None:
         """The alias that the URI was written with. Only that spelling has the alias's options."""
-        return self.places[-1].alias
+        return self.spellings[-1].alias
 
     def settings(self, format: FormatBackend | None) -> Settings:
         """The options with `format`, or with every format when it is None."""
@@ -43,7 +43,7 @@ class Target:
         declared: list[Option] = [option for backend in formats for option in backend.options]
         declared += [*self.store.options, *(self.layer.options if self.layer else ())]
         prefixes = [backend.name for backend in (format, self.layer) if backend]
-        return settle(self.given, declared, self.places, prefixes)
+        return settle(self.given, declared, self.spellings, prefixes)
 
     def with_format(self, format: FormatBackend | None) -> "Target":
         """This target with its options checked for `format`, or for every format when it is None."""
@@ -97,7 +97,7 @@ def _expanded(uri: Uri, options: Mapping[str, Any] | None, aliases: tuple[str, .
     if isinstance(found, StoreBackend):
         if not uri.location:
             raise CheckpointError(f"The {scheme}:// URI has no location after the ://.")
-        place = Place({scheme, *found.schemes}, uri.location)
+        place = Spelling({scheme, *found.schemes}, uri.location)
         return Target(scheme, uri.location, found, layer, format, options, {}, [place])
     base = parse(found.target)
     if base.location and uri.location:
@@ -105,8 +105,8 @@ def _expanded(uri: Uri, options: Mapping[str, Any] | None, aliases: tuple[str, .
     else:
         location = base.location or uri.location
     target = _expanded(replace(base, location=location), options, (*aliases, scheme))
-    places = [*target.places, Place([scheme], uri.location, found)]
-    return replace(target, format=format or target.format, layer=layer or target.layer, places=places)
+    spellings = [*target.spellings, Spelling([scheme], uri.location, found)]
+    return replace(target, format=format or target.format, layer=layer or target.layer, spellings=spellings)
 
 
 def _prefixes(uri: Uri, scheme: str) -> tuple[FormatBackend | None, LayerBackend | None]:

@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
-from shardkeep.backend.plugin import Option
+from shardkeep.interfaces.plugin import Option
 from shardkeep.registry.plugins import DISABLE
 
 _PREFIX = "SHARDKEEP_"

@@ -13,21 +13,18 @@ from msgspec import Struct
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from shardkeep.engine.memory import DTYPES, allocate
-from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import can_cast
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.planner.layouts import Mesh
-from shardkeep.state import torch_private, values
+from shardkeep.state import values
 from shardkeep.state.flattening import is_hollow
 from shardkeep.state.markers import RNG
 from shardkeep.state.nesting import nest
-from shardkeep.state.overwriting import outside_inference_mode
 from shardkeep.state.refitting import refit, retype
 from shardkeep.state.saved import Saved, Stored
 from shardkeep.state.schedulers import Regrouping
-from shardkeep.state.shards import Local, Sharder, is_sharded
-from shardkeep.state.survey import (
+from shardkeep.state.tree import (
     Branch,
     ModuleNode,
     Node,
@@ -38,6 +35,10 @@ from shardkeep.state.survey import (
     noting,
     walk,
 )
+from shardkeep.tensors import torch_private
+from shardkeep.tensors.memory import DTYPES, allocate
+from shardkeep.tensors.overwriting import outside_inference_mode
+from shardkeep.tensors.shards import Local, Sharder, is_sharded
 
 Put = Callable[[Any], None]
 """Puts a new object in the place of a live one."""

@@ -1,35 +1,29 @@
-"""A surveyed state as flat entries, ready to save."""
+"""A walked state as flat entries, ready to save."""
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property, partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
 from shardkeep.planner.casting import converted
-from shardkeep.planner.catalog import ALONE, Catalog, Container, Entry
+from shardkeep.planner.catalog import ALONE, Catalog
+from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path
 from shardkeep.planner.layouts import Layout
 from shardkeep.state import values
 from shardkeep.state.optimizers import NamedOptimizer, name_parameters, saved_form
-from shardkeep.state.shards import Shard, Sharder
-from shardkeep.state.survey import (
+from shardkeep.state.tree import (
     Branch,
     ModuleNode,
     Node,
     OptimizerNode,
     OwnNode,
-    Survey,
+    StateTree,
     Value,
     container_of,
 )
-
-
-class Leaf(Struct, gc=False):
-    entry: Entry
-    data: tuple[Shard, ...] | bytes
-    """Views of the live tensor's memory, or an encoded value."""
+from shardkeep.tensors.shards import Leaf, Shard, Sharder
 
 
 class Capture:
@@ -47,17 +41,17 @@ class Capture:
         dtype: str | None = None,
         per_rank: bool = True,
     ) -> None:
-        self._survey = Survey(state)
-        self.steps = self._survey.steps
+        self._tree = StateTree(state)
+        self.steps = self._tree.steps
         self._sharder = Sharder(group_ranks, "save")
         self._members = group_ranks.keys()
         self._allow_pickle = allow_pickle
         self._dtype = dtype
         self._per_rank = per_rank
         self._forms: dict[int, tuple[Branch, tuple[int, ...]]] = {}
-        for path, node in self._survey.optimizers:
-            if any(module.collective for _, module in self._survey.modules):
-                named = name_parameters(self._survey, node)
+        for path, node in self._tree.optimizers:
+            if any(module.collective for _, module in self._tree.modules):
+                named = name_parameters(self._tree, node)
                 if named.fsdp1_module:
                     self.steps.append(partial(self._take_form, named, path))
         self.leaves: dict[Path, Leaf] = {}
@@ -72,15 +66,15 @@ class Capture:
     @cached_property
     def catalog(self) -> Catalog:
         """What the other ranks need to know: a `PerRank` subtree is one `own` entry."""
-        self._add(self._survey.root, ())
+        self._add(self._tree.root, ())
         shared = self.containers
-        if self._per_rank and self._survey.markers:
-            marked = self._survey.markers
+        if self._per_rank and self._tree.markers:
+            marked = self._tree.markers
             shared = [c for c in shared if not any(c.path[:n] in marked for n in range(1, len(c.path) + 1))]
         return Catalog(self._entries, shared, [ALONE, *self._layouts])
 
     def _take_form(self, named: NamedOptimizer, path: Path) -> None:
-        self._forms[id(named.node)] = saved_form(self._survey, named, path, self._members), tuple(named.sizes)
+        self._forms[id(named.node)] = saved_form(self._tree, named, path, self._members), tuple(named.sizes)
 
     def _add(self, node: Node, path: Path, buffer: bool = False) -> None:
         if isinstance(node, Tensor):
@@ -100,7 +94,7 @@ class Capture:
                 self._add(child, (*path, part), part in buffers)
         elif isinstance(node, OptimizerNode):
             if id(node) not in self._forms:
-                self._take_form(name_parameters(self._survey, node), path)
+                self._take_form(name_parameters(self._tree, node), path)
             form, sizes = self._forms[id(node)]
             self.containers.append(Container(path, "optimizer", groups=sizes))
             self._add(form, path)

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from shardkeep.errors import CheckpointError
-from shardkeep.planner.catalog import Catalog, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.state import values
 from shardkeep.state.optimizers import GROUPS, MEMBERSHIP

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from shardkeep.errors import CheckpointError
-from shardkeep.state import torch_private
+from shardkeep.tensors import torch_private
 
 
 def _uses_fsdp1(module: nn.Module) -> bool:

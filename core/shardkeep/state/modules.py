@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from shardkeep.errors import CheckpointError, bullets
-from shardkeep.state import fsdp1, torch_private
+from shardkeep.state import fsdp1
+from shardkeep.tensors import torch_private
 
 
 def without_wrappers(name: str) -> str:

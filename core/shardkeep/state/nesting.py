@@ -5,14 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shardkeep.backend.format import Reader
-from shardkeep.engine.memory import DTYPES, allocate
 from shardkeep.engine.reading import Fill, Loader
+from shardkeep.interfaces.format import Reader
 from shardkeep.planner.boxes import whole
 from shardkeep.planner.casting import converted
-from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Part, Path
 from shardkeep.state import values
+from shardkeep.tensors.memory import DTYPES, allocate
 
 
 class _Inner(dict[Part, Any]):

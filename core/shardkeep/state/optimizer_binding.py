@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardkeep.engine.memory import DTYPES
-from shardkeep.planner.catalog import Entry
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import fsdp1, values
 from shardkeep.state.binding import NOTHING, Action, Allocator, Binding, place
@@ -27,21 +26,22 @@ from shardkeep.state.optimizers import (
 )
 from shardkeep.state.refitting import nested_optimizer_paths, refit
 from shardkeep.state.schedulers import Regrouping
-from shardkeep.state.shards import is_sharded
-from shardkeep.state.survey import OptimizerNode, Survey, noting
+from shardkeep.state.tree import OptimizerNode, StateTree, noting
 from shardkeep.state.zero import ZeroShare
+from shardkeep.tensors.memory import DTYPES
+from shardkeep.tensors.shards import is_sharded
 
 
 def bind_optimizer(
-    survey: Survey, may_miss: Callable[[str], bool], binding: Binding, node: OptimizerNode, path: Path
+    tree: StateTree, may_miss: Callable[[str], bool], binding: Binding, node: OptimizerNode, path: Path
 ) -> None:
-    _OptimizerBinding(survey, may_miss, binding, node, path).bind()
+    _OptimizerBinding(tree, may_miss, binding, node, path).bind()
 
 
 class _OptimizerBinding:
     def __init__(
         self,
-        survey: Survey,
+        tree: StateTree,
         may_miss: Callable[[str], bool],
         binding: Binding,
         node: OptimizerNode,
@@ -53,7 +53,7 @@ class _OptimizerBinding:
         self._optimizer = node.live
         self._raw = node.raw
         self._path = path
-        named = self._named = name_parameters(survey, node)
+        named = self._named = name_parameters(tree, node)
         self._parameters = named.parameters
         self._fsdp1 = named.fsdp1_module
         self._states: dict[int, Any] = {}

@@ -7,13 +7,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from shardkeep.engine.memory import DTYPE_NAMES, DTYPES
 from shardkeep.planner.casting import COUNTERS
-from shardkeep.planner.catalog import Entry
 from shardkeep.planner.dtypes import FLOATS
+from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path
-from shardkeep.state import torch_private
-from shardkeep.state.survey import is_container, items_of
+from shardkeep.state.tree import is_container, items_of
+from shardkeep.tensors import torch_private
+from shardkeep.tensors.memory import DTYPE_NAMES, DTYPES
 
 _ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"})
 

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from shardkeep.errors import CheckpointError
 from shardkeep.planner.keys import Part, Path, dotted
-from shardkeep.state import fsdp1, torch_private, values
+from shardkeep.state import fsdp1, values
 from shardkeep.state.modules import LiveModule
-from shardkeep.state.shards import memory_of
-from shardkeep.state.survey import Branch, Node, OptimizerNode, Survey, walk
+from shardkeep.state.tree import Branch, Node, OptimizerNode, StateTree, walk
 from shardkeep.state.zero import ZeroShare
+from shardkeep.tensors import torch_private
+from shardkeep.tensors.shards import memory_of
 
 STATE = "state"
 GROUPS = "param_groups"
@@ -59,11 +60,11 @@ class NamedOptimizer:
         return [counts[index] for index in range(len(self.node.raw[GROUPS]))]
 
 
-def name_parameters(survey: Survey, node: OptimizerNode) -> NamedOptimizer:
+def name_parameters(tree: StateTree, node: OptimizerNode) -> NamedOptimizer:
     """Find the optimizer's parameters among the modules and tensors of the same state."""
     by_id: dict[int, list[list[Path]]] = {}
     fsdp1_owners: dict[int, LiveModule] = {}
-    for path, module in survey.modules:
+    for path, module in tree.modules:
         for tensor, names in module.parameters():
             by_id.setdefault(id(tensor), []).append([(*path, name) for name in names])
             if module.collective and torch_private.is_managed_by_fsdp1(tensor):
@@ -84,7 +85,7 @@ def name_parameters(survey: Survey, node: OptimizerNode) -> NamedOptimizer:
                 continue
             if by_memory is None:
                 by_memory = {}
-                for path, found in walk(survey.root, ()):
+                for path, found in walk(tree.root, ()):
                     if isinstance(found, Tensor):
                         by_memory.setdefault(memory_of(found), []).append(path)
             parameters.append(Parameter(index, key, tensor, by_memory.get(memory_of(tensor), []), label))
@@ -142,7 +143,7 @@ def alike(first: Any, second: Any) -> bool:
         return bool(first == second)
 
 
-def saved_form(survey: Survey, named: NamedOptimizer, path: Path, members: Collection[int]) -> Branch:
+def saved_form(tree: StateTree, named: NamedOptimizer, path: Path, members: Collection[int]) -> Branch:
     """The optimizer as a tree to flatten. FSDP1 runs collectives here, among the global ranks `members`."""
     raw = named.node.raw
     states = dict(raw[STATE])
@@ -163,13 +164,11 @@ def saved_form(survey: Survey, named: NamedOptimizer, path: Path, members: Colle
         GROUPS: {parameter.name: groups[parameter.group] for parameter in named.parameters},
         EMPTY_GROUPS: {index: groups[index] for index, size in enumerate(named.sizes) if not size},
     }
-    children: dict[Part, Node] = {
-        part: survey.branch(content, (*path, part)) for part, content in form.items()
-    }
+    children: dict[Part, Node] = {part: tree.branch(content, (*path, part)) for part, content in form.items()}
     extras = {key: value for key, value in raw.items() if key not in form}
     if states:
         extras[SHARED_STATE] = states
-    return Branch({}, children | survey.branch(extras, path).children)
+    return Branch({}, children | tree.branch(extras, path).children)
 
 
 def _is_empty(state: object) -> bool:

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardkeep.engine.memory import DTYPE_NAMES
 from shardkeep.errors import CheckpointError
-from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.state import values
 from shardkeep.state.nesting import nest
 from shardkeep.state.optimizers import EMPTY_GROUPS, GROUPS, STATE, alike, split_by_sizes
-from shardkeep.state.shards import is_sharded, memory_of
-from shardkeep.state.survey import container_of, holds_live, is_container, items_of
+from shardkeep.state.tree import container_of, holds_live, is_container, items_of
+from shardkeep.tensors.memory import DTYPE_NAMES
+from shardkeep.tensors.shards import is_sharded, memory_of
 
 
 def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[Path, Any]]:

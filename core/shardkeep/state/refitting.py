@@ -10,7 +10,7 @@ from shardkeep.planner.flat_keys import spells_integer
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.state.flattening import is_hollow
 from shardkeep.state.optimizers import GROUPS, STATE
-from shardkeep.state.survey import holds_live
+from shardkeep.state.tree import holds_live
 
 
 def retype(saved: Any, live: Any) -> Any:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from shardkeep.errors import CheckpointError
-from shardkeep.planner.catalog import Catalog, Container
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Container
 from shardkeep.planner.keys import Path, dotted, respell
 from shardkeep.state.optimizers import GROUPS, STATE
 

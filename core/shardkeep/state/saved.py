@@ -8,12 +8,12 @@ from typing import Any
 from msgspec import Struct
 from torch import Tensor
 
-from shardkeep.backend.format import Chunk, DecodedChunk, Reader
-from shardkeep.engine.memory import DTYPE_NAMES, copy
 from shardkeep.engine.reading import Loader
+from shardkeep.interfaces.format import Chunk, DecodedChunk, Reader
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, whole
-from shardkeep.planner.catalog import Catalog, Container, Entry
+from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.merge import root_in
 from shardkeep.state import values
@@ -21,7 +21,8 @@ from shardkeep.state.markers import RNG, PerRank
 from shardkeep.state.modules import without_wrappers
 from shardkeep.state.nesting import nest, read_leaves, read_own
 from shardkeep.state.renaming import Renamer
-from shardkeep.state.survey import container_of, holds_live, is_container, items_of
+from shardkeep.state.tree import container_of, holds_live, is_container, items_of
+from shardkeep.tensors.memory import DTYPE_NAMES, copy
 
 _UNREAD: Any = object()
 

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from shardkeep.engine.memory import DTYPE_NAMES, DTYPES, bytes_as_tensor, host_bytes, to_host
 from shardkeep.errors import CheckpointError, CorruptCheckpointError
 from shardkeep.planner.keys import OddKey, Part, Path, dotted
 from shardkeep.planner.limits import MAX_DEPTH
+from shardkeep.tensors.memory import DTYPE_NAMES, DTYPES, bytes_as_tensor, host_bytes, to_host
 
 _INT64 = range(-(1 << 63), 1 << 63)
 _PATHS = {kind.__name__: kind for kind in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}

@@ -12,7 +12,7 @@ import pytest
 import shardkeep as sk
 from shardkeep.coordinator.group import coordinator_of
 from shardkeep.coordinator.operation import Operation
-from shardkeep.operations.site import Site
+from shardkeep.operations.session import Session
 from shardkeep.registry.target import resolve
 from shardkeep.testing.forked import on_ranks
 from shardkeep.testing.plain_store import Storage, files_of, plain_store
@@ -69,8 +69,8 @@ class LayerContract:
         with plain_store() as storage:
             subject = Subject(layer_name, tmp_path, self.layer_options, storage)
             target = resolve(subject.uri(0), self.layer_options(0))
-            with Operation("look", 60) as operation, Site(target, operation) as site:
-                shared = site.store.shared
+            with Operation("look", 60) as operation, Session(target, operation) as session:
+                shared = session.store.shared
             storage.open_stores = 0
             yield Subject(layer_name, tmp_path, self.layer_options, storage, shared)
 
@@ -160,10 +160,10 @@ class LayerContract:
 
         def remove(rank: int) -> None:
             target = resolve(subject.uri(rank), subject.options(rank), writing=True)
-            with Operation("remove", 60) as operation, Site(target, operation) as site:
-                operation.watch(site.layer.remove)
-                holdings = site.format().holdings()
-                site.store.delete([*holdings.markers, *holdings.data])
+            with Operation("remove", 60) as operation, Session(target, operation) as session:
+                operation.watch(session.layer.remove)
+                holdings = session.format().holdings()
+                session.store.delete([*holdings.markers, *holdings.data])
 
         assert on_ranks(_RANKS, body) == [0] * _RANKS
         # As a Checkpointer prunes a step.

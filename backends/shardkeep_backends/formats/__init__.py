@@ -1,0 +1,1 @@
+"""Formats, which lay a state out as objects in a store."""

@@ -1,0 +1,107 @@
+"""What we add to a `.metadata` that we write: the state's exact form, and checksums of its bytes.
+
+DCP's own index loses key types and empty dicts, and has no checksums. Inside the same pickle, the extended
+commits with it.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import xxhash
+from msgspec import Struct
+
+from shardkeep.backend import ITEMSIZE, Box, Catalog, Entry, RawChunk, Store
+from shardkeep_backends.checked_json import newer
+from shardkeep_backends.formats.dcp.metadata import KEY, ArchiveRange, StockIndex, damaged
+from shardkeep_backends.limits import MAX_DIMENSIONS, stays_inside
+
+logger = logging.getLogger("shardkeep")
+
+BLOCK = 2 << 20
+_VERSION = 1
+_DIGEST = 8
+
+
+class ExtendedIndex(Struct, frozen=True):
+    describes: bytes
+    """The `digest` of the index that it was written with."""
+    created: float
+    catalog: Catalog
+    chunks: list[list[RawChunk]]
+    """For each entry of the catalog."""
+    notes: dict[str, Any]
+
+
+def digest(entries: Iterable[Entry], places: Mapping[str, Sequence[tuple[Box, ArchiveRange]]]) -> bytes:
+    listing = [(e.path, e.dtype, e.shape, places[str(e.path[0])]) for e in entries]
+    return xxhash.xxh3_128_digest(msgspec.msgpack.encode(listing))
+
+
+def seal(extended: ExtendedIndex) -> bytes:
+    body = bytes([_VERSION]) + msgspec.msgpack.encode(extended)
+    return xxhash.xxh3_64_digest(body) + body
+
+
+def unseal(index: StockIndex, store: Store) -> ExtendedIndex | None:
+    if index.extended is None:
+        return None
+    where, body = store.where(KEY), index.extended[_DIGEST:]
+    intact = xxhash.xxh3_64_digest(bytes([_VERSION]) + body[1:]) == index.extended[:_DIGEST]
+    # A body that is intact under our own number shows that only the number has been damaged.
+    if body and body[0] > _VERSION and not intact:
+        raise newer(where, body[0], _VERSION)
+    if not body or body[0] != _VERSION or not intact:
+        raise damaged(where, "it fails its checksum")
+    try:
+        extended = msgspec.msgpack.decode(body[1:], type=ExtendedIndex)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise damaged(where, str(error)) from None
+    keys = {chunk.key for chunks in extended.chunks for chunk in chunks}
+    if outside := sorted(key for key in keys if not stays_inside(key)):
+        raise damaged(where, f"the file {outside[0][:200]!r} lies outside the checkpoint")
+    return extended
+
+
+def of(index: StockIndex, store: Store) -> ExtendedIndex | None:
+    """The index's extended, if it has one that still describes it."""
+    extended = unseal(index, store)
+    if extended is None:
+        return None
+    if extended.describes != digest(index.entries, index.places):
+        logger.warning(
+            "%s has been changed since Shardkeep wrote it. It is read as DCP reads it, with no checksums.",
+            store.where(KEY),
+        )
+        return None
+    entries = extended.catalog.entries
+    if len(entries) != len(extended.chunks) or not all(map(_fit, entries, extended.chunks)):
+        raise damaged(store.where(KEY), "its chunks do not fit its entries")
+    spans = sorted(
+        (chunk.key, chunk.offset, chunk.box.numel * ITEMSIZE.get(entry.dtype, 1))
+        for entry, chunks in zip(entries, extended.chunks, strict=True)
+        for chunk in chunks
+    )
+    for (key, start, size), (other, later, _) in pairwise(spans):
+        if key == other and start + size > later:
+            raise damaged(store.where(KEY), f"its chunks share byte {later} of {key}")
+    return extended
+
+
+def _fit(entry: Entry, chunks: Sequence[RawChunk]) -> bool:
+    storable = entry.kind == "tensor" or (entry.kind == "value" and len(chunks) == 1)
+    if not storable or len(entry.shape) > MAX_DIMENSIONS:
+        return False
+    shape = entry.shape if entry.kind == "tensor" else chunks[0].box.sizes[:1] or (0,)
+    full = Box.whole(shape)
+    return all(
+        len(chunk.box.offsets) == len(chunk.box.sizes) == len(shape)
+        and (chunk.box == full or full.intersect(chunk.box) == chunk.box)
+        and chunk.box.numel > 0
+        and 0 <= chunk.offset < 1 << 62
+        and chunk.block == BLOCK
+        and len(chunk.checksums or ()) == -(-chunk.box.numel * ITEMSIZE.get(entry.dtype, 1) // BLOCK)
+        for chunk in chunks
+    ) and (len(chunks) < 2 or not Box.any_overlap(chunk.box for chunk in chunks))

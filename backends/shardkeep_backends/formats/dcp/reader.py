@@ -1,0 +1,90 @@
+"""Reading a DCP folder: by our extended if we wrote it, and otherwise through its `torch.save` archives."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from shardkeep.backend import (
+    Box,
+    CheckpointChangedError,
+    Chunk,
+    Entry,
+    FormatContext,
+    RawChunk,
+    Reader,
+    dotted,
+    from_dcp_keys,
+)
+from shardkeep_backends.formats.dcp.extended_index import ExtendedIndex
+from shardkeep_backends.formats.dcp.metadata import KEY, StockIndex, damaged
+
+if TYPE_CHECKING:
+    from shardkeep_backends.formats.dcp.archives import Archives
+
+
+class _DcpReader(Reader):
+    def __init__(self, context: FormatContext, index: StockIndex) -> None:
+        self._context = context
+        self._index = index
+
+    @cached_property
+    def _archives(self) -> "Archives":
+        from shardkeep_backends.formats.dcp.archives import Archives
+
+        return Archives(self._context)
+
+    def check(self) -> list[str]:
+        return self._archives.damage({place for pairs in self._index.places.values() for _, place in pairs})
+
+    def details(self) -> Mapping[str, Any]:
+        return {"version": self._index.version, "id": self._index.save_id}
+
+
+class ExtendedReader(_DcpReader):
+    def __init__(self, context: FormatContext, index: StockIndex, extended: ExtendedIndex) -> None:
+        super().__init__(context, index)
+        self.catalog = extended.catalog
+        self._extended = extended
+        self._chunks = {e.path: found for e, found in zip(self.catalog.entries, extended.chunks, strict=True)}
+
+    def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
+        return [[c for c in self._chunks[entry.path] if c.box.intersect(box)] for entry, box in wanted]
+
+    def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
+        return [self._chunks[entry.path][0] for entry in entries]
+
+    def details(self) -> Mapping[str, Any]:
+        return {**super().details(), "created": self._extended.created, "notes": self._extended.notes}
+
+
+class StockReader(_DcpReader):
+    def __init__(self, context: FormatContext, index: StockIndex) -> None:
+        super().__init__(context, index)
+        self.catalog = from_dcp_keys(index.entries, index.planner_data)
+        self._disjoint: set[str] = set()
+        self._seen = context.store.stat(KEY)
+
+    def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
+        asks = []
+        for entry, box in wanted:
+            places = self._index.places[key := dotted(entry.path)]
+            if key not in self._disjoint and Box.any_overlap(held for held, _ in places):
+                raise damaged(self._context.store.where(KEY), f"the chunks of {key} overlap")
+            self._disjoint.add(key)
+            asks.append([(entry, held, place) for held, place in places if held.intersect(box)])
+        chunks = iter(self._archives.chunks([ask for its_asks in asks for ask in its_asks]))
+        return [[next(chunks) for _ in its_asks] for its_asks in asks]
+
+    def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
+        return [*self._archives.values([(e, self._index.places[dotted(e.path)][0][1]) for e in entries])]
+
+    def confirm(self) -> None:
+        store = self._context.store
+        if store.stat(KEY) != self._seen:
+            raise CheckpointChangedError(
+                f"{store.uri} was replaced or removed during the read, and DCP overwrites its files in "
+                "place. Load it again."
+            )
+
+    def attachments(self) -> Mapping[str, Any]:
+        return {"stock_planner_data": self._index.planner_data}

@@ -1,0 +1,64 @@
+"""The native format: safetensors objects with block checksums, committed by one manifest.
+
+docs/format.md specifies it.
+"""
+
+from collections.abc import Mapping
+
+from shardkeep.backend import (
+    Backend,
+    Format,
+    FormatBackend,
+    Holdings,
+    ObjectInfo,
+    Option,
+    Reader,
+    SaveJob,
+    Store,
+    Writer,
+    hookimpl,
+    parse_seconds,
+)
+from shardkeep_backends.formats.native import commit, manifest, parts, removal
+from shardkeep_backends.formats.native.reader import NativeReader
+from shardkeep_backends.formats.native.writer import NativeWriter, missing_object
+
+
+class NativeFormat(Format):
+    per_rank = True
+
+    def open(self) -> Reader:
+        return NativeReader(self.context, commit.read(self.context.store))
+
+    def writer(self, job: SaveJob) -> Writer:
+        return NativeWriter(self.context, job)
+
+    def write_part(self, job: SaveJob, save_id: str, summary: bytes) -> bool:
+        return parts.write_part(self.context, job, save_id, summary)
+
+    def holdings(self) -> Holdings:
+        return removal.holdings(self.context.store)
+
+    def reaffirm(self, epoch: int) -> bool:
+        store = self.context.store
+        current = commit.read(store)
+        if missing_object(store, current):
+            return False
+        data = manifest.seal(current)
+        store.put(commit.copy_key(current.id, epoch), [data], size=len(data))
+        return True
+
+
+def _detect(store: Store, listing: Mapping[str, ObjectInfo]) -> bool:
+    return manifest.KEY in listing or bool(commit.copies(store, listing))
+
+
+@hookimpl
+def shardkeep_backends() -> list[Backend]:
+    stale_after = Option(
+        "stale_after",
+        parse_seconds,
+        24 * 3600.0,
+        "Seconds after which a save removes an abandoned one there.",
+    )
+    return [FormatBackend("native", NativeFormat, _detect, [stale_after], priority=100, default=True)]

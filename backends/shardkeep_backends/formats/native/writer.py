@@ -1,0 +1,132 @@
+"""Writing a native checkpoint: each rank's objects, then the manifest."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+
+from shardkeep.backend import (
+    BackendError,
+    Box,
+    Entry,
+    FormatContext,
+    SaveJob,
+    Store,
+    WriteItem,
+    Writer,
+)
+from shardkeep_backends.committing import commit_by_put
+from shardkeep_backends.formats.native import commit, manifest, removal
+from shardkeep_backends.formats.native.bundles import bundle
+from shardkeep_backends.formats.native.manifest import DataObject, Manifest
+from shardkeep_backends.formats.native.objects import write_object
+
+_decode_receipt = msgspec.msgpack.Decoder(list[DataObject]).decode
+
+
+class NativeWriter(Writer):
+    might_be_committed = False
+
+    def __init__(self, context: FormatContext, job: SaveJob) -> None:
+        self._context = context
+        self._store = context.store
+        self._job = job
+        self._id = ""
+        self._keys: list[str] = []
+        self._replaced: list[str] = []
+        self.written: list[tuple[DataObject, list[WriteItem]]] = []
+
+    def prepare(self) -> bytes:
+        return secrets.token_hex(16).encode()
+
+    def write(self, ticket: bytes) -> bytes:
+        self._id = ticket.decode()
+        job, workers = self._job, self._context.workers
+        by_rank = {job.rank: list(job.items)}
+        for own in job.own:
+            catalog = msgspec.json.encode(own.catalog)
+            listing = WriteItem(
+                Entry((), kind="value"), Box.whole((len(catalog),)), len(catalog), catalog, -1
+            )
+            by_rank[own.rank] = sorted(
+                [listing, *by_rank.get(own.rank, ()), *own.items], key=lambda item: item.index
+            )
+        planned = [
+            (manifest.object_key(self._id, rank, number, label), rank, label, items)
+            for rank, everything in by_rank.items()
+            for number, (label, items) in enumerate(bundle(everything, workers.threads))
+        ]
+        self._keys = [key for key, *_ in planned]
+        largest_first = sorted(planned, key=lambda plan: -sum(item.nbytes for item in plan[3]))
+        records = workers.run([partial(write_object, self._store, job, *plan) for plan in largest_first])
+        by_key = {plan[0]: record for plan, record in zip(largest_first, records, strict=True)}
+        self.written = [(by_key[key], items) for key, _, _, items in planned]
+        return msgspec.msgpack.encode([record for record, _ in self.written])
+
+    def commit(self, receipts: Sequence[bytes]) -> None:
+        objects = [record for receipt in receipts for record in _decode_receipt(receipt)]
+        self.publish(Manifest(self._id, time.time(), self._job.catalog, objects, dict(self._job.notes)))
+
+    def publish(self, new: Manifest) -> None:
+        store, overwrite = self._store, self._job.overwrite
+        if store.shared and (missing := missing_object(store, new)):
+            raise BackendError(f"{missing} Nothing was committed.")
+        old = commit.committed(store) if overwrite else None
+        if old and old.id != new.id:
+            self._replaced = [key for key, _ in old.keyed()]
+        old_copies = commit.copies(store, [i.key for i in store.list(recursive=False)]) if overwrite else []
+
+        data = manifest.seal(new)
+        commit_by_put(
+            self, store, manifest.KEY, data, overwrite=overwrite, is_ours=lambda: self._is_current(new)
+        )
+        if new.notes.get("repeated"):
+            store.put(commit.copy_key(new.id, commit.epoch_of(new)), [data], size=len(data))
+        if store.shared and (missing := missing_object(store, new)) and self._is_current(new):
+            self._withdraw(new, old)
+            raise BackendError(f"{missing} The commit was withdrawn.")
+        # Not left to `tidy`, whose failure is only a warning: a step that was copied from another root may
+        # have a higher epoch than this save.
+        store.delete(old_copies)
+
+    def _is_current(self, new: Manifest) -> bool:
+        return (current := commit.committed(self._store)) is not None and current.id == new.id
+
+    def _withdraw(self, new: Manifest, old: Manifest | None) -> None:
+        """Undo a commit whose objects were deleted between the check and the put."""
+        self._store.delete([commit.copy_key(new.id, commit.epoch_of(new))])
+        if old and old.id != new.id:
+            data = manifest.seal(old)
+            self._store.put(manifest.KEY, [data], size=len(data))
+        else:
+            self._store.delete([manifest.KEY])
+        self.might_be_committed = False
+
+    def tidy(self) -> None:
+        self._store.delete(self._replaced)
+        removal.remove_other_saves(self._store, self._id, time.time() - self._context.options["stale_after"])
+
+    def discard(self) -> None:
+        self.discard_own()
+        if self._id and self._job.rank == 0 and self._job.world_size > 1:
+            # For the ranks that have died.
+            removal.remove_save(self._store, self._id)
+
+    def discard_own(self) -> None:
+        self._store.delete(self._keys)
+
+
+def missing_object(store: Store, named: Manifest) -> str | None:
+    """A sentence on the first object that the manifest names and the store lacks, if there is one."""
+    sizes = {info.key: info.size for info in store.list(manifest.folder(named.id))}
+    for key, record in named.keyed():
+        # A network file system may list late what it finds by name.
+        if sizes.get(key) != record.size and (not (info := store.stat(key)) or info.size != record.size):
+            return (
+                f"Rank {record.rank} wrote {store.where(key)}, but the rank that commits cannot see it. "
+                "Either it was deleted during the save, as by a prune with a short stale_after, or the ranks "
+                "do not reach the same storage at this URI."
+            )
+    return None

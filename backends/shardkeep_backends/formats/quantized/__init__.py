@@ -1,0 +1,52 @@
+"""The `hfq` format: quantized Hugging Face folders, dequantized as they are read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardkeep.backend import (
+    Backend,
+    DequantizerBackend,
+    FormatBackend,
+    Option,
+    Reader,
+    SaveJob,
+    Writer,
+    hookimpl,
+)
+from shardkeep_backends.formats.hf import EXPORT_OPTIONS, FAMILY, HfFormat
+from shardkeep_backends.formats.hf.folder import open_folder
+from shardkeep_backends.formats.quantized.declaration import detect
+from shardkeep_backends.formats.quantized.schemes import compressed_tensors, fp8, modelopt, mxfp4
+from shardkeep_backends.formats.quantized.selection import embeddings_and_heads, parse_patterns
+from shardkeep_backends.formats.quantized.writer import Fp8Writer
+
+
+class QuantizedFormat(HfFormat):
+    def open(self) -> Reader:
+        # It needs NumPy, which a plugin must not make every command wait for.
+        from shardkeep_backends.formats.quantized.reader import QuantizedReader
+
+        return QuantizedReader(self.context, open_folder(self.context))
+
+    def writer(self, job: SaveJob) -> Writer:
+        return Fp8Writer(self.context, job)
+
+    def describe(self, state: object) -> Mapping[str, Any]:
+        return {**super().describe(state), "embeddings_and_heads": embeddings_and_heads(state)}
+
+
+@hookimpl
+def shardkeep_backends() -> list[Backend]:
+    options = [
+        *EXPORT_OPTIONS,
+        Option("block_size", fp8.parse_block, None, "FP8 blocks: to write, or to read if no config says."),
+        Option("quantize", parse_patterns, (), "More tensors for an export to quantize, as globs."),
+        Option("unquantized", parse_patterns, (), "More tensors for an export to leave alone, as globs."),
+    ]
+    return [
+        FormatBackend("hfq", QuantizedFormat, detect, options, priority=30, family=FAMILY),
+        DequantizerBackend("fp8", fp8.weights),
+        DequantizerBackend("compressed-tensors", compressed_tensors.weights),
+        DequantizerBackend("mxfp4", mxfp4.weights),
+        DequantizerBackend("modelopt", modelopt.weights),
+    ]

@@ -1,0 +1,82 @@
+"""`fp8`, as DeepSeek-V3 and Qwen3 use it: each block of codes is multiplied by one scale."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+from shardkeep.backend import (
+    BackendError,
+    CorruptCheckpointError,
+    DequantizerContext,
+    QuantizedWeight,
+    Shape,
+    StoredPart,
+)
+from shardkeep_backends.formats.quantized.schemes.layouts import (
+    EXPONENTS,
+    FLOATS,
+    FP8,
+    in_matrix,
+    kernel,
+    matrix_shape,
+    per_tensor,
+)
+
+SCALE_SUFFIX = "_scale_inv"
+DEFAULT_BLOCK = (128, 128)
+
+
+def parse_block(value: Any) -> tuple[int, int]:
+    sides = value if isinstance(value, list | tuple) else (value, value)
+    if len(sides) != 2 or not all(type(side) is int and side >= 1 for side in sides):
+        raise ValueError("a whole number, or one each for rows and columns, such as (128, 128)")
+    return sides[0], sides[1]
+
+
+def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
+    if (experts := context.config.get("expert_dtype") or "fp8") != "fp8":
+        raise BackendError(f"The fp8 dequantizer does not read the expert_dtype {experts!r}.")
+    block = _block(context)
+    for name, entry in context.tensors.items():
+        if entry.dtype in FP8:
+            shape, scale = matrix_shape(context, name), _scale_of(context, name)
+            scheme, cell = _cell(context, name, scale, block)
+            parts = [
+                StoredPart(name, FP8, in_matrix(shape, 1, 1)),
+                StoredPart(scale, FLOATS + EXPONENTS, cell),
+            ]
+            yield QuantizedWeight(name, shape, scheme, parts, kernel("scaled", cell))
+
+
+def _block(context: DequantizerContext) -> tuple[int, int] | None:
+    stated = context.config.get("weight_block_size")
+    try:
+        return context.options["block_size"] if stated is None else parse_block(stated)
+    except ValueError as expected:
+        raise CorruptCheckpointError(
+            f"Its weight_block_size is {stated!r}, and must be {expected}."
+        ) from None
+
+
+def _scale_of(context: DequantizerContext, name: str) -> str:
+    """Publishers differ on the name, but all of these multiply."""
+    candidates = [name + SCALE_SUFFIX, f"{name}_scale"]
+    if name.rpartition(".")[2] == "weight":
+        candidates += [name.removesuffix("weight") + last for last in ("scale", "qscale_weight")]
+    return next((scale for scale in candidates if scale in context.tensors), candidates[0])
+
+
+def _cell(context: DequantizerContext, name: str, scale: str, block: Shape | None) -> tuple[str, Shape]:
+    shape = context.tensors[name].shape
+    if block:
+        return f"fp8 block {block[0]}x{block[1]}", in_matrix(shape, *block)
+    entry = context.tensors.get(scale)
+    if entry is None or prod(entry.shape[len(shape) - 2 :]) == 1:
+        return "fp8 tensor", per_tensor(context, shape, scale)
+    if entry.shape in (shape[:-1], (*shape[:-1], 1)):
+        return "fp8 channel", in_matrix(shape, 1, shape[-1])
+    # With short blocks at the edges, several block sizes give the same grid, and different weights.
+    raise BackendError(
+        f"{name} has the shape {shape} and its scales {entry.shape}, but no weight_block_size is "
+        'configured. Give it as an option, such as options={"block_size": 128}.'
+    )

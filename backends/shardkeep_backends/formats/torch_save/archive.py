@@ -1,0 +1,158 @@
+"""Opening `torch.save` data in a store without reading its tensors, and then reading boxes of them."""
+
+import errno
+import io
+import pickle
+import re
+import zipfile
+import zlib
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardkeep.backend import (
+    BackendError,
+    Box,
+    CheckpointError,
+    Chunk,
+    CorruptCheckpointError,
+    DecodedChunk,
+    FormatContext,
+    RawChunk,
+    Store,
+)
+from shardkeep_backends.formats.torch_save import ZIP_MAGIC
+from shardkeep_backends.formats.torch_save.validation import (
+    screen_archive,
+    screen_members,
+    screen_tensors,
+    storage_offset_of,
+)
+from shardkeep_backends.formats.torch_save.window import Window
+
+_OF_THE_SYSTEM = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO)
+_CANNOT_MAP = ("unable to open file", "unable to mmap")
+
+
+def load_archive(context: FormatContext, key: str, start: int, size: int, *, path: str | None = None) -> Any:
+    """What was saved in a range of an object. Pass its tensors to `chunk_of`.
+
+    With the `path` of a local file they are mapped. Otherwise they are on the meta device, except in the
+    format from before torch 1.6, which can only be read whole.
+    """
+    window = Window(context.store, key, start, size)
+    safe = not context.options["allow_pickle"]
+    try:
+        zipped = window.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+        members = screen_archive(window, size, pickles=safe)
+        if zipped:
+            computed = any(member.filename.endswith("/.format_version") for member in members)
+            repacked = any(
+                m.compress_type != zipfile.ZIP_STORED or (computed and m.create_system) for m in members
+            )
+            if repacked:
+                # Another tool has zipped it again, so its tensors are not where torch would look for them.
+                zipped = False
+            elif not computed:
+                # torch will look at the header of each record, one after the other.
+                context.workers.run([partial(window.prefetch, member.header_offset) for member in members])
+        if zipped and path:
+            tree = torch.load(path, "cpu", weights_only=safe, mmap=True)
+        else:
+            window.seek(0)
+            tree = torch.load(window, "meta" if zipped else "cpu", weights_only=safe)  # type: ignore[arg-type]
+        if safe:
+            screen_tensors(tree, size, members)
+        return tree
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        raise window.error or _explain(error, context.store.where(key)) from error
+
+
+def load_bytes(data: bytes, where: str, *, allow_pickle: bool) -> Any:
+    """What was saved in a small archive that is in memory, with its checksums checked."""
+    try:
+        screen_archive(io.BytesIO(data), len(data), pickles=not allow_pickle)
+        if data.startswith(ZIP_MAGIC) and (failing := failing_records(io.BytesIO(data), len(data))):
+            raise ValueError(f"its record {failing[0]} fails its checksum")
+        tree = torch.load(io.BytesIO(data), "cpu", weights_only=not allow_pickle)
+        if not allow_pickle:
+            screen_tensors(tree, len(data))
+        return tree
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise _explain(error, where) from error
+
+
+def failing_records(file: Window | io.BytesIO, slab: int) -> list[str]:
+    """The records of an archive that don't match their CRCs, which `torch.load` never looks at."""
+    failing = []
+    with zipfile.ZipFile(file) as archive:
+        screen_members(archive.infolist(), file.seek(0, io.SEEK_END))
+        # torch.save can be told to leave the CRCs at zero.
+        for member in (member for member in archive.infolist() if member.CRC):
+            try:
+                with archive.open(member) as record:
+                    while record.read(slab):
+                        pass
+            except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError):
+                failing.append(member.filename)
+    return failing
+
+
+def _explain(error: Exception, where: str) -> CheckpointError:
+    if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+        return CheckpointError(
+            f"{where} holds a {found[1]}, and unpickling that can run code. If you trust the file, "
+            'pass options={"allow_pickle": True}.'
+        )
+    reason = str(error).partition("\n")[0][:300]
+    if getattr(error, "errno", None) in _OF_THE_SYSTEM or reason.startswith(_CANNOT_MAP):
+        return BackendError(f"Cannot read {where}: {reason}.")
+    return CorruptCheckpointError(
+        f"{where} is damaged, or is not from torch.save ({reason}). "
+        "Or it was replaced or removed during the read."
+    )
+
+
+def chunk_of(
+    context: FormatContext, key: str, start: int, tensor: Tensor, box: Box, *, cast: bool = False
+) -> Chunk:
+    """The chunk for a tensor of `load_archive`, which holds `box` of its entry.
+
+    `cast` says that the entry has another dtype than the tensor.
+    """
+    if not tensor.is_meta:
+        return DecodedChunk(box, lambda part, out: _copy(out, tensor.detach()[part.within(box)]))
+    offset = storage_offset_of(tensor)
+    if offset is None:
+        raise CheckpointError(f"{context.store.where(key)} holds a tensor that was saved without its data.")
+    if tensor.is_contiguous() and not (cast or tensor.is_conj() or tensor.is_neg()):
+        return RawChunk(box, key, start + offset + int(tensor.storage_offset()) * tensor.element_size())
+    read = partial(_read_strided, context.store, key, start + offset, context.workers.slab)
+    return DecodedChunk(box, lambda part, out: read(tensor.detach()[part.within(box)], out))
+
+
+def _copy(out: Tensor, source: Tensor) -> None:
+    if out.dtype == source.dtype and out.element_size() == 1:
+        # Not all of the narrow dtypes have a copy kernel.
+        out, source = out.view(torch.uint8), source.view(torch.uint8)
+    out.copy_(source)
+
+
+def _read_strided(store: Store, key: str, offset: int, limit: int, view: Tensor, out: Tensor) -> None:
+    reach = [(size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True)]
+    length = (sum(reach) + 1) * view.element_size()
+    if length > limit:
+        dim = reach.index(max(reach))
+        for part, target in zip(view.chunk(2, dim), out.chunk(2, dim), strict=True):
+            _read_strided(store, key, offset, limit, part, target)
+        return
+    data = store.read_range(key, offset + int(view.storage_offset()) * view.element_size(), length)
+    source = torch.frombuffer(data, dtype=torch.uint8).view(view.dtype).as_strided(view.shape, view.stride())
+    source = source.conj() if view.is_conj() else source
+    _copy(out, -source if view.is_neg() else source)

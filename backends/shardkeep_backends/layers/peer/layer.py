@@ -1,0 +1,317 @@
+"""The layer: what the format sees of it, and the steps of a save and of a load."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import msgspec
+
+from shardkeep.backend import (
+    BackendError,
+    Buffer,
+    CheckpointChangedError,
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    Layer,
+    LayerContext,
+    ObjectExistsError,
+    ObjectInfo,
+    ObjectNotFoundError,
+)
+from shardkeep_backends.layers.peer import index, inventory, placement
+from shardkeep_backends.layers.peer.checksums import BLOCK, WIDTH
+from shardkeep_backends.layers.peer.copies import Copies
+from shardkeep_backends.layers.peer.index import Index, ObjectRecord
+from shardkeep_backends.layers.peer.inventory import Inventory, Roll
+from shardkeep_backends.layers.peer.transport import PGTransport
+
+logger = logging.getLogger("shardkeep")
+
+_MAX_INLINE = 8 * WIDTH
+"""A longer table of checksums is an object of its own, which keeps the index small for any checkpoint."""
+_MAX_MANIFEST = 256 << 20
+"""What a format writes to commit goes to every node, unless its size shows that it is the data itself."""
+_REQUEST = 16 << 20
+"""Reads grow to whole blocks, which wastes the less the larger they are."""
+
+_Gathered = tuple[list[ObjectRecord], dict[str, bytes]]
+"""Records, and the content of those that go everywhere."""
+
+
+class PeerLayer(Layer):
+    """Shows the format one save: a new and empty one, or the newest that any node has committed."""
+
+    def __init__(self, context: LayerContext) -> None:
+        super().__init__(context)
+        self.uri = f"peer+{self.inner.uri}"
+        self.shared = False
+        self.request_size = max(self.request_size, _REQUEST)
+        self.max_gap = max(self.max_gap, BLOCK)
+        self._team = context.team
+        self._workers = context.workers
+        self._transport = PGTransport(self.inner, context.team, context.workers.slab)
+        self._connection = ExitStack()
+        self._roll = Roll([], "", set(), "")
+        self._index = Index("", 0, [], [])
+        self._copies: Copies | None = None
+        self._partners: Sequence[int] = ()
+        self._committing = False
+        self._disposable = False
+        """Whether a save has begun that cannot commit without this rank's word."""
+
+    def before_write(self, overwrite: bool = False) -> None:
+        roll, _ = inventory.call_roll(self.context)
+        if roll.committed and not overwrite:
+            raise CheckpointExistsError(
+                f"{self.uri} already holds a checkpoint, on this node or another. "
+                "Choose another URI, or pass overwrite=True."
+            )
+        replicas = self._replicas(roll, default=1)
+        nodes = roll.nodes()
+        self._partners = placement.partners(nodes, replicas)[self._team.rank]
+        self._disposable = True
+        self._show(roll, Index(roll.next_id, replicas, nodes, []), Inventory({}, {}))
+
+    def before_commit(self) -> None:
+        self._committing = True
+
+    def after_commit(self) -> None:
+        """The format's commit is only an object so far. Every node gets it, and then the index."""
+        copies = self._shown
+        mine = [*copies.records.values()]
+        everywhere = [record for record in mine if record.everywhere]
+        contents = self._workers.run([partial(copies.read, record) for record in everywhere])
+        message = msgspec.msgpack.encode(
+            (mine, {r.name: c for r, c in zip(everywhere, contents, strict=True)})
+        )
+        records, manifests = msgspec.msgpack.decode(self._team.agree(message, _gather), type=_Gathered)
+        self._index = msgspec.structs.replace(self._index, records=records)
+        if self._is_keeper:
+            self._workers.run([partial(self._put_local, copies.folder + n, c) for n, c in manifests.items()])
+        self._disposable = False
+        self._barrier()
+        if self._is_keeper:
+            self._workers.run([self._put_index])
+        self._barrier()
+        self._connection.close()
+        if self._is_keeper:
+            # An older save can never win a load again, whether it has committed or not.
+            self._clean_up(lambda save_id: save_id < self._index.id, "what the save replaces")
+
+    def before_read(self, whole: bool = True) -> None:
+        roll, local = inventory.call_roll(self.context)
+        if not roll.committed:
+            if whole:
+                raise CheckpointNotFoundError(
+                    f"There is no committed checkpoint at {self.uri}, on any node of this group. "
+                    "Check the URI, and that the save finished."
+                )
+            self._show(roll, self._index, Inventory({}, {}))
+            return
+        found = inventory.newest_index(self.context, roll, local)
+        holdings = inventory.take_stock(self.context, roll, found)
+        lost = [record for record in found.records if not holdings.good[record.name]]
+        if lost and whole:
+            raise CorruptCheckpointError(_describe_loss(self.uri, found, lost, roll))
+        self._show(roll, found, holdings)
+
+    def after_read(self) -> None:
+        copies, places = self._shown, self._roll.places
+        mine = (self.context.options["repair"], copies.found_damaged)
+        reports = inventory.share(self._team, mine, tuple[bool, dict[str, set[int]]])
+        if all(wanted for wanted, _ in reports):
+            damaged = {name: set(found) for name, found in copies.holdings.damaged.items()}
+            for _, by_name in reports:
+                for name, found in by_name.items():
+                    damaged.setdefault(name, set()).update(found)
+            replicas = self._replicas(self._roll, default=self._index.replicas)
+            plan = placement.repairs(self._index.records, copies.holdings.good, damaged, places, replicas)
+            here = [record for record, place in plan if place == copies.place]
+            ranks = places[copies.place].ranks
+            share = sorted(here, key=lambda r: -r.size)[ranks.index(self._team.rank) :: len(ranks)]
+            tasks: list[Callable[[], None]] = [partial(self._copy_here, record) for record in share]
+            if self._is_keeper and copies.place in self._roll.uninformed:
+                tasks.append(self._put_index)
+            self._workers.run([partial(self._try_repair, task) for task in tasks])
+            if plan:
+                self._barrier()
+        self._connection.close()
+
+    def remove(self) -> None:
+        index.remove(self.inner, lambda save_id: True)
+
+    def close(self) -> None:
+        try:
+            # Still connected means failed, or done with all that matters. Either way there is nothing to add.
+            with suppress(CheckpointError):
+                self._connection.close()
+        finally:
+            if self._disposable:
+                self._clean_up(lambda save_id: save_id == self._index.id, "the objects of the failed save")
+            super().close()
+
+    def put(
+        self, key: str, data: Iterable[Buffer], *, size: int | None = None, exclusive: bool = False
+    ) -> None:
+        if self._copies is None:
+            super().put(key, data, size=size, exclusive=exclusive)
+        elif exclusive and index.data_name(key) in self._copies.records:
+            raise ObjectExistsError(f"{self.where(key)} already exists.")
+        else:
+            self._replicate(index.data_name(key), data, size)
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        if self._copies is None:
+            super().read_into(key, offset, buffers)
+        elif record := self._copies.records.get(index.data_name(key)):
+            try:
+                self._copies.read_into(record, offset, buffers)
+            except CorruptCheckpointError:
+                self._raise_if_removed()
+                raise
+        else:
+            raise ObjectNotFoundError(f"{self.where(key)} does not exist.")
+
+    def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
+        if self._copies is None:
+            yield from super().list(folder, recursive=recursive)
+            return
+        listing: dict[str, ObjectInfo] = {}
+        for name, record in sorted(self._copies.records.items()):
+            if (key := index.key_of(name)) and key.startswith(folder):
+                top, slash, _ = key.removeprefix(folder).partition("/")
+                if slash and not recursive:
+                    listing[top] = ObjectInfo(f"{folder}{top}/", 0, 0)
+                else:
+                    listing[key] = ObjectInfo(key, record.size, index.time_of(self._index.id))
+        yield from listing.values()
+
+    def stat(self, key: str) -> ObjectInfo | None:
+        if self._copies is None:
+            return super().stat(key)
+        record = self._copies.records.get(index.data_name(key))
+        return None if record is None else ObjectInfo(key, record.size, index.time_of(self._index.id))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        if self._copies is None:
+            super().delete(keys)
+            return
+        # The files go with the save's folder. Until then, no index names them.
+        for name in map(index.data_name, keys):
+            while self._copies.records.pop(name, None):
+                name = index.sums_name(name)
+
+    def local_path(self, key: str) -> str | None:
+        """A file that the format mapped would be read without its checksums."""
+        return super().local_path(key) if self._copies is None else None
+
+    @property
+    def _shown(self) -> Copies:
+        assert self._copies is not None
+        return self._copies
+
+    @property
+    def _is_keeper(self) -> bool:
+        return self._roll.places[self._shown.place].ranks[0] == self._team.rank
+
+    def _raise_if_removed(self) -> None:
+        """A save's index is deleted before its objects, so a node that has lost it has lost the save."""
+        had_index = self._shown.place not in self._roll.uninformed and self._index.id == self._roll.committed
+        if had_index and self.inner.stat(index.index_key(self._index.id)) is None:
+            raise CheckpointChangedError(
+                f"{self.uri} was replaced or removed during the read. Read it again, or read a newer one."
+            ) from None
+
+    def _show(self, roll: Roll, shown: Index, holdings: Inventory) -> None:
+        self._roll, self._index = roll, shown
+        self._copies = Copies(self.context, self._transport, roll, shown.id, holdings)
+        self._copies.records = {record.name: record for record in shown.records}
+        self._connection.enter_context(self._transport.connected())
+
+    def _replicas(self, roll: Roll, default: int) -> int:
+        asked: int | None = self.context.options["replicas"]
+        replicas = default if asked is None else asked
+        nodes = sorted({place.node for place in roll.places})
+        if len(nodes) <= replicas and self._team.rank == 0:
+            warnings.warn(_describe_exposure(nodes, replicas), stacklevel=2)
+        return replicas
+
+    def _replicate(self, name: str, data: Iterable[Buffer], size: int | None) -> None:
+        copies = self._shown
+        hasher = self._transport.put(copies.folder + name, data, size, self._partners)
+        table = hasher.table()
+        if apart := len(table) > _MAX_INLINE:
+            self._replicate(index.sums_name(name), [table], len(table))
+        everywhere = self._committing and hasher.size <= _MAX_MANIFEST
+        copies.holdings.good[name] = [copies.place]
+        copies.records[name] = ObjectRecord(
+            name, hasher.size, None if apart else table, self._team.rank, everywhere
+        )
+
+    def _put_local(self, key: str, content: bytes) -> None:
+        if self.inner.stat(key) is None:
+            self.inner.put(key, [content], size=len(content))
+
+    def _put_index(self) -> None:
+        content = index.encode(self._index)
+        self.inner.put(index.index_key(self._index.id), [content], size=len(content))
+
+    def _copy_here(self, record: ObjectRecord) -> None:
+        self.inner.put(self._shown.folder + record.name, self._shown.stream(record), size=record.size)
+
+    def _try_repair(self, task: Callable[[], None]) -> None:
+        """The state is loaded by now, and a full disk is no reason to lose it again."""
+        try:
+            task()
+        except (BackendError, CorruptCheckpointError) as error:
+            self._workers.tick()
+            logger.warning("%s is loaded, but has fewer copies than it should: %s", self.uri, error)
+
+    def _clean_up(self, chosen: Callable[[str], bool], what: str) -> None:
+        try:
+            self._workers.clean_up(partial(index.remove, self.inner, chosen))
+        except CheckpointError as error:
+            logger.warning("Could not remove %s at %s: %s", what, self.uri, error)
+
+    def _barrier(self) -> None:
+        self._team.agree(b"", lambda _: b"")
+
+
+def _gather(messages: list[bytes]) -> bytes:
+    gathered = [msgspec.msgpack.decode(message, type=_Gathered) for message in messages]
+    records = {record.name: record for mine, _ in reversed(gathered) for record in mine}
+    return msgspec.msgpack.encode((sorted(records.values(), key=lambda r: r.name), gathered[0][1]))
+
+
+def _describe_exposure(nodes: Sequence[str], replicas: int) -> str:
+    survives = (
+        f"The checkpoint has no second copy, and is lost with node {nodes[0]}."
+        if len(nodes) == 1
+        else f"The checkpoint survives the loss of {len(nodes) - 1} of them, not of {replicas}."
+    )
+    return (
+        f"The peer layer needs {replicas + 1} nodes for replicas={replicas}, and the group has {len(nodes)}. "
+        f'{survives} Add nodes, lower replicas, or set options={{"node": ...}} if hosts share a name.'
+    )
+
+
+def _describe_loss(uri: str, found: Index, lost: Sequence[ObjectRecord], roll: Roll) -> str:
+    by_writer: dict[int, list[str]] = {}
+    for record in lost:
+        by_writer.setdefault(record.writer, []).append(record.name)
+    lines = "".join(
+        f"\n  - written by rank {rank} on node {found.nodes[rank]}: {', '.join(names)}"
+        for rank, names in sorted(by_writer.items())
+    )
+    informed = {place.node for n, place in enumerate(roll.places) if n not in roll.uninformed}
+    gone = sorted(set(found.nodes) - informed)
+    absent = f" These nodes of the save are absent or empty: {', '.join(gone)}." if gone else ""
+    return (
+        f"Too much of {uri} is lost: {len(lost)} of its {len(found.records)} objects are whole on no node of "
+        f"this group. It was saved with replicas={found.replicas}.{absent} Load it with a group that "
+        f"includes a node that has them, or use an earlier checkpoint.{lines}"
+    )

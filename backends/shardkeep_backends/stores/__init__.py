@@ -1,0 +1,1 @@
+"""Stores, which hold bytes: the part of a URI just before `://`."""

@@ -1,0 +1,260 @@
+"""The `hf` store: one commit of a model on the Hugging Face Hub, read through huggingface_hub's cache."""
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+from shardkeep.backend import (
+    Backend,
+    BackendError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    ObjectInfo,
+    ObjectNotFoundError,
+    ObjectTooShortError,
+    Store,
+    StoreBackend,
+    StoreContext,
+    hookimpl,
+)
+from shardkeep_backends.safetensors_header import PREFIX
+from shardkeep_backends.stores.filesystem import FileStore
+
+logger = logging.getLogger("shardkeep")
+
+_LOCATION = re.compile(
+    r"(?P<repo>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
+)
+_SETTINGS = ("cache_dir", "endpoint", "local_files_only", "token")
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+class HubStore(Store):
+    def __init__(self, context: StoreContext) -> None:
+        try:
+            import huggingface_hub.constants
+        except ImportError as error:
+            raise BackendError('hf:// needs huggingface_hub: pip install "shardkeep[hf]".') from error
+        self.uri = f"hf://{context.location}"
+        found = _LOCATION.fullmatch(context.location.strip("/"))
+        if found is None or found["repo"].startswith(("datasets/", "spaces/", "buckets/")):
+            raise CheckpointError(f"{self.uri} is not of the form hf://org/model[@revision][/path].")
+        settings = context.options["storage_options"] or {}
+        if unknown := sorted(set(settings) - set(_SETTINGS)):
+            raise CheckpointError(
+                f"storage_options for hf:// takes {', '.join(_SETTINGS)}, not {unknown[0]}."
+            )
+        self._context = context
+        self._repo, self._path = found["repo"], found["path"] or ""
+        self._token = settings.get("token")
+        self._cache = os.path.expanduser(settings.get("cache_dir") or huggingface_hub.constants.HF_HUB_CACHE)
+        self._offline = bool(settings.get("local_files_only")) or huggingface_hub.is_offline_mode()
+        self._api = huggingface_hub.HfApi(settings.get("endpoint"), self._token, library_name="shardkeep")
+        self._retry_state = min(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT, context.timeout / 2)
+        self._commit = self._pin(unquote(found["revision"]) if found["revision"] else None)
+        # Ranks compare their URIs, so they cannot read different commits of one branch.
+        self.uri = f"hf://{self._repo}@{self._commit}/{self._path}".removesuffix("/")
+        folder = f"models--{self._repo.replace('/', '--')}"
+        self._snapshot = FileStore(
+            replace(context, location=os.path.join(self._cache, folder, "snapshots", self._commit))
+        )
+        self._sizes: dict[str, int] | None = None
+        self._locks: dict[str, threading.Lock] = {}
+
+    def put(self, key: str, *arguments: object, **keywords: object) -> NoReturn:
+        raise BackendError(f"{self.uri} is read-only. Export to a folder, and upload that with `hf upload`.")
+
+    def delete(self, keys: Sequence[str]) -> NoReturn:
+        self.put("")
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        name = self._name(key)
+        if self.local_path(key) is None:
+            # Looking at a model, or finding that it doesn't fit, should not cost its download.
+            if name.endswith(".safetensors") and offset <= PREFIX and len(buffers) == 1 and not self._offline:
+                self._read_header(key, offset, buffers[0])
+                return
+            with self._locks.setdefault(name, threading.Lock()):
+                self._download(key)
+        self._snapshot.read_into(name, offset, buffers)
+
+    def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
+        root = f"{self._path}/" if self._path else ""
+        found: dict[str, int] = {}
+        for name, size in self._files().items():
+            if name.startswith(root + folder):
+                first, slash, _ = name[len(root + folder) :].partition("/")
+                found |= {name[len(root) :]: size} if recursive or not slash else {f"{folder}{first}/": 0}
+        return (ObjectInfo(key, size, 0) for key, size in sorted(found.items()))
+
+    def stat(self, key: str) -> ObjectInfo | None:
+        size = self._files().get(self._name(key))
+        if size is None and self._offline and self._name(key).endswith(".safetensors"):
+            raise self._not_cached(key)
+        return None if size is None else ObjectInfo(key, size, 0)
+
+    def local_path(self, key: str) -> str | None:
+        path = self._snapshot.local_path(self._name(key))
+        return path if os.path.isfile(path) else None
+
+    def _pin(self, revision: str | None) -> str:
+        """The revision's commit. Behind a firewall that drops packets, the library would wait for ever."""
+
+        def resolve(offline: bool) -> str:
+            with self._failing(""):
+                return self._api.resolve_revision(
+                    self._repo, revision=revision, cache_dir=self._cache, local_files_only=offline
+                ).resolved
+
+        def ask() -> None:
+            try:
+                answer.set_result(resolve(self._offline))
+            except Exception as error:
+                answer.set_exception(error)
+
+        answer: Future[str] = Future()
+        threading.Thread(target=ask, name="shardkeep-hub", daemon=True).start()
+        with suppress(TimeoutError, _Unreachable):
+            return answer.result(self._retry_state)
+        with suppress(_Unreachable):
+            commit, self._offline = resolve(True), not answer.done()
+            logger.warning("The Hub does not answer, so %s is the commit that is in the cache.", self.uri)
+            return commit
+        with suppress(TimeoutError):
+            return answer.result(self._context.timeout - self._retry_state)
+        raise self._not_cached("")
+
+    def _name(self, key: str) -> str:
+        return "/".join(filter(None, (self._path, key)))
+
+    def _files(self) -> dict[str, int]:
+        """The size of every file of the commit, or of those in the cache when the Hub is out of reach."""
+        from huggingface_hub import RepoFile
+
+        with self._locks.setdefault("/", threading.Lock()):
+            if self._sizes is None and not self._offline:
+                try:
+                    with self._failing(""):
+                        # This fails at once where the listing would retry for half a minute.
+                        self._api.repo_info(self._repo, revision=self._commit, timeout=self._retry_state)
+                        tree = self._api.list_repo_tree(self._repo, revision=self._commit, recursive=True)
+                        self._sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+                except _Unreachable as error:
+                    self._offline = True
+                    logger.warning("%s Only the files that are in the cache are used.", error)
+            if self._sizes is None:
+                cached = {info.key: info.size for info in self._snapshot.list()}
+                # Without weights, the formats would report that there is no checkpoint, which nobody knows.
+                if not any(name.startswith(self._path) and _is_weights(name) for name in cached):
+                    raise self._not_cached("")
+                self._sizes = cached
+            return self._sizes
+
+    def _download(self, key: str) -> None:
+        from huggingface_hub.utils.tqdm import tqdm
+
+        caller, progress = threading.current_thread(), self._context.progress
+
+        class Progress(tqdm):
+            def update(self, n: float | None = 1) -> Any:
+                # Xet reports from threads of its own, which an error would not stop.
+                with suppress(*(() if threading.current_thread() is caller else (Exception,))):
+                    progress()
+                return super().update(n)
+
+        with self._failing(key):
+            self._api.hf_hub_download(
+                self._repo,
+                self._name(key),
+                revision=self._commit,
+                cache_dir=self._cache,
+                local_files_only=self._offline,
+                tqdm_class=Progress,
+            )
+
+    def _read_header(self, key: str, offset: int, into: memoryview) -> None:
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
+
+        if not into.nbytes:
+            return
+        url = hf_hub_url(self._repo, self._name(key), revision=self._commit, endpoint=self._api.endpoint)
+        headers = build_hf_headers(token=self._token, library_name="shardkeep")
+        headers |= {"Range": f"bytes={offset}-{offset + into.nbytes - 1}", "Accept-Encoding": "identity"}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        data = bytearray()
+        with (
+            self._failing(key),
+            http_stream_backoff("GET", url, headers=headers, timeout=timeout) as reply,
+        ):
+            hf_raise_for_status(reply)
+            # A mirror may ignore the range, and send the file from its start.
+            start = 0 if reply.status_code == 206 else offset
+            for piece in reply.iter_bytes():
+                data += piece
+                if len(data) >= start + into.nbytes:
+                    into[:] = data[start : start + into.nbytes]
+                    return
+        raise ObjectTooShortError(f"{self.where(key)} ends before byte {offset + into.nbytes}.")
+
+    def _not_cached(self, key: str) -> BackendError:
+        return _Unreachable(
+            f"The Hub is offline or cannot be reached, and {self.where(key)} is not in the cache "
+            f"({self._cache}). Check the connection and HF_HUB_OFFLINE."
+        )
+
+    @contextmanager
+    def _failing(self, key: str) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except errors.HFValidationError as error:
+            raise CheckpointError(f"{self.uri} does not name a model: {error}") from None
+        except errors.GatedRepoError as error:
+            raise BackendError(
+                f"{self._repo} is gated. Ask for access on its page, then {_LOG_IN}."
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise CheckpointNotFoundError(
+                f"The Hub shows no model {self._repo}. Check the name. If it is private, {_LOG_IN}."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise CheckpointNotFoundError(
+                f"{self.uri} names no branch, tag or commit of {self._repo}. In a name, write / as %2F."
+            ) from error
+        except errors.RemoteEntryNotFoundError as error:
+            raise ObjectNotFoundError(f"{self.where(key)} does not exist.") from error
+        except (errors.LocalEntryNotFoundError, errors.RevisionResolutionError) as error:
+            raise self._not_cached(key) from error
+        except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            # The text of an HTTP error holds the address, which may be signed.
+            why = f"the Hub answered {status}" if status else getattr(error, "strerror", None) or repr(error)
+            if status in (401, 403):
+                raise BackendError(
+                    f"Cannot read {self.where(key)}: {why}. To get access, {_LOG_IN}."
+                ) from None
+            raise _Unreachable(f"Cannot read {self.where(key)}: {why}.") from None
+
+
+class _Unreachable(BackendError):
+    """The Hub gave no answer about what it holds."""
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin", ".pt", ".pth"))
+
+
+@hookimpl
+def shardkeep_backends() -> list[Backend]:
+    return [StoreBackend(["hf"], HubStore, read_only=True)]

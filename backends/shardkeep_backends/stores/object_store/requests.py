@@ -1,0 +1,98 @@
+"""Running one store's requests on the shared event loop, from the threads that call the store."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from typing import Any, TypeVar
+
+from shardkeep.backend import CheckpointError, StoreContext
+from shardkeep_backends.stores.object_store.clients import Client
+from shardkeep_backends.stores.object_store.failures import Cause, RequestFailure
+from shardkeep_backends.stores.object_store.parts import POLL_SECONDS
+from shardkeep_backends.stores.object_store.retry import RetryState
+
+T = TypeVar("T")
+
+_LAST_MOMENT = 3.0
+
+
+class Requests:
+    def __init__(
+        self,
+        context: StoreContext,
+        uri: str,
+        connect: Callable[[], Client],
+        classify: Callable[[Exception], RequestFailure],
+    ) -> None:
+        self._context = context
+        self._uri = uri
+        self._connect = connect
+        self._classify = classify
+        self._client = connect()
+        self._alive = False
+
+    @property
+    def client(self) -> Client:
+        if self._client.pid != os.getpid():
+            self._client = self._connect()
+        return self._client
+
+    async def retry(self, attempt: Callable[[RetryState], Awaitable[T]], timeout: float | None = None) -> T:
+        """Repeat `attempt` until it succeeds, fails for good or runs out of time. Raises `RequestFailure`."""
+        retry_state = RetryState(timeout or self._context.timeout, f"A request to {self._uri}", self._pulse)
+        client, refused = self.client, True
+        while True:
+            try:
+                result = await retry_state.watch(attempt(retry_state))
+            except CheckpointError:
+                raise
+            except Exception as error:
+                failure = error if isinstance(error, RequestFailure) else self._classify(error)
+            else:
+                client.answered = self._alive = True
+                return result
+            refused = failure.refused = refused and failure.refused
+            if failure.cause is Cause.DENIED:
+                client.expires = 0  # The next save looks for credentials afresh.
+            await asyncio.sleep(retry_state.pause_after(failure, answered_before=client.answered))
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.client.loop)
+
+    def run(self, work: Coroutine[Any, Any, T], *, creates: bool = False) -> T:
+        """Work that `creates` something gets a moment to end when the operation fails. A cancelled request
+        may land after the clean-up."""
+        future = self.start(work)
+        try:
+            self.wait([future])
+        except BaseException:
+            if creates:
+                wait([future], min(_LAST_MOMENT, self._context.timeout / 5))
+            if future.cancel():
+                # Once the loop has seen the cancellation, nothing more is written to the caller's buffers.
+                self.start(asyncio.sleep(0)).result()
+            raise
+        return future.result()
+
+    def call(self, attempt: Callable[[RetryState], Awaitable[T]]) -> T:
+        return self.run(self.retry(attempt))
+
+    def wait(self, futures: Iterable[Future[Any]]) -> None:
+        """Until all have succeeded. Raises the first failure at once."""
+        pending = set(futures)
+        while pending:
+            done, pending = wait(pending, POLL_SECONDS, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            if pending:
+                self.report()
+
+    def report(self) -> None:
+        """Pass the loop's signs of life on, from a caller's thread, since that may raise."""
+        if self._alive:
+            self._alive = False
+            self._context.progress()
+
+    def _pulse(self) -> None:
+        self._alive = True

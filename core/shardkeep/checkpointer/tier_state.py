@@ -1,0 +1,219 @@
+"""One of a `Checkpointer`'s roots, with what happens around each save to it."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from shardkeep.background.future import Watcher, keep_alive
+from shardkeep.checkpointer.events import announce
+from shardkeep.checkpointer.history import Notes, Step, Timeline
+from shardkeep.checkpointer.ownership import Owner
+from shardkeep.checkpointer.pruning import Pruner
+from shardkeep.checkpointer.retention import Retention
+from shardkeep.checkpointer.root import Root
+from shardkeep.coordinator.operation import POLL, Operation
+from shardkeep.errors import BackendError, CheckpointError, CoordinationError, RootTakenOverError
+from shardkeep.interfaces.events import Event, Kind
+from shardkeep.registry.uri import UriLike
+from shardkeep.reports import SaveReport
+
+if TYPE_CHECKING:
+    from shardkeep.operations.save import Planned
+
+logger = logging.getLogger("shardkeep")
+
+Action = Literal["save", "restore", "prune"]
+
+
+class Run:
+    """What the saves since one restore have in common, in all roots."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
+        self.newest = -1
+        """The highest step that it has begun to save."""
+        self.main: Owner | None = None
+        """That of the main root, until the durable root's takeover has asked it."""
+        self._lock = threading.Lock()
+
+    def supersede_predecessor(self, steps: list[Step]) -> None:
+        """After a takeover: the root's last writer may have gone on saving since this run's restore."""
+        with self._lock:
+            theirs = Timeline.of(steps)
+            longer = max(self.timeline, theirs, key=lambda timeline: len(timeline.rollbacks))
+            later = [step for step in longer.live(steps) if step.has_history and step.number > self.newest]
+            if later or not self.timeline.includes(theirs):
+                self.timeline = longer.rolled_back(self.newest, later)
+
+
+class TierState:
+    def __init__(
+        self,
+        tier: Literal["main", "durable"],
+        uri: UriLike,
+        options: Mapping[str, Any],
+        timeout: float,
+        retention: Retention,
+        rank: Callable[[], int],
+    ) -> None:
+        self.tier = tier
+        self.options = options
+        self.root = Root(uri, options, timeout)
+        if not self.root.manageable:
+            raise CheckpointError(
+                f"A Checkpointer cannot keep its steps in the {self.root.format} format, which has no place "
+                "for their history. Use the native format, and export a step with convert."
+            )
+        self.pruner = Pruner(retention, self._pruned)
+        self.owner = Owner(self.root, 0, "", [])
+        self.run = Run(Timeline())
+        self.occupied: set[int] = set()
+        """Steps that were here before this run. It saves at one only where that is superseded."""
+        self.accepted: list[int] = []
+        """This run's latest steps here that are committed or on their way."""
+        self._rank = rank
+        self._taking_over: threading.Thread | None = None
+
+    @property
+    def owns(self) -> bool:
+        """Whether this rank takes the root over and prunes it."""
+        return not self.root.shared or self._rank() == 0
+
+    def start_run(self, run: Run, steps: list[Step], epoch: int, writer: str) -> None:
+        """Go on from what the whole group has found in the root."""
+        self.run = run
+        self.occupied = {step.number for step in steps if step.status != "incomplete"}
+        self.accepted.clear()
+        # What other nodes have committed says nothing of this node's disk.
+        self.owner = Owner(self.root, epoch, writer, [s for s in steps if s.status == "incomplete"])
+        if self.tier == "main":
+            run.main = self.owner
+
+    def take_over(self, parent: Operation | None) -> None:
+        if self.owner.holds_root:
+            return
+        if self.tier == "durable" and (main := self.run.main):
+            # The main root decides between two jobs that start at once, which could otherwise win one each.
+            # A main root that fails must not keep steps from the durable one.
+            self.run.main = None
+            try:
+                main.require_first_claim(parent)
+            except RootTakenOverError:
+                self.run.main = main
+                raise
+            except BackendError:
+                pass
+        self.owner.take_over(parent)
+        if self.root.shared:
+            self.run.supersede_predecessor(list(self.owner.steps.values()))
+
+    def take_over_in_background(self) -> None:
+        """For a root whose first save may be hours away, while the job that this one replaces still runs."""
+
+        def work() -> None:
+            try:
+                self.take_over(None)
+            except CheckpointError as error:
+                logger.warning("Could not take over %s. Its next save tries again: %s", self.root.uri, error)
+
+        if self.owns:
+            self._taking_over = threading.Thread(target=work, name="shardkeep-save")
+            self._taking_over.start()
+
+    def await_takeover(self, operation: Operation | None = None) -> None:
+        while self._taking_over and self._taking_over.is_alive():
+            self._taking_over.join(POLL)
+            if operation:
+                keep_alive(operation)
+
+    def announce(self, kind: Kind, action: Action, step: int | None, **facts: Any) -> Event:
+        uri = self.root.uri if step is None else self.root.uri_of(step)
+        event = Event(
+            kind=kind, action=action, step=step, uri=uri, tier=self.tier, rank=self._rank(), **facts
+        )
+        announce(event)
+        return event
+
+    def _pruned(self, step: int | None, size: int, seconds: float, error: CheckpointError | None) -> None:
+        self.announce(
+            "failed" if error else "pruned", "prune", step, bytes=size, seconds=seconds, error=error
+        )
+
+
+class StepWatcher(Watcher):
+    """Follows the save of one step in one tier_state. `notes` gives those that all tiers share."""
+
+    def __init__(
+        self, tier_state: TierState, step: int, notes: Callable[[], Notes], sweep: Callable[[], None] | None
+    ) -> None:
+        self._tier_state = tier_state
+        self._step = step
+        self._given_notes = notes
+        self._notes = Notes()
+        self._sweep = sweep
+
+    def staged(self, size: int, seconds: float) -> None:
+        self._tier_state.accepted.append(self._step)
+        self._tier_state.run.newest = self._step
+        self._tier_state.announce("staged", "save", self._step, bytes=size, seconds=seconds)
+
+    def before_write(self, planned: Planned, operation: Operation) -> Planned:
+        tier_state, owner = self._tier_state, self._tier_state.owner
+        if not tier_state.owns:
+            return planned
+        tier_state.await_takeover(operation)
+        tier_state.take_over(operation)
+        tier_state.pruner.make_room(owner, self._step, operation)
+        given = self._given_notes()
+        repeated = owner.begin(self._step, given.attempt, operation)
+        self._notes = replace(
+            given,
+            rollbacks=tier_state.run.timeline.rollbacks,
+            step=self._step,
+            epoch=owner.fence.epoch,
+            repeated=repeated,
+        )
+        overwrite = planned.job.overwrite or (repeated and self._may_replace(operation))
+        job = dataclasses.replace(planned.job, notes=msgspec.to_builtins(self._notes), overwrite=overwrite)
+        return dataclasses.replace(planned, job=job, fence=owner.fence)
+
+    def committed(self, report: SaveReport) -> None:
+        accepted = self._tier_state.accepted
+        del accepted[: accepted.index(self._step)]
+        seconds = report.seconds["total"]
+        self._tier_state.announce("committed", "save", self._step, bytes=report.bytes, seconds=seconds)
+
+    def failed(self, error: BaseException) -> None:
+        self._tier_state.accepted.remove(self._step)
+        self._tier_state.owner.note_failure(self._step)
+        self._tier_state.announce("failed", "save", self._step, error=error)
+
+    def follow_up(self) -> None:
+        tier_state = self._tier_state
+        if tier_state.owns:
+            step = Step(
+                self._step, "committed", tier_state.root.format, modified=time.time(), notes=self._notes
+            )
+            tier_state.owner.note_commit(step)
+            tier_state.pruner.prune(tier_state.owner)
+            tier_state.owner.remove_older_indexes()
+        if self._sweep:
+            # The job's store may be gone by now, and its keys with it.
+            with suppress(CoordinationError):
+                self._sweep()
+
+    def _may_replace(self, operation: Operation) -> bool:
+        """A step that has appeared since the restore may be replaced only if a `Checkpointer` wrote it."""
+        found = self._tier_state.root.examine(
+            [self._step], self._tier_state.owner.index.cancelled, operation
+        )[self._step]
+        return found is None or found.status == "incomplete" or found.has_history

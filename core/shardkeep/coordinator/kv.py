@@ -1,0 +1,103 @@
+"""The control channel: small messages through the group's key-value store.
+
+The store needs no connections between ranks and no device, and survives any timeout, so it serves
+jobs whose only backend is NCCL and can always tell who is missing.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from shardkeep.coordinator.timed_calls import TimedCaller
+from shardkeep.errors import CoordinationError
+
+T = TypeVar("T")
+
+_PIECE = 4 << 20
+"""A TCPStore refuses values over 8 MiB."""
+_BATCH = 1024
+_LEAST_PATIENCE = 5.0
+LOOKS_PER_SECOND = 20_000
+"""What all waiting ranks together may ask of the store."""
+
+
+def pauses(ranks: int, longest: float = 0.02) -> Iterator[None]:
+    """Paces a poll by `ranks` ranks: quickly at first, and more slowly the longer the wait."""
+    start = time.monotonic()
+    while True:
+        yield
+        time.sleep(max(ranks / LOOKS_PER_SECOND, min((time.monotonic() - start) / 20, longest)))
+
+
+class KeyValueStore:
+    """Keys under `shardkeep/` in a `torch.distributed.Store`. No call waits for another rank."""
+
+    def __init__(self, store: Any, rank: int) -> None:
+        self.store = store
+        self.patience = 600.0
+        """Seconds to wait for the store itself: the timeout of the latest operation."""
+        self._caller = TimedCaller()
+        self._rank = rank
+        self._pieces: dict[str, int] = {}
+
+    def put(self, key: str, value: bytes) -> None:
+        self._call(self.store.set, f"shardkeep/{key}", self._put_tail(key, value))
+
+    def put_once(self, key: str, value: bytes) -> bool:
+        """`put` by compare-and-set. Returns False, and changes nothing, if the key has another value."""
+        head = self._put_tail(key, value)
+        return self.claim(key, head) == head
+
+    def get(self, keys: Sequence[str]) -> list[bytes]:
+        """The values of keys that `put` has stored."""
+        values = []
+        for start in range(0, len(keys), _BATCH):
+            batch = keys[start : start + _BATCH]
+            heads = self._call(self.store.multi_get, [f"shardkeep/{key}" for key in batch])
+            for key, head in zip(batch, heads, strict=True):
+                extra = int.from_bytes(head[:4])
+                if extra:
+                    self._pieces[key] = extra
+                rest = (self._call(self.store.get, f"shardkeep/{key}+{n}") for n in range(1, extra + 1))
+                values.append(b"".join([head[4:], *rest]))
+        return values
+
+    def has(self, key: str) -> bool:
+        return bool(self._call(self.store.check, [f"shardkeep/{key}"]))
+
+    def add(self, key: str, amount: int) -> int:
+        return int(self._call(self.store.add, f"shardkeep/{key}", amount))
+
+    def claim(self, key: str, value: bytes, replacing: bytes = b"") -> bytes:
+        """Compare-and-set: set the key if it holds `replacing`, by default nothing. Returns what it holds."""
+        return bytes(self._call(self.store.compare_set, f"shardkeep/{key}", replacing, value))
+
+    def claimed(self, key: str) -> bytes | None:
+        return bytes(self._call(self.store.get, f"shardkeep/{key}")) if self.has(key) else None
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            for name in (key, *(f"{key}+{n}" for n in range(1, self._pieces.pop(key, 0) + 1))):
+                self._call(self.store.delete_key, f"shardkeep/{name}")
+
+    def _put_tail(self, key: str, value: bytes) -> bytes:
+        """Store all pieces but the first. Returns the first, with the number of the others in front."""
+        extra = max(len(value) - 1, 0) // _PIECE
+        for index in range(1, extra + 1):
+            self._call(
+                self.store.set, f"shardkeep/{key}+{index}", value[index * _PIECE : (index + 1) * _PIECE]
+            )
+        if extra:
+            self._pieces[key] = extra
+        return extra.to_bytes(4) + value[:_PIECE]
+
+    def _call(self, method: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return self._caller.call(partial(method, *arguments), max(self.patience, _LEAST_PATIENCE))
+        except (RuntimeError, TimeoutError) as error:
+            reason = str(error).partition("\n")[0]
+            raise CoordinationError(
+                f"Rank {self._rank} lost the job's key-value store ({reason}). The process that hosts it, "
+                "global rank 0 or its torchrun agent, has died or cannot be reached. Restart the job."
+            ) from error

@@ -1,0 +1,118 @@
+"""What a plugin declares: its backends and their options."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pluggy
+
+from shardkeep.interfaces.configuration import Alias, Defaults
+from shardkeep.interfaces.dequantizer import DequantizerBackend
+from shardkeep.interfaces.format import Format, FormatContext
+from shardkeep.interfaces.layer import Layer, LayerContext
+from shardkeep.interfaces.store import ObjectInfo, Store, StoreContext
+
+API_VERSION = 1
+"""The version of `shardkeep.backend`. It changes only when plugins for the one before would break.
+
+A plugin names the version that it was written for in `SHARDKEEP_API_VERSION`. Without that it asks for 1.
+"""
+
+hookimpl = pluggy.HookimplMarker("shardkeep")
+"""Marks a plugin's hook functions."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """A name that `options` may hold."""
+
+    name: str
+    parse: Callable[[Any], Any]
+    """Returns the value to use, or raises `ValueError` with what it expects."""
+    default: Any
+    help: str
+
+
+@dataclass(frozen=True)
+class StoreBackend:
+    """A store, for the URIs `scheme://...`."""
+
+    schemes: Sequence[str]
+    factory: Callable[[StoreContext], Store]
+    options: Sequence[Option] = ()
+    accepts: Callable[[str], bool] | None = None
+    """Offered any scheme that no store names."""
+    read_only: bool = False
+    in_process: bool = False
+    """Whether the objects live in this process's memory, where no other process can see them."""
+
+
+@dataclass(frozen=True)
+class FormatBackend:
+    """A format, for the URIs `name+scheme://...`."""
+
+    name: str
+    factory: Callable[[FormatContext], Format]
+    detect: Callable[[Store, Mapping[str, ObjectInfo]], bool]
+    """Whether the location holds this format, given its top level by key (`""` for a single file)."""
+    options: Sequence[Option] = ()
+    priority: int = 0
+    """Detection tries higher priorities first."""
+    default: bool = False
+    """Whether a save uses this format when its URI names none."""
+    family: str = ""
+    """Formats that name the same family lay out their objects alike, and can overwrite each other."""
+
+
+@dataclass(frozen=True)
+class LayerBackend:
+    """A layer, for the URIs `[format+]name+scheme://...`."""
+
+    name: str
+    factory: Callable[[LayerContext], Layer]
+    options: Sequence[Option] = ()
+
+
+Backend = StoreBackend | FormatBackend | LayerBackend | DequantizerBackend | Alias | Defaults
+"""Anything that the hook `shardkeep_backends` may return."""
+
+
+def parse_flag(value: Any) -> bool:
+    """An option that is True or False."""
+    if not isinstance(value, bool):
+        raise ValueError("True or False")
+    return value
+
+
+def parse_count(value: Any) -> int:
+    """An option that is a whole number, 1 or more."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError("a whole number, 1 or more")
+    return value
+
+
+def parse_seconds(value: Any) -> float:
+    """An option that is a time in seconds."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError("a number of seconds above 0")
+    return float(value)
+
+
+def parse_text(value: Any) -> str:
+    """An option that is a string."""
+    if not isinstance(value, str) or not value:
+        raise ValueError("a string that is not empty")
+    return value
+
+
+def parse_size(value: Any) -> int:
+    """An option that is a size: bytes, or text such as "5GB" (powers of 1000) or "256MiB" (of 1024)."""
+    if isinstance(value, str) and (
+        found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", value.lower())
+    ):
+        number, prefix, binary = found.groups()
+        value = int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError('a number of bytes, or a size such as "256MiB" or "5GB"')
+    return value

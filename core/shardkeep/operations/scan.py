@@ -1,0 +1,103 @@
+"""Passing over every element of a checkpoint, a slab at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from shardkeep.interfaces.format import Reader
+from shardkeep.planner import ranks
+from shardkeep.planner.boxes import Box, whole
+from shardkeep.planner.entries import Entry
+from shardkeep.planner.keys import Path
+
+T = TypeVar("T")
+
+_TILE = 1 << 16
+"""Elements that are widened at once. They stay in the cache, and outside the memory budget's notice."""
+_MAX_BATCH = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class StoredLeaf:
+    """A tensor or a value of the checkpoint, or of what one rank kept for itself."""
+
+    key: str
+    path: Path
+    rank: int | None
+    reader: Reader
+    entry: Entry
+    """The entry that has the bytes: for a tied tensor, its twin."""
+
+
+def leaves_of(reader: Reader, entries: Sequence[Entry]) -> list[StoredLeaf]:
+    """The leaves of these entries, with per-rank ones opened up."""
+    found = _leaves(reader, {entry.path for entry in entries}, None)
+    roots = {entry.path for entry in entries if entry.kind == "own"}
+    holders = (ranks.unpack(reader.catalog.holders(entry)) for entry in entries if entry.kind == "own")
+    for rank in sorted({rank for some in holders for rank in some}):
+        own = reader.own(rank)
+        paths = {e.path for e in own.catalog.entries if any(e.path[: len(root)] == root for root in roots)}
+        found += _leaves(own, paths, rank)
+    return found
+
+
+def _leaves(reader: Reader, paths: set[Path], rank: int | None) -> list[StoredLeaf]:
+    catalog = reader.catalog
+    by_path = {entry.path: entry for entry in catalog.entries}
+    return [
+        StoredLeaf(key, entry.path, rank, reader, by_path[entry.alias or entry.path])
+        for key, entry in zip(catalog.keys(), catalog.entries, strict=True)
+        if entry.path in paths and entry.kind != "own"
+    ]
+
+
+def stored_boxes(leaves: Sequence[StoredLeaf]) -> list[list[Box]]:
+    """The boxes that each tensor is stored as. Reading along them takes each byte once."""
+    boxes: dict[StoredLeaf, list[Box]] = {}
+    for reader, some in by_reader((leaf.reader, leaf) for leaf in leaves if leaf.entry.nbytes):
+        located = reader.locate([(leaf.entry, whole(leaf.entry.shape)) for leaf in some])
+        for leaf, chunks in zip(some, located, strict=True):
+            boxes[leaf] = sorted(chunk.box for chunk in chunks if chunk.box.numel)
+    return [boxes.get(leaf, []) for leaf in leaves]
+
+
+def by_reader(items: Iterable[tuple[Reader, T]]) -> list[tuple[Reader, list[T]]]:
+    groups: dict[int, tuple[Reader, list[T]]] = {}
+    for reader, item in items:
+        groups.setdefault(id(reader), (reader, []))[1].append(item)
+    return list(groups.values())
+
+
+def batches(pieces: Iterable[tuple[T, Box, int]], slab: int) -> Iterator[list[tuple[T, Box]]]:
+    """Boxes, each with its bytes per element, cut and gathered into reads of at most `slab` bytes."""
+    batch: list[tuple[T, Box]] = []
+    size = 0
+    for subject, piece, itemsize in pieces:
+        # Cuts at powers of two fall between checksum blocks, so that no block is read twice.
+        step = 1 << ((slab // itemsize).bit_length() - 1)
+        for start in range(0, piece.numel, step):
+            stop = min(start + step, piece.numel)
+            if batch and (size + (stop - start) * itemsize > slab or len(batch) >= _MAX_BATCH):
+                yield batch
+                batch, size = [], 0
+            batch += [(subject, box) for box in piece.run(start, stop)]
+            size += (stop - start) * itemsize
+    if batch:
+        yield batch
+
+
+def tiles(tensor: Tensor) -> Sequence[Tensor]:
+    return torch.split(tensor.view(-1), _TILE)
+
+
+def is_floating(dtype: str) -> bool:
+    """Whether elements are numbers that may be NaN. Two FP4 codes in a byte are not."""
+    return dtype.startswith(("float", "bfloat", "complex")) and not dtype.startswith("float4")
+
+
+def widened(tile: Tensor) -> Tensor:
+    """In a dtype that has every operation, and holds every float exactly."""
+    return tile.to(torch.complex128 if tile.is_complex() else torch.float64)

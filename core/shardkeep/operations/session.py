@@ -1,0 +1,221 @@
+"""A URI opened for one operation: its store, layer, threads and format."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+
+from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.replay import ReplayStore
+from shardkeep.engine.workers import MeteredStore, Pool
+from shardkeep.errors import (
+    CheckpointChangedError,
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+)
+from shardkeep.interfaces.format import Format, FormatContext, Holdings, Reader
+from shardkeep.interfaces.layer import Layer, LayerContext
+from shardkeep.interfaces.plugin import FormatBackend
+from shardkeep.interfaces.store import ObjectInfo, ObjectNotFoundError, ObjectTooShortError, Store
+from shardkeep.operations.fence import Fence
+from shardkeep.registry.plugins import registry
+from shardkeep.registry.target import Target
+
+
+class Session:
+    def __init__(self, target: Target, operation: Operation) -> None:
+        self.target = target
+        self.operation = operation
+        bare = target.open_store(operation.timeout, lambda: self.workers.tick())
+        self.workers: Pool = Pool(operation, target.options, bare.concurrency)
+        self.meter = MeteredStore(bare, self.workers.tick)
+        context = LayerContext(self.meter, target.options, self.workers, operation)
+        self.layer = target.layer.factory(context) if target.layer else Layer(context)
+        self.store = _FormatStore(self.layer if target.layer else self.meter)
+        self._reader: Reader | None = None
+        self._replaced: Holdings | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is not None:
+            # Before the layer lets go of its peers, so that they learn why.
+            self.operation.fail(error)
+        if self._reader:
+            self._reader.close()
+        self.store.close()
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.target.options
+
+    @property
+    def format_name(self) -> str:
+        return self.target.format.name if self.target.format else ""
+
+    @property
+    def label(self) -> str:
+        """The URI as far as ranks must agree on it. Under a layer each may have a location of its own."""
+        format, layer = self.target.format, self.target.layer
+        names = [
+            backend.name for backend in (None if format and format.default else format, layer) if backend
+        ]
+        return "+".join([*names, self.store.uri if self.store.shared else f"{self.target.scheme}://"])
+
+    def leave_a_core(self) -> None:
+        """For a background save: unless `threads` is set, use one thread fewer than there are cores.
+
+        Each thread that writes to a file system keeps a core busy, and training needs one.
+        """
+        if self.options["threads"] is None and self.meter.local_path("") is not None:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            self.workers.threads = max(1, min(self.workers.threads, cores - 1))
+
+    def format(self) -> Format:
+        assert self.target.format is not None
+        return self.target.format.factory(self._context())
+
+    def _context(self) -> FormatContext:
+        return _RegistryContext(self.store, self.options, self.workers, registry().provided, self._open_store)
+
+    def detect(self) -> FormatBackend | None:
+        """The format of what is there, if anything is."""
+        return self._detect(self._listing())
+
+    def require_room(self, overwrite: bool) -> None:
+        """Refuse to save over a checkpoint unasked, or beside one that some reader would go on finding."""
+        found, ours = self.detect(), self.target.format
+        assert ours is not None
+        if found and not overwrite:
+            raise CheckpointExistsError(
+                f"{self.store.uri} already holds a {found.name} checkpoint. "
+                "Choose another URI, or pass overwrite=True."
+            )
+        if found is None or (found.family or found.name) == (ours.family or ours.name):
+            return
+        if found.priority < ours.priority:
+            with suppress(NotImplementedError):
+                self._replaced = found.factory(self._context()).holdings()
+                return
+        raise CheckpointExistsError(
+            f"{self.store.uri} holds a {found.name} checkpoint, which the {ours.name} format "
+            "cannot replace. Choose another URI, or remove that checkpoint first."
+        )
+
+    def remove_replaced(self) -> None:
+        """After a commit: remove the checkpoint of another format that `require_room` found."""
+        if self._replaced:
+            self.store.delete(self._replaced.markers)
+            self.store.delete(self._replaced.data)
+
+    @contextmanager
+    def fenced(self, fence: Fence | None, via: Target | None = None) -> Iterator[None]:
+        """In the block, each put and delete first checks that no later writer has taken over the root.
+
+        The root is opened with the backends of `via`, by default this session's.
+        """
+        if fence is None:
+            yield
+            return
+        target = replace(via or self.target, location=fence.root)
+        with closing(target.open_store(self.operation.timeout, self.workers.tick)) as root:
+            unguarded, self.meter.guard = self.meter.guard, partial(fence.check, root)
+            try:
+                yield
+            finally:
+                self.meter.guard = unguarded
+
+    def open(self, *, together: bool = False) -> Reader:
+        """Open the checkpoint. With `together` this is collective, and only rank 0 asks the store."""
+        if not together or self.operation.size == 1:
+            return self.operation.watch(self._open)
+
+        def record(_: list[bytes]) -> bytes:
+            self.store.start()
+            self.operation.watch(self._open)
+            return self.store.stop()
+
+        recorded = self.operation.agree(b"", record)
+        if self._reader is None:
+            self.store.start(recorded)
+            self.operation.watch(self._open)
+            self.store.stop()
+        assert self._reader is not None
+        return self._reader
+
+    def _open_store(self, uri: str) -> Store:
+        return self.target.beside(uri).open_store(self.operation.timeout, self.workers.tick)
+
+    def _listing(self) -> dict[str, ObjectInfo]:
+        listing = {info.key: info for info in self.store.list(recursive=False)}
+        return listing or ({"": single} if (single := self.store.stat("")) else {})
+
+    def _detect(self, listing: Mapping[str, ObjectInfo]) -> FormatBackend | None:
+        return next((b for b in registry().formats() if listing and b.detect(self.store, listing)), None)
+
+    def _open(self) -> Reader:
+        if self.target.format is None:
+            listing = self._listing()
+            found = self._detect(listing)
+            if found is None:
+                names = ", ".join(list(listing)[:5]) + (", ..." if len(listing) > 5 else "")
+                there = "It is a file of no known format." if "" in listing else f"It holds only {names}."
+                raise CheckpointNotFoundError(
+                    f"There is no committed checkpoint at {self.store.uri}. "
+                    f"{there if listing else 'Nothing is there.'} Check the URI, and that the save finished."
+                )
+            self.target = self.target.with_format(found)
+        self._reader = self.format().open()
+        if problem := self._reader.catalog.problem():
+            raise CorruptCheckpointError(f"The index of {self.store.uri} has {problem}.")
+        self.store.on_missing = self._raise_if_changed
+        return self._reader
+
+    def _raise_if_changed(self) -> None:
+        """After a read has found an object missing: tell a checkpoint that is gone from a damaged one."""
+        assert self._reader is not None and self.target.format is not None
+        # The inner store, so that the reads of this check do not call it again.
+        store = self.store.inner
+        context = replace(self._context(), store=store)
+        try:
+            with closing(self.target.format.factory(context).open()) as current:
+                if current.details().get("id") == self._reader.details().get("id"):
+                    # That is damage, and looking again for each further object would take long.
+                    self.store.on_missing = None
+                    return
+        except CheckpointNotFoundError:
+            pass
+        except CheckpointError:
+            return
+        raise CheckpointChangedError(
+            f"{store.uri} was replaced or removed during the read, as when a trainer prunes a step. "
+            "Read it again, or read a newer one."
+        ) from None
+
+
+class _RegistryContext(FormatContext):
+    def absent_plugins(self) -> list[str]:
+        return registry().absences()
+
+
+class _FormatStore(ReplayStore):
+    """The store that a format is given."""
+
+    on_missing: Callable[[], None] | None = None
+    """Called when a read finds its object missing or short. It may raise a more exact error."""
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        try:
+            super().read_into(key, offset, buffers)
+        except (ObjectNotFoundError, ObjectTooShortError):
+            if on_missing := self.on_missing:
+                on_missing()
+            raise

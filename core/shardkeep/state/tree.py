@@ -1,0 +1,218 @@
+"""The live state as a tree of nodes: the one walk that saving and loading share."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardkeep.errors import CheckpointError
+from shardkeep.planner.entries import Container
+from shardkeep.planner.keys import Part, Path, dotted
+from shardkeep.state import fsdp1
+from shardkeep.state.markers import RNG, PerRank
+from shardkeep.state.modules import LiveModule
+from shardkeep.state.values import to_part
+from shardkeep.state.zero import ZeroShare
+from shardkeep.tensors import torch_private
+
+_SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+_SEQUENCES = (list, tuple, deque)
+
+
+@dataclass(slots=True)
+class Value:
+    """Anything that holds no tensor and no live object."""
+
+    live: Any
+
+
+@dataclass(slots=True)
+class Branch:
+    """A container that is matched key by key."""
+
+    live: Any
+    children: dict[Part, Node]
+
+
+@dataclass(slots=True)
+class ModuleNode:
+    live: LiveModule
+    children: dict[Part, Node] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class OptimizerNode:
+    live: Optimizer | ZeroShare
+    raw: dict[str, Any]
+    """Its `state_dict()`."""
+
+
+@dataclass(slots=True)
+class StatefulNode:
+    live: Any
+    collective: bool
+    inner: Node = field(default_factory=lambda: Value(None))
+    """Its `state_dict()`."""
+
+
+@dataclass(slots=True)
+class OwnNode:
+    live: PerRank
+    inner: Node
+
+
+Node = Tensor | Value | Branch | ModuleNode | OptimizerNode | StatefulNode | OwnNode
+
+
+class StateTree:
+    """The tree is complete once all `steps` have run. Those are the calls that run collectives."""
+
+    def __init__(self, state: object) -> None:
+        self.steps: deque[Callable[[], None]] = deque()
+        self.modules: list[tuple[Path, LiveModule]] = []
+        self.optimizers: list[tuple[Path, OptimizerNode]] = []
+        self.markers: dict[Path, PerRank] = {}
+        if not isinstance(state, Mapping | nn.Module):
+            raise CheckpointError(
+                f"state must be a dict or one nn.Module, not {type(state).__name__}. Put it in a dict."
+            )
+        try:
+            self.root = self.node(state, ()) if isinstance(state, nn.Module) else self.branch(state, ())
+        except RecursionError:
+            raise CheckpointError("The state contains itself, or is nested too deeply.") from None
+
+    def node(self, live: Any, path: Path) -> Node:
+        if isinstance(live, Tensor):
+            return live
+        if isinstance(live, nn.Module):
+            return self._module(live, path)
+        if isinstance(live, PerRank | RNG):
+            marker = self.markers[path] = live if isinstance(live, PerRank) else PerRank(live, "keep")
+            return OwnNode(
+                marker, self._stateful(live, path) if live is not marker else self._within(marker, path)
+            )
+        if _is_stateful(live):
+            return self._stateful(live, path)
+        return self.branch(live, path) if holds_live(live) else Value(live)
+
+    def branch(self, live: Any, path: Path) -> Branch:
+        return Branch(live, self._children(live, path))
+
+    def _within(self, marker: PerRank, path: Path) -> Node:
+        value = marker.value
+        return self._stateful(value, path) if isinstance(value, RNG) else self.node(value, path)
+
+    def _children(self, live: Any, path: Path) -> dict[Part, Node]:
+        return {
+            part: child if isinstance(child, Tensor) else self.node(child, (*path, part))
+            for part, child in items_of(live, path)
+        }
+
+    def _module(self, module: nn.Module, path: Path) -> ModuleNode:
+        node = ModuleNode(LiveModule(module))
+        self.modules.append((path, node.live))
+
+        def read() -> None:
+            noting(node.live.read, path)
+            node.children = self._children(node.live.state, path)
+
+        self.steps.append(read) if node.live.collective else read()
+        return node
+
+    def _stateful(self, live: Any, path: Path) -> Node:
+        if torch_private.is_zero_redundancy(live):
+            live = ZeroShare(live, path)
+        if isinstance(live, Optimizer | ZeroShare) and _is_standard(
+            live, raw := noting(live.state_dict, path)
+        ):
+            self.optimizers.append((path, OptimizerNode(live, raw)))
+            return self.optimizers[-1][1]
+        node = StatefulNode(live, fsdp1.refers_to_fsdp1(live))
+
+        def read() -> None:
+            node.inner = self.node(noting(live.state_dict, path), path)
+
+        self.steps.append(read) if node.collective else read()
+        return node
+
+
+def items_of(container: Any, path: Path) -> Iterator[tuple[Part, Any]]:
+    """The items of a mapping or a sequence, by path part."""
+    if not isinstance(container, Mapping):
+        return enumerate(container)
+    return ((to_part(key, path), child) for key, child in container.items())
+
+
+def is_container(live: Any) -> bool:
+    return isinstance(live, (Mapping, *_SEQUENCES))
+
+
+def holds_live(live: Any) -> bool:
+    """Whether this is, or contains, a tensor or an object that is restored in place."""
+    if type(live) in _SCALARS:
+        return False
+    if isinstance(live, Tensor | PerRank) or _is_stateful(live):
+        return True
+    return is_container(live) and any(map(holds_live, live.values() if isinstance(live, Mapping) else live))
+
+
+def container_of(live: Any, path: Path) -> Container | None:
+    """How to build this container again, unless it is a dict."""
+    if isinstance(live, Mapping):
+        return Container(path, "ordered_dict") if isinstance(live, OrderedDict) else None
+    if isinstance(live, deque):
+        return Container(path, "deque", len(live), live.maxlen)
+    return Container(path, "list" if isinstance(live, list) else "tuple", len(live))
+
+
+def walk(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
+    """A node and all below it, except the insides of optimizers."""
+    yield path, node
+    if isinstance(node, Branch | ModuleNode):
+        for part, child in node.children.items():
+            yield from walk(child, (*path, part))
+    elif isinstance(node, StatefulNode | OwnNode):
+        yield from walk(node.inner, path)
+
+
+def _is_stateful(live: Any) -> bool:
+    methods = (
+        getattr(type(live), name, None) or _attribute(live, name)
+        for name in ("state_dict", "load_state_dict")
+    )
+    return not isinstance(live, type) and all(map(callable, methods))
+
+
+def _attribute(live: Any, name: str) -> Any:
+    # A dict with attribute access may answer any name, or raise KeyError.
+    return None if is_container(live) else getattr(live, name, None)
+
+
+def _is_standard(optimizer: Any, raw: Any) -> bool:
+    """Whether the state dict numbers the parameters of each group, as that of `Optimizer` does.
+
+    Some subclasses are containers of optimizers, or key their state by name, in an order of their own.
+    """
+    if not isinstance(raw, dict) or not isinstance(raw.get("state"), dict):
+        return False
+    listed, groups = raw.get("param_groups"), getattr(optimizer, "param_groups", ())
+    return (
+        isinstance(listed, list)
+        and all(isinstance(group, dict) for group in listed)
+        and [len(group.get("params", ())) for group in listed] == [len(group["params"]) for group in groups]
+        and all(isinstance(key, int) for group in listed for key in group.get("params", ()))
+    )
+
+
+def noting(call: Callable[[], Any], path: Path, method: str = "state_dict") -> Any:
+    """The result of a call into the user's code. An error of it says whose method that was."""
+    try:
+        return call()
+    except Exception as error:
+        error.add_note(f"in the {method}() of {dotted(path) or 'the module'}")
+        raise

@@ -1,0 +1,1 @@
+"""One rank's tensors as shards and bytes, with no knowledge of state or storage."""

@@ -1,0 +1,253 @@
+"""Any kind of tensor as the boxes that this rank holds of it."""
+
+from collections.abc import Hashable, Mapping
+from math import prod
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+
+from shardkeep.errors import CheckpointError
+from shardkeep.planner import ranks
+from shardkeep.planner.boxes import Box, Shape, whole
+from shardkeep.planner.entries import Entry
+from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.layouts import Boxes, Cut, Layout, Mesh, local_boxes
+from shardkeep.tensors import torch_private
+from shardkeep.tensors.memory import DTYPE_NAMES
+
+_ORDINARY = (Tensor, nn.Parameter)
+
+
+class Shard(Struct, gc=False):
+    """A box of a global tensor, and a view of the memory that holds it."""
+
+    box: Box
+    tensor: Tensor
+
+
+class Local(Struct, gc=False):
+    """This rank's part of a tensor."""
+
+    dtype: str
+    shape: Shape
+    device: str
+    layout: Layout | None
+    """None for a tensor that is not sharded."""
+    shards: tuple[Shard, ...]
+    """None of them is empty."""
+    memory: Hashable
+    """Equal for tensors that are tied; None when that can't matter."""
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor) not in _ORDINARY and (
+        torch_private.is_sharded_tensor(tensor) or hasattr(tensor, "__create_write_items__")
+    )
+
+
+def memory_of(tensor: Tensor, shape: Shape | None = None) -> Hashable:
+    """A label that is equal for tensors that are the same elements in the same memory."""
+    if type(tensor) in _ORDINARY:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return id(tensor)
+        place = (not tensor.is_meta and tensor.data_ptr()) or (
+            torch_private.storage_identity(tensor) if tensor.is_cpu or tensor.is_meta else id(tensor)
+        )
+        simple = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+        view = (
+            None
+            if simple
+            else (tensor.device, tensor.storage_offset(), tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        )
+        return place, tensor.dtype, shape or tuple(tensor.shape), view
+    if torch_private.is_dtensor(tensor):
+        distributed: Any = tensor
+        return memory_of(_local_of(distributed)), distributed.placements, tensor.shape
+    return id(tensor)
+
+
+class Sharder:
+    """Takes tensors apart for one group. `action` is "save" or "load into", for messages."""
+
+    def __init__(self, group_ranks: Mapping[int, int], action: str) -> None:
+        self._group_ranks = group_ranks
+        self._action = action
+        self._meshes: dict[int, tuple[Any, ranks.Runs | None]] = {}
+        self._layouts: dict[Hashable, tuple[tuple[Cut, ...], Mesh | None]] = {}
+
+    def split(self, tensor: Tensor, path: Path) -> Local | None:
+        """None when the tensor's mesh leaves this rank out. Raises for what can't be stored rightly."""
+        try:
+            if not is_sharded(tensor):
+                tensor = _dense(tensor)
+                # Tensors of one shape share their box, and with it the tuple of their sizes.
+                box = whole(tuple(tensor.shape))
+                shape = box.sizes
+                device = "cpu" if tensor.is_cpu else tensor.device.type
+                if 0 in shape:
+                    return Local(DTYPE_NAMES[tensor.dtype], shape, device, None, (), None)
+                shards = (Shard(box, tensor),)
+                return Local(DTYPE_NAMES[tensor.dtype], shape, device, None, shards, memory_of(tensor, shape))
+            if torch_private.is_dtensor(tensor):
+                return self._dtensor(tensor, path)
+            if torch_private.is_sharded_tensor(tensor):
+                return _sharded_tensor(tensor)
+            return _by_protocol(tensor, path)
+        except _Refused as reason:
+            raise CheckpointError(f"Cannot {self._action} {dotted(path)}: {reason}") from None
+
+    def _dtensor(self, tensor: Any, path: Path) -> Local | None:
+        mesh = tensor.device_mesh
+        key = (id(mesh), tensor.placements, tensor.ndim)
+        if key not in self._layouts:
+            cuts = _cuts(tensor.placements, tuple(mesh.shape), tensor.ndim)
+            runs = self._ranks_of(mesh)
+            self._layouts[key] = cuts, None if runs is None else Mesh(tuple(mesh.shape), runs, cuts)
+        cuts, layout = self._layouts[key]
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:
+            return None
+        local = _local_of(tensor)
+        if hasattr(local, "__create_write_items__"):
+            return _by_protocol(tensor, path)
+        local = _dense(local)
+        shape = tuple(tensor.shape)
+        expected, boxes = local_boxes(shape, tuple(mesh.shape), cuts, tuple(coordinate))
+        if tuple(local.shape) != expected and (local.numel() or prod(expected)):
+            raise _Refused(
+                f"its local shard has shape {tuple(local.shape)}, but placements {tensor.placements} "
+                f"of shape {shape} give {expected} here. For uneven shards, pass shape and stride to "
+                "DTensor.from_local."
+            )
+        origin = whole(expected)
+        shards = tuple(
+            Shard(box, local if at == origin else local.detach()[at.within(origin)]) for box, at in boxes
+        )
+        # A mesh that reaches outside the group can't be written in the group's ranks.
+        known = layout or _listed(shards)
+        return Local(DTYPE_NAMES[local.dtype], shape, local.device.type, known, shards, memory_of(tensor))
+
+    def _ranks_of(self, mesh: Any) -> ranks.Runs | None:
+        if id(mesh) not in self._meshes:
+            members = [self._group_ranks.get(rank, -1) for rank in mesh.mesh.flatten().tolist()]
+            self._meshes[id(mesh)] = mesh, None if -1 in members else ranks.pack(members)
+        return self._meshes[id(mesh)][1]
+
+
+class _Refused(Exception):
+    pass
+
+
+def _local_of(tensor: Any) -> Tensor:
+    with torch.no_grad():
+        local: Tensor = tensor.to_local()
+    return local
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if type(tensor) not in _ORDINARY:
+        if nn.parameter.is_lazy(tensor):
+            raise _Refused("it is not initialised yet. Run the lazy module once first.")
+        if torch.masked.is_masked_tensor(tensor):
+            raise _Refused("a copy would lose its mask. Use get_data() and get_mask().")
+        if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            tensor = tensor.as_subclass(Tensor)
+        elif hasattr(tensor, "__tensor_flatten__"):
+            inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+            if not any(part.dtype == tensor.dtype and part.shape == tensor.shape for part in inner):
+                raise _Refused(
+                    f"{type(tensor).__name__} keeps its elements in another form, which a copy would lose. "
+                    "Use its inner tensors, or implement __create_write_items__."
+                )
+    if tensor.is_meta:
+        raise _Refused(
+            "it is on the meta device, and has no memory. Materialise it first, as with to_empty()."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise _Refused("it is sparse or nested. Use a dense tensor, or the tensors that it is made of.")
+    # Without memory, the address is the offset alone. Asking for the storage would be slower.
+    ordinary = type(tensor) in _ORDINARY
+    if ordinary and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and _is_freed(tensor):
+        raise _Refused("its memory was freed, as by sharding or offloading. Gather or restore it first.")
+    if tensor.dtype not in DTYPE_NAMES:
+        raise _Refused(
+            f"{tensor.dtype} is not supported. For a quantized tensor, use int_repr() and its scales."
+        )
+    return tensor
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
+def _cuts(placements: tuple[Any, ...], mesh_shape: Shape, ndim: int) -> tuple[Cut, ...]:
+    cuts: list[Cut] = []
+    for mesh_dim in reversed(range(len(placements))):
+        placement = placements[mesh_dim]
+        stride = torch_private.shard_stride(placement)
+        if stride is None:
+            if placement.is_replicate():
+                continue
+            raise _Refused(
+                f"it has the placement {placement!r}, so no rank holds its values. Redistribute it first."
+            )
+        # FSDP2 over tensor parallelism writes "cut after these later mesh dimensions" as a stride. When
+        # sizes are uneven, only that reading matches what it holds.
+        dim = placement.dim % ndim
+        position, covered = 0, 1
+        for index, later in enumerate(cuts):
+            if covered < stride and later.tensor_dim == dim:
+                position, covered = index + 1, covered * mesh_shape[later.mesh_dim] * (later.stride == 1)
+        if covered == stride:
+            cuts.insert(position, Cut(mesh_dim, dim))
+        else:
+            cuts.insert(0, Cut(mesh_dim, dim, stride))
+    return tuple(cuts)
+
+
+def _listed(shards: tuple[Shard, ...]) -> Boxes:
+    return Boxes(tuple((shard.box, ()) for shard in shards))
+
+
+def _irregular(tensor: Tensor, placed: list[tuple[Box, Tensor]]) -> Local:
+    shape = tuple(tensor.size())
+    shards = tuple(Shard(box, _dense(part)) for box, part in placed if box.numel)
+    for shard in shards:
+        box = shard.box
+        if (
+            tuple(shard.tensor.shape) != box.sizes
+            or len(shape) != len(box.sizes)
+            or whole(shape).intersect(box) != box
+        ):
+            raise _Refused(f"its shard of shape {tuple(shard.tensor.shape)} does not fit {box} in {shape}.")
+    if (dtype := shards[0].tensor.dtype if shards else tensor.dtype) not in DTYPE_NAMES:
+        raise _Refused(f"{dtype} is not supported.")
+    device = placed[0][1].device.type if placed else "cpu"
+    return Local(DTYPE_NAMES[dtype], shape, device, _listed(shards), shards, id(tensor))
+
+
+def _sharded_tensor(tensor: Any) -> Local:
+    placed = [
+        (Box(tuple(shard.metadata.shard_offsets), tuple(shard.metadata.shard_sizes)), shard.tensor)
+        for shard in tensor.local_shards()
+    ]
+    return _irregular(tensor, placed)
+
+
+def _by_protocol(tensor: Any, path: Path) -> Local:
+    placed = []
+    for item in tensor.__create_write_items__(dotted(path), tensor):
+        if item.tensor_data is None:
+            raise _Refused("its __create_write_items__ returned an item that is not a tensor.")
+        box = Box(tuple(item.tensor_data.chunk.offsets), tuple(item.tensor_data.chunk.sizes))
+        if box.numel:
+            placed.append((box, tensor.__get_tensor_shard__(item.index)))
+    return _irregular(tensor, placed)
+
+
+class Leaf(Struct, gc=False):
+    entry: Entry
+    data: tuple[Shard, ...] | bytes
+    """Views of the live tensor's memory, or an encoded value."""
