@@ -55,10 +55,11 @@ def bullets(lines: Sequence[str]) -> str:
 
 
 def nearest(name: object, known: Iterable[str]) -> str:
-    """A sentence that names the closest known name, or nothing when none is close."""
+    """Return "Did you mean ...? " for the closest known name, or "" if none is close."""
     text, candidates = str(name), list(known)
     if len(candidates) > _MOST_COMPARED:
-        # difflib takes half a minute over a large model's keys. Shared triples of characters preselect.
+        # difflib takes half a minute on a large model's keys, so only the names that share the most three-
+        # character substrings with `name` are compared.
         triples = {text[start : start + 3] for start in range(len(text) - 2)}
         candidates = nlargest(
             _MOST_COMPARED,

@@ -8,14 +8,14 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class SaveReport:
-    """One rank's account of a save or a conversion."""
+    """What one rank did in a save or a conversion."""
 
     uri: str
     format: str
     bytes: int
     """What this rank wrote to the store."""
     seconds: Mapping[str, float]
-    """By phase, with their sum under "total"."""
+    """The seconds spent in each phase, with their sum under "total"."""
     cast: tuple[str, ...] = ()
     """Keys that the `dtype` option converted."""
     committed: bool = True
@@ -24,14 +24,14 @@ class SaveReport:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadReport:
-    """One rank's account of a load."""
+    """What one rank did in a load."""
 
     uri: str
     format: str
     bytes: int
     """What this rank read from the store."""
     seconds: Mapping[str, float]
-    """By phase, with their sum under "total"."""
+    """The seconds spent in each phase, with their sum under "total"."""
     missing: tuple[str, ...] = ()
     """Keys of this rank's state that were not saved, and keep their live value."""
     unexpected: tuple[str, ...] = ()
@@ -50,7 +50,7 @@ class LoadReport:
 class TensorInfo:
     shape: tuple[int, ...]
     dtype: str
-    """Such as "bfloat16"."""
+    """The name of the dtype, such as "bfloat16"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +66,13 @@ class CheckpointInfo:
     per_rank: tuple[str, ...]
     """Keys under which each rank saved its own."""
     bytes: int
-    """The size of the tensors: tied ones once, and per-rank ones not at all."""
+    """The total size of the tensors. Tied tensors count once, and per-rank tensors are left out."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """What else the format knows, such as the time of the save."""
 
 
 class Stopwatch:
-    """Seconds by phase, for a report."""
+    """Measures the seconds of each phase, for a report."""
 
     def __init__(self) -> None:
         self._laps: dict[str, float] = {}

@@ -1,1 +1,1 @@
-"""Saves that go on behind training: their order, their snapshots, and what writes them."""
+"""Background saves: `saver` takes the snapshot, and a thread or a worker process writes it."""

@@ -1,4 +1,4 @@
-"""One save that has left the caller: its future, and its turn."""
+"""The future of one background save, with the thread that runs it after the save before it has ended."""
 
 from __future__ import annotations
 
@@ -15,31 +15,34 @@ from shardkeep.errors import CheckpointError
 from shardkeep.reports import SaveReport
 
 if TYPE_CHECKING:
-    from shardkeep.operations.save import Planned
+    from shardkeep.operations.save import PlannedSave
 
 
 class Watcher:
-    """Hears how one save goes. Only `before_write` may raise."""
+    """Callbacks for the stages of one background save. Only `before_write` may raise."""
 
     def staged(self, size: int, seconds: float) -> None:
-        """In the caller's thread, once the snapshot is taken."""
+        """Called in the caller's thread, once the snapshot is taken."""
 
-    def before_write(self, planned: Planned, operation: Operation) -> Planned:
-        """In the background, in the save's turn: the plan to write. An error fails the save on every rank."""
+    def before_write(self, planned: PlannedSave, operation: Operation) -> PlannedSave:
+        """Return the plan to write. Called in the background, after the previous save in the queue has ended.
+
+        An error raised here fails the save on every rank.
+        """
         return planned
 
     def committed(self, report: SaveReport) -> None:
-        """In the background, before the future is done."""
+        """Called in the background after the commit, before the future is done."""
 
     def failed(self, error: BaseException) -> None:
-        """In the background, before the future is done."""
+        """Called in the background after a failure, before the future is done."""
 
     def follow_up(self) -> None:
-        """After a commit. The snapshot is free by now, but the lane's next save waits for this."""
+        """Called after a committed save's future is done. The next save in the queue waits for this call."""
 
 
 class PendingSave(Future[SaveReport]):
-    """A future that knows whether anybody has asked for its outcome."""
+    """The future of a background save. `collected` says whether the program has been given its outcome."""
 
     def __init__(self, name: str, before: PendingSave | None, watcher: Watcher | None) -> None:
         super().__init__()
@@ -50,7 +53,8 @@ class PendingSave(Future[SaveReport]):
         self._watcher = watcher or Watcher()
         self._followed_up = threading.Event()
         if watcher is None:
-            # The next save need not wait for the user's callbacks, which may well wait for it.
+            # With no watcher, the next save waits only for this future and not for the user's callbacks on
+            # it. Such a callback may itself wait for the next save.
             self._followed_up.set()
         self._thread: threading.Thread | None = None
         self._operation: Operation | None = None
@@ -66,9 +70,9 @@ class PendingSave(Future[SaveReport]):
         return error
 
     def start(self, work: Callable[[], SaveReport], operation: Operation | None) -> None:
-        """`operation` is the one that `work` carries out, unless another process does."""
+        """Run `work` in a new thread. `operation` is for `give_up`, and is None if a worker process writes."""
         self._operation = operation
-        # A daemon, so that Ctrl-C can still end an exit that is waiting for it.
+        # The thread is a daemon, so that Ctrl-C can end the program while it waits for the save at exit.
         self._thread = threading.Thread(target=self._run, args=(work,), name="shardkeep-save", daemon=True)
         self._thread.start()
 
@@ -89,7 +93,7 @@ class PendingSave(Future[SaveReport]):
         return not wait([self], timeout).not_done and self._followed_up.wait(timeout)
 
     def running_on(self) -> bool:
-        """Whether its thread still has something to do, be it only a callback."""
+        """Return whether the save's thread is still alive, even if only to run a callback."""
         return self._thread is not None and self._thread.is_alive()
 
     def join(self) -> None:
@@ -101,7 +105,8 @@ class PendingSave(Future[SaveReport]):
             report = work()
         except BaseException as raised:
             self._operation = None
-            # Even a save that fails early ends in its turn, since the next one waits for this one alone.
+            # A save that fails early still waits for the previous save. The next save waits only for this
+            # one, and must not overtake that earlier one.
             self.await_turn()
             self.error = error = _detached(raised)
             self._watcher.failed(error)
@@ -116,7 +121,7 @@ class PendingSave(Future[SaveReport]):
 
 
 def _detached(error: BaseException, depth: int = 8) -> BaseException:
-    """A copy of `error` without its frames, through which whoever keeps it would keep the snapshot."""
+    """Return a copy of `error` without its traceback, whose frames would keep the snapshot in memory."""
     try:
         twin = copy.copy(error)
     except Exception:
@@ -130,6 +135,6 @@ def _detached(error: BaseException, depth: int = 8) -> BaseException:
 
 
 def keep_alive(operation: Operation) -> None:
-    """Count a wait as progress, here and for the other ranks. What is waited for has a timeout of its own."""
+    """Report progress to all ranks during a wait that has its own timeout. Raise if the operation failed."""
     operation.tick()
     operation.check()

@@ -1,4 +1,4 @@
-"""The process executor, from the trainer's side: starting, feeding, watching and ending its process."""
+"""The trainer's side of the process executor: it starts the worker process, and sends it each save."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from shardkeep.coordinator.operation import POLL
 from shardkeep.coordinator.worker_group import rank_spec_of, report_loss
 from shardkeep.engine.staging import Stage, tensors_of, with_tensors
 from shardkeep.errors import BackendError, CheckpointError, CoordinationError
-from shardkeep.operations.save import Planned
+from shardkeep.operations.save import PlannedSave
 from shardkeep.operations.session import Session
 from shardkeep.registry.plugins import registry
 from shardkeep.reports import SaveReport, Stopwatch
@@ -43,13 +43,13 @@ from shardkeep.system.working_directory import working_directory
 logger = logging.getLogger("shardkeep")
 
 GRACE = 5.0
-"""Seconds that a process gets to end by itself."""
+"""Seconds that the worker process gets to exit before it is terminated."""
 _AFTER_SIGNAL = 1.0
 _USE_A_THREAD = 'Use options={"executor": "thread"}.'
 
 
 def target_spec_of(session: Session) -> TargetSpec:
-    """What the process needs to open `session` again. Raises if it would not get the same."""
+    """Return what the worker needs to open the same URI. Raise if the URI works only in this process."""
     target = session.target
     if sys.platform != "linux":
         raise CheckpointError(f"The process executor needs Linux. {_USE_A_THREAD}")
@@ -66,7 +66,7 @@ def target_spec_of(session: Session) -> TargetSpec:
                 f"save to {session.label}. Install it as a package with an entry point. Or: {_USE_A_THREAD}"
             )
     try:
-        # on_resize is only for loads, and is often a lambda.
+        # on_resize is left out: a save does not use it, and it is often a lambda, which cannot be pickled.
         options = pickle.dumps({**target.options, "on_resize": None})
     except Exception as error:
         raise CheckpointError(
@@ -85,8 +85,8 @@ class _Child:
         command = [sys.executable, "-P", "-m", "shardkeep.background.worker_main"]
         folder = working_directory()
         search_path = [os.path.abspath(entry) for entry in sys.path if folder or os.path.isabs(entry)]
-        # The mask is inherited. A scheduler or Ctrl-C signals every process of the job, and this one
-        # must stay for the save that the trainer then makes.
+        # The worker inherits this signal mask. A scheduler or Ctrl-C signals every process of the job, and
+        # the worker must survive that to write the trainer's last save.
         meant_for_the_trainer = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, meant_for_the_trainer)
         try:
@@ -107,7 +107,7 @@ class _Child:
         return self._process.poll() is None
 
     def fate(self) -> str:
-        """How it ended, once its socket has closed."""
+        """Describe how the worker process ended, for an error message. Call this once its socket has closed."""
         if not self._ends_within(_AFTER_SIGNAL):
             return "stopped answering"
         code = self._process.returncode
@@ -119,7 +119,8 @@ class _Child:
     def open_channel(self, timeout: float) -> Connection:
         ours, theirs = socket_pair()
         try:
-            # If the process is gone, the first use of the channel tells.
+            # If the worker has died, the first use of the new connection raises, so the error can be ignored
+            # here.
             with suppress(OSError):
                 socket.send_fds(self._control, [NEW_SAVE], [theirs.fileno()])
         finally:
@@ -144,7 +145,7 @@ class _Child:
 
 
 class ProcessExecutor:
-    """One background process, started for the first save and again whenever it is gone."""
+    """Owns the worker process. The first save starts it, and a later save restarts it if it has died."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -177,11 +178,11 @@ class ProcessExecutor:
 
 
 class _Lost(Exception):
-    """The process has died or hangs."""
+    """The worker process has died or has stopped answering."""
 
 
 class WorkerSave:
-    """One save in the background process."""
+    """The trainer's handle on one save that the worker process writes."""
 
     def __init__(
         self,
@@ -202,8 +203,8 @@ class WorkerSave:
             rank_spec, getattr(operation, "number", 0), operation.action, operation.timeout
         )
 
-    def prepare(self, target_spec: TargetSpec, planned: Planned, clock: Stopwatch, stage: Stage) -> None:
-        """Collective, and the last step of the trainers' operation: have every rank's process ready."""
+    def prepare(self, target_spec: TargetSpec, planned: PlannedSave, clock: Stopwatch, stage: Stage) -> None:
+        """Collective: wait until the worker of every rank is ready. This ends the trainers' operation."""
         operation, child = self._operation, self._child
         starting = not child.has_served
         try:
@@ -251,7 +252,8 @@ class WorkerSave:
     def _next(self, patience: float, meanwhile: Callable[[], None]) -> Any:
         heard_at = time.monotonic()
         while True:
-            # Looked at first, so that a last word before the end is still heard.
+            # Liveness is checked before the socket, so that a message sent just before the exit is still
+            # read.
             alive = self._child.is_alive()
             if self._channel.has_news(POLL):
                 message = self._channel.hear()

@@ -1,8 +1,8 @@
-"""What a trainer and its background process say to each other.
+"""The messages between a trainer and its worker process.
 
-Each save has a socket of its own. The trainer sends an `Handshake`, the process answers `READY`, and the
-trainer sends an `SaveRequest`. Then come `BEAT`s and `Logged` lines, and at last a `SaveReport` or an error.
-Messages are pickled: the sockets are unnamed pairs that only these two processes hold.
+Each save has a socket of its own. The trainer sends a `Handshake`, the worker answers `READY`, and the
+trainer sends a `SaveRequest`. The worker then sends heartbeats (`BEAT`) and log lines (`Logged`), and at the
+end a `SaveReport` or an error. Pickle is safe here, because only these two processes hold the sockets.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from shardkeep.system.forks import forks_delayed, keep_file_from_forks
 
 if TYPE_CHECKING:
     from shardkeep.coordinator.worker_group import RankSpec
-    from shardkeep.operations.save import Planned
+    from shardkeep.operations.save import PlannedSave
     from shardkeep.reports import Stopwatch
 
 READY, BEAT = "ready", "beat"
 NEW_SAVE, STOP = b"s", b"q"
-"""On the control socket. The first comes with the descriptor of the save's socket."""
+"""Commands on the control socket. `NEW_SAVE` carries the file descriptor of the save's own socket."""
 _PREFIX = 8
 
 
@@ -39,10 +39,10 @@ class Handshake:
 
 @dataclass(frozen=True)
 class TargetSpec:
-    """All that decides where a URI leads, as it was at the call."""
+    """A URI, with everything that affects where it leads, as it was when the save was called."""
 
     uri: str
-    """With any alias expanded."""
+    """The URI, with any alias expanded."""
     options: bytes
     """Every option in force, pickled. Aliases and defaults may be registered only in the trainer."""
     folder: str | None
@@ -53,8 +53,8 @@ class TargetSpec:
 @dataclass(frozen=True)
 class SaveRequest:
     target_spec: TargetSpec
-    planned: Planned
-    """Without its tensors, which are in the shared memory whose descriptor comes with the message."""
+    planned: PlannedSave
+    """The plan without its tensors. Those are in shared memory, whose descriptor is sent with the message."""
     clock: Stopwatch
 
 
@@ -96,7 +96,7 @@ class Connection:
         self.send(pickle.dumps(message))
 
     def has_news(self, timeout: float) -> bool:
-        # Not select.select, which fails in a process that has many files open.
+        # poll is used because select.select fails on descriptors above 1023.
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(timeout * 1000))

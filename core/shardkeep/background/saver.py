@@ -1,4 +1,4 @@
-"""The foreground of a background save: wait for room, plan, take a snapshot, and hand over."""
+"""The part of a background save that pauses training: planning it, and taking the snapshot."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from shardkeep.background.future import PendingSave, Watcher, keep_alive
 from shardkeep.background.process import GRACE, ProcessExecutor, target_spec_of
 from shardkeep.background.protocol import TargetSpec
+from shardkeep.coordinator.attempts import attempt_of, counted
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import POLL, Operation
@@ -24,7 +25,7 @@ from shardkeep.coordinator.worker_group import store_host
 from shardkeep.engine.job import Job
 from shardkeep.engine.staging import Stage, all_items
 from shardkeep.errors import CheckpointError
-from shardkeep.operations.save import Planned, attempt_of, counted, finish, prepare, require_storable
+from shardkeep.operations.save import PlannedSave, plan_save, require_storable, write_save
 from shardkeep.operations.session import Session
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
@@ -40,18 +41,18 @@ logger = logging.getLogger("shardkeep")
 
 @dataclass(frozen=True)
 class Destination:
-    """Where a snapshot goes."""
+    """A URI that a snapshot is saved to, with the options for it."""
 
     uri: UriLike
     options: Mapping[str, Any] | None
     overwrite: bool
-    lane: str = ""
-    """Saves in one lane commit in order. Lanes don't wait for each other."""
+    queue: str = ""
+    """Saves in one queue commit in order. Queues don't wait for each other."""
     watcher: Watcher | None = None
 
 
 class _DestinationSave:
-    """The save to one destination. Whoever holds it last leaves `stack`, which ends the operation."""
+    """The save to one destination. Closing `stack` ends its operation, in the caller or in the background."""
 
     def __init__(self, destination: Destination, operation: Operation) -> None:
         self.destination = destination
@@ -64,25 +65,24 @@ class _DestinationSave:
         self.session = self.stack.enter_context(Session(target, self.operation))
         self.operation.action = f"save {self.session.label}"
         self.session.leave_a_core()
-        self.format = self.session.format()
 
     @property
     def name(self) -> str:
-        """The same on every rank, and another for each of a group's saves."""
+        """The save's name in error messages. It is the same on every rank, and differs between saves."""
         number = getattr(self.operation, "number", None)
         return f"The background save {'' if number is None else f'#{number} '}to {self.session.label}"
 
 
 class Saver:
-    """Background saves that share staging buffers, a bound on their number, and a background process."""
+    """Runs background saves. They share staging buffers, the `max_in_flight` limit and a worker process."""
 
     def __init__(self, usual_limit: int = 1) -> None:
         self._usual_limit = usual_limit
         self._lock = threading.RLock()
         self._stages: dict[Stage, list[PendingSave]] = {}
-        """Each with the saves that last read from it."""
+        """Each set of staging buffers, with the saves that read its latest snapshot."""
         self._saves: list[PendingSave] = []
-        """Those that are not over, and those whose error nobody has heard."""
+        """The saves that are still running, and the failed ones whose error has not been raised yet."""
         self._last: dict[str, PendingSave] = {}
         self._process = ProcessExecutor()
         exit_hooks.watch(self)
@@ -108,7 +108,8 @@ class Saver:
             try:
                 saves = self._submit(state, destinations, coordinator, timeout, collective, admit)
             except CheckpointError as error:
-                # Another rank may have been the first to notice that an earlier save failed.
+                # If another rank has raised the error of an earlier save, mark that error as collected here
+                # too, so that it is not raised a second time.
                 for save in self._saves:
                     save.collected |= coordinator.size > 1 and f"{save.name} failed" in str(error)
                 raise
@@ -117,12 +118,12 @@ class Saver:
         return saves
 
     def drain(self) -> None:
-        """Wait for every save, and for what follows it."""
+        """Wait for every save and for its watcher's follow-up."""
         for save in list(self._saves):
             save.settle()
 
     def raise_uncollected(self, consequence: str = "") -> None:
-        """Raise the errors that nobody has heard, as one."""
+        """Raise one error for all failed saves whose error has not been raised yet."""
         if failures := self._collect():
             lines = [f"{name} failed: {error}" for name, error in failures]
             first = failures[0][1]
@@ -144,7 +145,7 @@ class Saver:
         try:
             self.drain()
         except KeyboardInterrupt:
-            # The threads die with the process, so they get a moment to remove what they have written.
+            # The save threads die with the process, so they first get a few seconds to delete their objects.
             for save in list(self._saves):
                 save.give_up()
             for save in list(self._saves):
@@ -175,55 +176,57 @@ class Saver:
         attempt = attempt_of(coordinator, collective, destinations[0].uri, timeout)
         with ExitStack() as unless_started:
             operations = coordinator.begin_several(len(destinations), "save", timeout, collective=collective)
-            legs = [
+            parts = [
                 _DestinationSave(d, operation) for d, operation in zip(destinations, operations, strict=True)
             ]
-            for leg in reversed(legs):
-                unless_started.push(leg.stack)
-            for leg in legs:
-                leg.open()
-            first = legs[0]
+            for part in reversed(parts):
+                unless_started.push(part.stack)
+            for part in parts:
+                part.open()
+            first = parts[0]
             remote = first.session.options["executor"] == "process"
-            places = [target_spec_of(leg.session) if remote else None for leg in legs]
+            target_specs = [target_spec_of(part.session) if remote else None for part in parts]
             stage = self._free_stage(first, shared=remote)
             admit() if admit else self.raise_uncollected("This save was not started.")
             clock.lap("wait")
 
             overwrite = first.destination.overwrite
-            planned = prepare(first.session, first.format, coordinator, state, overwrite, attempt)
+            planned = plan_save(first.session, coordinator, state, overwrite, attempt)
             clock.lap("plan")
             job = stage.snapshot(planned.job, _now_and_then(partial(keep_alive, first.operation)))
-            plans = [replace(planned, job=self._job_for(leg, job, state, leg is first)) for leg in legs]
+            plans = [replace(planned, job=self._job_for(part, job, state, part is first)) for part in parts]
             clock.lap("stage")
 
             saves = self._stages[stage] = []
             size = sum(item.nbytes for item in all_items(job))
-            for leg in legs:
-                if watcher := leg.destination.watcher:
+            for part in parts:
+                if watcher := part.destination.watcher:
                     watcher.staged(size, clock.seconds()["total"])
             host = store_host()
-            for leg, plan, place in zip(legs, plans, places, strict=True):
-                lane = leg.destination.lane
-                save = PendingSave(leg.name, self._last.get(lane), leg.destination.watcher)
-                write = partial(self._write, save, leg, plan, copy.deepcopy(clock), stage, place, coordinator)
+            for part, plan, target_spec in zip(parts, plans, target_specs, strict=True):
+                queue = part.destination.queue
+                save = PendingSave(part.name, self._last.get(queue), part.destination.watcher)
+                write = partial(
+                    self._write, save, part, plan, copy.deepcopy(clock), stage, target_spec, coordinator
+                )
                 save.start(
                     partial(_holding, host, partial(counted, attempt, write)),
-                    None if place else leg.operation,
+                    None if target_spec else part.operation,
                 )
-                self._last[lane] = save
+                self._last[queue] = save
                 self._saves.append(save)
                 saves.append(save)
             unless_started.pop_all()
         return list(saves)
 
-    def _free_stage(self, leg: _DestinationSave, *, shared: bool) -> Stage:
-        limit = leg.session.options["max_in_flight"] or self._usual_limit
+    def _free_stage(self, part: _DestinationSave, *, shared: bool) -> Stage:
+        limit = part.session.options["max_in_flight"] or self._usual_limit
         while True:
             busy = {stage: left for stage, saves in self._stages.items() if (left := _unfinished(saves))}
             if len(busy) < limit:
                 break
             wait([save for saves in busy.values() for save in saves], POLL, FIRST_COMPLETED)
-            keep_alive(leg.operation)
+            keep_alive(part.operation)
         self._saves = [s for s in self._saves if s.running_on() or (s.error and not s.collected)]
         free = [stage for stage in self._stages if stage not in busy]
         kept = [stage for stage in free if stage.shared == shared][: limit - len(busy)]
@@ -236,43 +239,43 @@ class Saver:
         return stage
 
     @staticmethod
-    def _job_for(leg: _DestinationSave, job: Job, state: object, described: bool) -> Job:
+    def _job_for(part: _DestinationSave, job: Job, state: object, described: bool) -> Job:
         if not described:
-            require_storable(leg.session, leg.format, job.catalog)
+            require_storable(part.session, job.catalog)
         return replace(
             job,
-            overwrite=leg.destination.overwrite,
-            slab=leg.session.workers.slab,
-            attachments=copy.deepcopy(job.attachments if described else leg.format.describe(state)),
+            overwrite=part.destination.overwrite,
+            slab=part.session.workers.slab,
+            attachments=copy.deepcopy(job.attachments if described else part.session.format.describe(state)),
         )
 
     def _write(
         self,
         save: PendingSave,
-        leg: _DestinationSave,
-        planned: Planned,
+        part: _DestinationSave,
+        planned: PlannedSave,
         clock: Stopwatch,
         stage: Stage,
-        place: TargetSpec | None,
+        target_spec: TargetSpec | None,
         coordinator: Coordinator,
     ) -> SaveReport:
-        """The background of a save."""
+        """In the save's thread: wait for the previous save, then write here or in the worker process."""
         with ExitStack() as afterwards:
-            with leg.stack:
-                save.await_turn(leg.operation)
-                leg.operation.tick()
-                if watcher := leg.destination.watcher:
-                    planned = watcher.before_write(planned, leg.operation)
-                if place is None:
+            with part.stack:
+                save.await_turn(part.operation)
+                part.operation.tick()
+                if watcher := part.destination.watcher:
+                    planned = watcher.before_write(planned, part.operation)
+                if target_spec is None:
                     clock.lap("queue")
-                    return finish(leg.session, leg.format, planned, clock)
-                worker_save = afterwards.enter_context(self._process.worker_save(coordinator, leg.session))
-                worker_save.prepare(place, planned, clock, stage)
+                    return write_save(part.session, planned, clock)
+                worker_save = afterwards.enter_context(self._process.worker_save(coordinator, part.session))
+                worker_save.prepare(target_spec, planned, clock, stage)
             return worker_save.run()
 
 
 def _holding(host: object, work: Callable[[], SaveReport]) -> SaveReport:
-    """`host` is the group's key-value store, which must outlive a `destroy_process_group` during the save."""
+    """Call `work` with a reference to `host`, the key-value store, so `destroy_process_group` spares it."""
     return work()
 
 

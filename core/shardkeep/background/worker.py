@@ -1,4 +1,4 @@
-"""Saves as a background process carries them out."""
+"""The worker process's side of the process executor: it receives saves and writes them."""
 
 import gc
 import logging
@@ -19,7 +19,7 @@ from shardkeep.coordinator.operation import Operation
 from shardkeep.coordinator.worker_group import RankSpec, WorkerCoordinator, connect
 from shardkeep.engine.staging import form_of, lay_out, map_shared, tensors_of, with_tensors
 from shardkeep.errors import BackendError, CheckpointError
-from shardkeep.operations.save import finish
+from shardkeep.operations.save import write_save
 from shardkeep.operations.session import Session
 from shardkeep.registry.target import resolve
 from shardkeep.reports import SaveReport
@@ -36,13 +36,13 @@ class Worker(logging.Handler):
         self._coordinators: dict[RankSpec, WorkerCoordinator] = {}
         self._channels: list[Connection] = []
         self._opening = threading.Lock()
-        # The cores are the trainer's.
+        # One torch thread leaves the other cores to training.
         torch.set_num_threads(1)
         logger = logging.getLogger("shardkeep")
         logger.addHandler(self)
         logger.setLevel(logging.DEBUG)
         logger.propagate = False
-        # What is imported stays for good, and need not be looked at by the collection after each save.
+        # Freezing the imported modules' objects keeps the collection after each save short.
         gc.freeze()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -51,7 +51,7 @@ class Worker(logging.Handler):
                 channel.say(Logged(record.levelno, self.format(record)))
 
     def serve(self, connection: socket.socket) -> None:
-        # The trainer hangs up on a save that has failed on another rank.
+        # Socket errors are expected: the trainer closes the socket if the save has failed on another rank.
         with closing(Connection(connection, None)) as channel, suppress(OSError, EOFError):
             handshake: Handshake = channel.hear()
             try:
@@ -64,7 +64,7 @@ class Worker(logging.Handler):
             with self._reporting_to(channel, handshake.timeout):
                 outcome = self._attempt(handshake, coordinator, payload, memory)
             channel.say(outcome)
-        # An idle process would never get round to the cycles that keep the snapshot mapped.
+        # Reference cycles keep the snapshot mapped, and an idle process would never collect them by itself.
         gc.collect()
 
     def _coordinator(self, handshake: Handshake) -> WorkerCoordinator | None:
@@ -130,7 +130,7 @@ class Worker(logging.Handler):
                 )
             session.leave_a_core()
             order.clock.lap("queue")
-            return finish(session, session.format(), planned, order.clock)
+            return write_save(session, planned, order.clock)
 
     def _open(self, operation: Operation, target_spec: TargetSpec) -> Session:
         with self._opening:
@@ -152,9 +152,9 @@ class Worker(logging.Handler):
 
 
 def _enter(folder: str | None) -> None:
-    """Take the trainer's working directory, or a deleted one if that is deleted.
+    """Change to the trainer's working directory, or to a deleted directory if the trainer's is deleted.
 
-    In any directory that exists, a relative path would lead to a place that the trainer did not mean.
+    Relative paths then fail here as they do in the trainer, and do not lead to some other place.
     """
     if folder is not None:
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""The life of a background process: `python -m shardkeep.background.worker_main SOCKET TRAINER_PID`."""
+"""The worker process's entry point: `python -m shardkeep.background.worker_main SOCKET TRAINER_PID`."""
 
 import os
 import signal
@@ -13,7 +13,8 @@ _LOOK_EVERY = 0.2
 
 def main(descriptor: int, trainer: int) -> None:
     threading.Thread(target=_follow, args=(trainer,), daemon=True).start()
-    # Only now, since importing torch takes seconds, in which the trainer may die.
+    # Imported after the thread above has started: importing torch takes seconds, in which the trainer may
+    # die.
     from shardkeep.background.worker import Worker
 
     worker = Worker()
@@ -28,7 +29,10 @@ def main(descriptor: int, trainer: int) -> None:
 
 
 def _follow(trainer: int) -> None:
-    """End with the trainer, or on its SIGTERM. A fork made in C code may keep its socket open."""
+    """Exit when the trainer has exited or sends SIGTERM.
+
+    The parent's process id is polled, because a fork of the trainer may keep the control socket open.
+    """
     while os.getppid() == trainer:
         received = signal.sigtimedwait({signal.SIGTERM}, _LOOK_EVERY)
         if received and received.si_pid == trainer:
@@ -38,5 +42,5 @@ def _follow(trainer: int) -> None:
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), int(sys.argv[2]))
-    # Nothing is left to flush, and a thread that hangs in a store must not hold up the end.
+    # os._exit does not wait for threads, one of which may hang in a store. Nothing is left to flush.
     os._exit(0)

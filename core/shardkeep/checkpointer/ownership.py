@@ -17,6 +17,7 @@ A writer whose own save has failed takes the root over again, since that save's 
 import os
 import socket
 import time
+from collections.abc import Collection
 from contextlib import suppress
 
 import msgspec
@@ -30,6 +31,8 @@ from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, RootTakenOverError
 from shardkeep.interfaces.store import ObjectExistsError, ObjectNotStoredError, Store
 from shardkeep.operations.fence import Claim, Fence, claim_key, read_claim
+
+_PREDECESSORS = 3
 
 
 class Owner:
@@ -65,17 +68,35 @@ class Owner:
         # The restore may have found this root's copy of the step damaged, too.
         self._passed_over = [step for step in steps if step.number >= number]
 
-    def require_first_claim(self, parent: Operation | None) -> None:
-        """From any thread: claim the root, and raise `RootTakenOverError` if another writer is the newest."""
+    def require_first_claim(self, parent: Operation | None) -> set[str]:
+        """From any thread: claim the root, and return the last few writers that this one has replaced.
 
-        def claim(store: Store) -> None:
+        Raises `RootTakenOverError` if another writer is the newest.
+        """
+
+        def claim(store: Store) -> set[str]:
             self._claim(store, self._first_epoch)
             self._require_ours(store, latest_epoch(store))
+            earlier = range(max(self._first_epoch - _PREDECESSORS, 1), self._first_epoch)
+            # A node's disk lacks the claims of the epochs that it has missed.
+            found = (read_claim(store, epoch) for epoch in earlier if store.stat(claim_key(epoch)))
+            return {claim.writer for claim in found if claim}
 
-        self.root.run("take over", claim, parent)
+        return self.root.run("take over", claim, parent)
 
-    def take_over(self, parent: Operation | None) -> None:
-        """Raises `RootTakenOverError` if another writer has come first."""
+    def take_over(self, parent: Operation | None, replacing: Collection[str] = ()) -> None:
+        """Raises `RootTakenOverError` if a writer has come first that is not among `replacing`."""
+
+        def skip_replaced(store: Store) -> int:
+            epoch = self.fence.epoch
+            while store.stat(claim_key(epoch + 1)) and (claim := read_claim(store, epoch + 1)):
+                if claim.writer not in replacing:
+                    break
+                epoch += 1
+            return epoch
+
+        if replacing:
+            self.fence = Fence(self.root.location, self.root.run("take over", skip_replaced, parent))
         try:
             self._take_over(parent)
         except RootTakenOverError:
@@ -135,6 +156,12 @@ class Owner:
             self.index = replace(listing.index, highest=max([listing.index.highest, *self.steps]))
             ended = [self._end(attempt, number, parent) for attempt, number in [*self.index.begun.items()]]
             self.abandoned |= {*self.index.abandoned, *(number for number in ended if number is not None)}
+            # A step that was committed and no longer is has been pruned, perhaps only in part.
+            were, are = (
+                {s.number for s in steps if s.status == "committed"}
+                for steps in (self.index.steps, listing.steps)
+            )
+            self.abandoned |= were - are
             self._store_index(parent)
             if self._has_failed:
                 self._prove_newest(parent)

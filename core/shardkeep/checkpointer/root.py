@@ -49,7 +49,7 @@ class Root:
             self.label = session.label
             """The root as far as ranks must agree on it."""
             self.format = session.format_name
-            self.manageable = _can_remove(session.format())
+            self.manageable = _can_remove(session.format)
             """Whether steps of the format that is written here can carry notes, and be deleted."""
             # A relative path must go on meaning the same after a change of directory.
             path = session.meter.local_path("")
@@ -160,7 +160,7 @@ class Root:
 
         def reaffirm(session: Session) -> bool:
             with session.fenced(fence, self._target):
-                return session.format().reaffirm(fence.epoch)
+                return session.format.reaffirm(fence.epoch)
 
         return self._within(f"take over {self.uri}", f"step-{step.number}", reaffirm, parent)
 
@@ -190,7 +190,7 @@ class Root:
                 size = now.bytes
             with session.fenced(fence, self._target):
                 session.layer.remove()
-                found = session.format().holdings()
+                found = session.format.holdings()
                 session.store.delete(found.markers)
                 session.store.delete([*found.data, *(info.key for save in found.leftovers for info in save)])
             return size
@@ -214,7 +214,7 @@ class Root:
                         return False
                     session.layer.remove()
                 session.store.start()
-                saves = session.format().holdings().leftovers
+                saves = session.format.holdings().leftovers
                 keys = [i.key for save in saves if max(i.modified for i in save) < before for i in save]
                 session.store.delete(keys)
             if self.layered and step.status == "incomplete":
@@ -248,7 +248,7 @@ class Root:
                     return Step(number, "damaged", removable=False, problem=f"{path} is a dangling link.")
                 return None
             # A pruned step may keep the user's own files for good, and need not be looked at again.
-            ours = self.layered or not self.manageable or bool(session.format().holdings().leftovers)
+            ours = self.layered or not self.manageable or bool(session.format.holdings().leftovers)
         size, modified = sum(info.size for info in objects), max(info.modified for info in objects)
         return Step(number, "incomplete", removable=ours, bytes=size, modified=modified)
 
@@ -305,7 +305,7 @@ class _ChildOperation(Operation):
 
 def _read(session: Session, number: int, cancelled: Collection[str]) -> Step | None:
     """None if nothing is committed. A step in another format is not opened: it has no notes, and stays."""
-    name, removable = session.format_name, _can_remove(session.format())
+    name, removable = session.format_name, _can_remove(session.format)
     try:
         session.layer.before_read(whole=False)
         # Opened before any detection, since that rests on a listing, which may lag.

@@ -21,13 +21,13 @@ from shardkeep.checkpointer.pruning import Pruner
 from shardkeep.checkpointer.retention import Retention
 from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.operation import POLL, Operation
-from shardkeep.errors import BackendError, CheckpointError, CoordinationError, RootTakenOverError
+from shardkeep.errors import CheckpointError, CoordinationError, RootTakenOverError
 from shardkeep.interfaces.events import Event, Kind
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport
 
 if TYPE_CHECKING:
-    from shardkeep.operations.save import Planned
+    from shardkeep.operations.save import PlannedSave
 
 logger = logging.getLogger("shardkeep")
 
@@ -42,7 +42,7 @@ class Run:
         self.newest = -1
         """The highest step that it has begun to save."""
         self.main: Owner | None = None
-        """That of the main root, until the durable root's takeover has asked it."""
+        """The owner of the main root, which a takeover of the durable root consults."""
         self._lock = threading.Lock()
 
     def supersede_predecessor(self, steps: list[Step]) -> None:
@@ -101,20 +101,28 @@ class TierState:
     def take_over(self, parent: Operation | None) -> None:
         if self.owner.holds_root:
             return
-        if self.tier == "durable" and (main := self.run.main):
-            # The main root decides between two jobs that start at once, which could otherwise win one each.
-            # A main root that fails must not keep steps from the durable one.
-            self.run.main = None
-            try:
-                main.require_first_claim(parent)
-            except RootTakenOverError:
-                self.run.main = main
-                raise
-            except BackendError:
-                pass
-        self.owner.take_over(parent)
+        # The main root decides between two jobs, which could otherwise win one root each.
+        self.owner.take_over(parent, replacing=self._claim_main_root(parent))
+        try:
+            self._claim_main_root(parent)
+        except CheckpointError:
+            self.owner.holds_root = False
+            raise
         if self.root.shared:
             self.run.supersede_predecessor(list(self.owner.steps.values()))
+
+    def _claim_main_root(self, parent: Operation | None) -> set[str]:
+        """For the durable root: require that this job holds the main one. Return the writers before it."""
+        if self.tier == "main" or not (main := self.run.main):
+            return set()
+        try:
+            return main.require_first_claim(parent)
+        except RootTakenOverError:
+            raise
+        except CheckpointError:
+            # A main root that fails or hangs is not asked again, so that steps still reach the durable one.
+            self.run.main = None
+            return set()
 
     def take_over_in_background(self) -> None:
         """For a root whose first save may be hours away, while the job that this one replaces still runs."""
@@ -166,7 +174,7 @@ class StepWatcher(Watcher):
         self._tier_state.run.newest = self._step
         self._tier_state.announce("staged", "save", self._step, bytes=size, seconds=seconds)
 
-    def before_write(self, planned: Planned, operation: Operation) -> Planned:
+    def before_write(self, planned: PlannedSave, operation: Operation) -> PlannedSave:
         tier_state, owner = self._tier_state, self._tier_state.owner
         if not tier_state.owns:
             return planned

@@ -82,7 +82,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 
 def _measured(store: Store, step: Step) -> Step:
-    """Where no index told the size and the time, the listing does."""
+    """Return the step with the size and time of its files, if its manifest did not give them."""
     if step.modified or step.status == "unreadable":
         return step
     return _with(step, store.list(f"step-{step.number}/"))
@@ -95,11 +95,11 @@ def _with(step: Step, listing: Iterable[ObjectInfo]) -> Step:
 
 
 def _itself(session: Session) -> Step | None:
-    """The location as one step, when it is a checkpoint and not a root."""
+    """Describe the URI as one step if it is itself a checkpoint. Otherwise return None."""
     try:
         session.layer.before_read(whole=False)
         found = session.detect()
-        # As for a step, only this index is read. Another format's may be costly, or need torch.
+        # Only the native format is opened to check for damage. Another format may be slow, or need torch.
         if found and found.default:
             session.open()
     except CheckpointNotFoundError:

@@ -25,7 +25,7 @@ def run(
     confirmed: bool,
     delete: Collection[int] = (),
 ) -> Result:
-    """`delete` are steps that go whatever they hold, and whatever rule would keep them."""
+    """Apply `retention` to the root, and also delete the steps in `delete`. A dry run unless `confirmed`."""
     options = options_from(assignments)
     resolve(uri, options, writing=True)  # A read-only store is refused here.
     root = Root(uri, options)
@@ -39,9 +39,9 @@ def run(
             f"There are no steps in {root.place}. Give the folder that holds step-N."
         )
     _require_known(retention, steps, delete)
-    # An incomplete save may be one that is being written.
+    # Only an incomplete save older than stale_after is deleted, since a newer one may be in progress.
     before = time.time() - root.options.get("stale_after", STALE_AFTER)
-    # The rules choose among the steps that stay, so that a step which is deleted by name takes no place.
+    # Steps that are deleted by number are set aside, so that keep_last and keep_best do not count them.
     rest = [s.set_aside() if s.number in delete else s for s in steps]
     stale = [s for s in rest if s.status == "incomplete" and s.removable and s.modified < before]
     doomed = [
@@ -77,7 +77,7 @@ def run(
 
 
 def _require_known(retention: Retention, steps: Sequence[Step], delete: Collection[int]) -> None:
-    """With a slip in a name or a number, the steps that the rule was meant to keep would go."""
+    """Refuse an unknown metric or step number, since a typo would delete steps that were meant to stay."""
     metrics = {name for step in steps for name in step.notes.metrics}
     if retention.metric is not None and retention.metric not in metrics:
         raise CheckpointError(

@@ -9,6 +9,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import xxhash
@@ -16,6 +17,7 @@ import xxhash
 from shardkeep.coordinator.group import Coordinator
 from shardkeep.coordinator.kv import pauses
 from shardkeep.errors import BackendError, CoordinationError
+from shardkeep.reports import SaveReport
 
 logger = logging.getLogger("shardkeep")
 
@@ -94,3 +96,21 @@ class Attempt:
                         *(self._coordinator.rank, self._coordinator.size),
                     )
                     return
+
+
+def attempt_of(coordinator: Coordinator, collective: bool, uri: object, timeout: float) -> Attempt | None:
+    """Return an `Attempt` if several ranks save with `collective=False`, and otherwise None."""
+    return Attempt(coordinator, uri, timeout) if not collective and coordinator.size > 1 else None
+
+
+def counted(attempt: Attempt | None, write: Callable[[], SaveReport]) -> SaveReport:
+    """Call `write`, and add its outcome to the counter of `attempt`, if there is one."""
+    if attempt is None:
+        return write()
+    try:
+        report = write()
+    except Exception:
+        attempt.fail()
+        raise
+    attempt.finish(report.committed)
+    return report

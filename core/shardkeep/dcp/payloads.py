@@ -1,6 +1,6 @@
-"""Between the bytes that DCP's planners make of a Python value, and our encoding of it.
+"""Converting Python values between DCP's pickled bytes and Shardkeep's value encoding.
 
-The default planner unpickles whatever bytes it is given, so it only gets bytes that are known to be safe.
+DCP's default planner unpickles whatever it is given, so it is given only bytes that are known to be safe.
 """
 
 import io
@@ -17,13 +17,13 @@ from shardkeep.state import values
 from shardkeep.state.values import Opaque
 
 PLANNER_DATA = "dcp_planner_data"
-"""The note that keeps a custom planner's `Metadata.planner_data`, encoded."""
+"""The key in a checkpoint's notes that holds a custom planner's encoded `Metadata.planner_data`."""
 
 
 def from_planner(data: bytes, path: Path, *, allow_pickle: bool) -> bytes:
-    """Our encoding of what `SavePlanner.resolve_data` returned."""
+    """Convert the bytes from `SavePlanner.resolve_data` to Shardkeep's value encoding."""
     if _is_torch_archive(data):
-        # This process has just pickled it, so there is nobody to distrust.
+        # Unpickling is safe here, because this same process has just pickled the value.
         value = torch.load(io.BytesIO(data), "cpu", weights_only=False)
     else:
         _require_inert(data, path, allow_pickle)
@@ -32,7 +32,7 @@ def from_planner(data: bytes, path: Path, *, allow_pickle: bool) -> bytes:
 
 
 def for_planner(value: Any, path: Path, *, allow_pickle: bool) -> io.BytesIO:
-    """A decoded value as `LoadPlanner.load_bytes` takes it."""
+    """Serialize a decoded value for `LoadPlanner.load_bytes`."""
     if type(value) is Opaque:
         _require_inert(value, path, allow_pickle)
         return io.BytesIO(value)

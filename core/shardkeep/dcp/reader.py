@@ -60,7 +60,8 @@ class StorageReader(Addressed, dcp.StorageReader):
             self._uri = checkpoint_id
         self._close()
 
-    # With a parameter named kwargs, DCP would answer an error by asking for rank-local metadata.
+    # The parameter must not be named kwargs. DCP looks for that name, and would then respond to an error by
+    # asking for rank-local metadata.
     def read_metadata(self, *args: Any, **keywords: Any) -> dcp.Metadata:
         self._close()
         return self._opened().metadata
@@ -113,7 +114,8 @@ class _Checkpoint:
             self._loader = Loader(session.store, session.workers, verify=session.options["verify"])
             self._allow_pickle: bool = session.options["allow_pickle"]
             catalog = self._reader.catalog
-            # DCP has a key for each item of a dict, so values that are whole must be looked into.
+            # DCP has a key for each item of a dict. A dict that was saved as one value is therefore read now,
+            # to find its keys.
             whole_values = [] if catalog.flattened else [e for e in catalog.entries if e.kind == "value"]
             self._leaves = flat_leaves(catalog, self._encoded(whole_values), {}, self._allow_pickle)
             details = self._reader.details()
@@ -125,7 +127,7 @@ class _Checkpoint:
                 storage_meta=StorageMeta(checkpoint_id=uri, save_id=self.id),
             )
             self.stack = stack.pop_all()
-        # Some callers only want the metadata.
+        # A finalizer closes the checkpoint, because some callers read only the metadata and never the data.
         weakref.finalize(self, self.stack.close).atexit = False
 
     def read(self, items: Sequence[dcp.ReadItem], planner: dcp.LoadPlanner) -> None:
@@ -172,7 +174,7 @@ class _Checkpoint:
             planner.load_bytes(item, payloads.for_planner(value, path, allow_pickle=self._allow_pickle))
 
     def _with_tensors(self, node: Any) -> Any:
-        """A leaf such as a tuple, with the tensors in it read. The same object if it has none."""
+        """Return a leaf such as a tuple with its tensors read, or the same object if it has no tensors."""
         if isinstance(node, Entry):
             return self._loader.read_box(self._reader, node, whole(node.shape), node.dtype)
         if not isinstance(node, dict | list | tuple | deque):
@@ -194,7 +196,7 @@ class _Checkpoint:
     def _read_in_place(
         self, tensors: Sequence[tuple[dcp.ReadItem, Entry, Box]], planner: dcp.LoadPlanner
     ) -> None:
-        # Of tied tensors the last counts, as it does when DCP copies one after the other.
+        # Fills are keyed by their destination's memory. Of tied tensors the last one wins, as in DCP.
         fills: dict[object, Fill] = {}
         for item, entry, box in tensors:
             if box.numel:
@@ -206,7 +208,7 @@ class _Checkpoint:
     def _read_in_turn(
         self, tensors: Sequence[tuple[dcp.ReadItem, Entry, Box]], planner: dcp.LoadPlanner
     ) -> None:
-        """A custom planner may lend one buffer to all items, so each is committed before the next."""
+        """Read the items one at a time, because a custom planner may give the same buffer to all of them."""
         workers = self._session.workers
         waiting = deque(tensors)
         while waiting:

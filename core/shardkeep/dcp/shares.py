@@ -1,4 +1,4 @@
-"""From the write items that DCP's planner gave each rank to one catalog and each rank's job."""
+"""Turning the write items of DCP's planner into one catalog for the group and a job for each rank."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributed.checkpoint import SavePlan, SavePlanner
 
 from shardkeep.dcp import payloads
-from shardkeep.engine.gathering import Gatherer
 from shardkeep.engine.items import tensor_item, value_item, view_of
 from shardkeep.engine.job import Job
 from shardkeep.errors import CheckpointError
@@ -23,7 +22,6 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.flat_keys import nested_catalog, recorded_path
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.layouts import Boxes, Layout, replicated
-from shardkeep.tensors.memory import synchronize
 from shardkeep.tensors.shards import Leaf, Shard, Sharder
 
 
@@ -31,7 +29,7 @@ class _Listing(Struct, array_like=True):
     """What one rank has to write."""
 
     entries: dict[str, tuple[Entry, list[Box]]] = field(default_factory=dict)
-    """By flat key, which is also the entry's whole path."""
+    """The entry and the boxes for each of DCP's flat keys."""
     paths: dict[str, Path] = field(default_factory=dict)
 
 
@@ -59,12 +57,11 @@ class Share:
                 raise CheckpointError(
                     f"The planner gave a {type(data).__name__} for {key}, against its plan."
                 )
-        # Rank 0 names the keys that it no longer writes too, since the state's order is lost otherwise.
+        # Rank 0 also lists the keys that DCP has assigned to other ranks, which preserves the state's order.
         keys = [*plan.planner_data] if rank == 0 and isinstance(plan.planner_data, dict) else []
         self._listing.paths = {
             key: recorded_path(key, plan.planner_data) for key in (*keys, *self._data) if isinstance(key, str)
         }
-        synchronize(s.tensor for data in self._data.values() if isinstance(data, list) for s in data)
 
     def listing(self) -> bytes:
         return msgspec.msgpack.encode(self._listing)
@@ -83,10 +80,11 @@ class Share:
                 mine = [
                     Shard(box, view_of(data, box)) for box, _, _ in catalog.pieces_held(entry, self._rank)
                 ]
-                leaves[entry.path] = Leaf(entry, tuple(mine))
+                # The merged entry has the device of the first rank that listed it, which may not be ours.
+                device = self._listing.entries[dotted(entry.path)][0].device
+                leaves[entry.path] = Leaf(replace(entry, device=device), tuple(mine))
                 items += [tensor_item(entry, shard.box, shard.tensor, index) for shard in mine]
-        source = Gatherer(catalog, leaves, self._rank, slab)
-        return Job(self._rank, catalog.world_size, catalog, items, [], overwrite, source, slab)
+        return Job.of_leaves(self._rank, catalog.world_size, catalog, items, [], leaves, overwrite, slab)
 
     def _add(self, key: str, shape: tuple[int, ...], box: Box, tensor: Tensor) -> None:
         local = self._sharder.split(tensor, (key,))
@@ -107,7 +105,7 @@ class Share:
 
 
 def merge(messages: Sequence[bytes]) -> bytes:
-    """The catalog of all ranks' listings. What a planner left on several ranks, the lowest writes."""
+    """Merge all ranks' listings into one catalog. If several list a box, the lowest rank writes it."""
     entries: dict[str, Entry] = {}
     writers: dict[str, dict[Box, int]] = {}
     paths: dict[str, Path] = {}

@@ -18,12 +18,12 @@ from shardkeep.coordinator import adhoc_group
 from shardkeep.coordinator.group import alone
 from shardkeep.coordinator.operation import Operation
 from shardkeep.dcp.addressing import Addressed
-from shardkeep.dcp.deferral import DeferredFormat
 from shardkeep.dcp.payloads import PLANNER_DATA
 from shardkeep.dcp.shares import Share, merge
+from shardkeep.engine.job import Job
 from shardkeep.errors import CheckpointError, CoordinationError
 from shardkeep.interfaces.format import Format
-from shardkeep.operations.save import write
+from shardkeep.operations.commit import Commit
 from shardkeep.operations.session import Session
 from shardkeep.planner.keys import dotted
 from shardkeep.planner.ranks import describe
@@ -37,15 +37,15 @@ logger = logging.getLogger("shardkeep")
 _ARRIVAL = 60.0
 _NONCE = secrets.token_hex(8)
 _destinations: set[str] = set()
-"""Digests of where this process has coordinated a save."""
+"""Digests of the URIs that this process has coordinated a save to."""
 
 
 @dataclass(frozen=True)
 class _RankInSave:
-    """A rank's place in a save. A planner that caches plans hands out an old one, so it names no save."""
+    """A rank's position in a save. It does not identify the save, since a planner may cache and reuse it."""
 
     host: str
-    """The coordinating process."""
+    """Identifies the process that coordinates the save."""
     rank: int
     size: int
 
@@ -71,8 +71,8 @@ class StorageWriter(Addressed, dcp.StorageWriter):
         super().__init__(timeout, options)
         self._overwrite = overwrite
         self._rank = 0
-        self._pending: tuple[ExitStack, Session, DeferredFormat] | None = None
-        """On the coordinator, between `write_data` and `finish`."""
+        self._pending: tuple[ExitStack, Session, Commit] | None = None
+        """The open save, kept on the coordinating rank from `write_data` until `finish`."""
         self.reset(uri)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class StorageWriter(Addressed, dcp.StorageWriter):
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
         host, size = f"{_NONCE}-{os.getpid()}", len(plans)
         ours = self._destination()
-        # Cached plans name an earlier save's destination, so only a first sight of one counts.
+        # A cached plan carries the URI digest of an earlier save, so only an unknown digest is a mismatch.
         known = _destinations | {None, ours}
         others = [rank for rank, p in enumerate(plans) if p.storage_data not in known]
         if others:
@@ -108,7 +108,7 @@ class StorageWriter(Addressed, dcp.StorageWriter):
         _destinations.add(ours)
         if size > 1:
             adhoc_group.announce(f"{host}/{ours}")
-        # The coordinator is our rank 0, whichever it is in DCP's group.
+        # Ranks are renumbered so that DCP's coordinator, which may be any rank, is rank 0.
         return [
             replace(plan, storage_data=_RankInSave(host, (rank - self._rank) % size, size))
             for rank, plan in enumerate(plans)
@@ -133,12 +133,12 @@ class StorageWriter(Addressed, dcp.StorageWriter):
             _await_everyone(operation)
             share = Share(plan, planner, position.rank, session.options)
             job = share.job(operation.agree(share.listing(), merge), self._overwrite, session.workers.slab)
-            format = DeferredFormat(session.format())
-            write(operation, session, format, job, Stopwatch())
+            commit = Commit(session, job)
+            commit.run(Stopwatch(), publish=False)
             if position.rank == 0:
                 if position.size > 1:
                     leaving.callback(adhoc_group.remove, group_name)
-                self._pending = stack.pop_all(), session, format
+                self._pending = stack.pop_all(), session, commit
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(item.index, _size(item), None) for item in plan.items])
         return done
@@ -146,9 +146,9 @@ class StorageWriter(Addressed, dcp.StorageWriter):
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         if self._pending is None:
             raise CoordinationError("finish must follow write_data, on the rank that coordinates the save.")
-        (stack, session, format), self._pending = self._pending, None
+        (stack, session, commit), self._pending = self._pending, None
         with stack:
-            format.commit(session, lambda: _keep_planner_data(metadata.planner_data, session, format))
+            commit.publish_later(lambda job: _keep_planner_data(metadata.planner_data, session, job))
 
     def _target(self) -> Target:
         target = resolve(self._required_uri(), self._options, writing=True)
@@ -166,10 +166,11 @@ class StorageWriter(Addressed, dcp.StorageWriter):
 
 
 def _await_everyone(operation: Operation) -> None:
-    """A rank whose planner raises in `finish_plan` never reaches its writer, so it cannot say so.
+    """Wait for all ranks, with a short timeout.
 
-    All have just left one of DCP's collectives, and need not be awaited for long. The job then gets DCP's
-    report of that rank's error, before the group's own timeout ends it.
+    A rank whose planner raises in `finish_plan` never calls its writer, so it cannot report the failure here.
+    The ranks have just left one of DCP's collectives, so a short wait is enough. The others then fail early,
+    and DCP can report that rank's error before the process group's own timeout.
     """
     timeout, operation.timeout = operation.timeout, min(operation.timeout, _ARRIVAL)
     operation.barrier()
@@ -181,16 +182,16 @@ def _size(item: dcp.WriteItem) -> int:
     return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0
 
 
-def _keep_planner_data(data: Any, session: Session, format: DeferredFormat) -> None:
-    """The default planner's data is the nesting of the keys, which the catalog has already."""
+def _keep_planner_data(data: Any, session: Session, job: Job) -> None:
+    """Store a custom planner's `planner_data` in the job. The catalog already has the default planner's."""
     if data is None or (isinstance(data, dict) and all(_is_path(path, key) for key, path in data.items())):
         return
-    if type(format.inner).holdings is Format.holdings:
+    if type(session.format).holdings is Format.holdings:
         logger.warning("The %s format has no place for the planner's planner_data.", session.format_name)
         return
     encoded = values.encode(data, ("Metadata.planner_data",), allow_pickle=session.options["allow_pickle"])
-    format.job.notes = {PLANNER_DATA: encoded.decode()}
-    format.job.attachments = {"planner_data": data}
+    job.notes = {PLANNER_DATA: encoded.decode()}
+    job.attachments = {"planner_data": data}
 
 
 def _is_path(path: object, key: object) -> bool:

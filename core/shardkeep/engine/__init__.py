@@ -1,1 +1,1 @@
-"""Running plans: I/O threads, the memory budget, checksums, and moving bytes in and out of tensors."""
+"""Moving bytes between tensors, stores and ranks: I/O threads, the memory budget and checksums."""

@@ -12,7 +12,7 @@ from shardkeep.tensors.shards import Shard
 
 
 def view_of(shards: Sequence[Shard], box: Box) -> Tensor:
-    """The memory of a box that lies within one of the shards."""
+    """Return a view of `box`, which must lie within one of the shards."""
     for shard in shards:
         if shard.box == box:
             return shard.tensor

@@ -8,11 +8,15 @@ from torch import Tensor
 
 from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.engine import writing
+from shardkeep.engine.gathering import Gatherer
 from shardkeep.interfaces.format import OwnState, WriteItem
 from shardkeep.interfaces.store import Buffer
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
+from shardkeep.planner.keys import Path
+from shardkeep.tensors.memory import synchronize
+from shardkeep.tensors.shards import Leaf
 
 
 class Source(Protocol):
@@ -20,7 +24,7 @@ class Source(Protocol):
 
     @property
     def handler(self) -> Handler | None:
-        """Answers the other ranks while they write. None when they have no need to ask."""
+        """The function that serves other ranks' requests for data, or None if they make no requests."""
 
     def fetch(self, peers: Peers | None, wanted: Sequence[tuple[Entry, Box]]) -> list[Tensor]: ...
 
@@ -43,7 +47,26 @@ class Job:
     notes: Mapping[str, Any] = field(default_factory=dict)
     peers: Peers | None = None
     confirm: Callable[[], None] | None = None
-    """Called between the writes and the commit, which it stops by raising."""
+    """Called on rank 0 between the writes and the commit. If it raises, nothing is committed."""
+
+    @classmethod
+    def of_leaves(
+        cls,
+        rank: int,
+        world_size: int,
+        catalog: Catalog,
+        items: Sequence[WriteItem],
+        own: Sequence[OwnState],
+        leaves: Mapping[Path, Leaf],
+        overwrite: bool,
+        slab: int,
+    ) -> "Job":
+        """Return the job that writes from live tensors, once the work queued on their devices is done."""
+        on_devices = (leaf.data for leaf in leaves.values() if leaf.entry.device != "cpu")
+        synchronize(shard.tensor for data in on_devices if not isinstance(data, bytes) for shard in data)
+        return cls(
+            rank, world_size, catalog, items, own, overwrite, Gatherer(catalog, leaves, rank, slab), slab
+        )
 
     def stream(
         self, items: Sequence[WriteItem], checksums: list[int] | None = None, block: int = 0

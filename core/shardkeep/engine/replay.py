@@ -23,7 +23,7 @@ class _Recording(Struct):
 
 
 class ReplayStore(StoreWrapper):
-    """Passes calls on, except between `start` and `stop`."""
+    """Passes calls to the inner store. Between `start` and `stop` it records and replays the answers."""
 
     def __init__(self, inner: Store) -> None:
         super().__init__(inner)

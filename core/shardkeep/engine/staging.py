@@ -1,4 +1,4 @@
-"""Snapshots: a job whose tensors are copies in reusable buffers, so that the live state is free again."""
+"""Snapshots for background saves: a job's tensors are copied into buffers that later saves reuse."""
 
 import gc
 import mmap
@@ -47,7 +47,7 @@ def form_of(item: WriteItem) -> Form:
 
 
 def with_tensors(job: Job, tensors: Sequence[Tensor | None]) -> Job:
-    """The job with other data for `tensors_of(job)`. It keeps no reference to the data that it had."""
+    """Return a copy of the job with `tensors` in place of `tensors_of(job)`, and no reference to the old."""
     supply = iter(tensors)
 
     def swap(items: Sequence[WriteItem]) -> list[WriteItem]:
@@ -58,7 +58,8 @@ def with_tensors(job: Job, tensors: Sequence[Tensor | None]) -> Job:
 
     items = swap(job.items)
     own = [OwnState(state.rank, state.catalog, swap(state.items)) for state in job.own]
-    # Knowing only these pieces, it asks their writers for the rest, even where this rank has a live copy.
+    # The new gatherer has only the pieces that this rank writes. It fetches all others from their writers'
+    # snapshots, because this rank's live copies may have changed.
     source = Gatherer(job.catalog, _leaves(items), job.rank, job.slab)
     return replace(job, items=items, own=own, source=source)
 
@@ -85,7 +86,7 @@ def _view(block: Tensor, offset: int, form: Form) -> Tensor:
 
 
 def lay_out(block: Tensor, forms: Sequence[Form]) -> list[Tensor]:
-    """Tensors of these forms, one after the other in a block of bytes."""
+    """Return tensors of these shapes and dtypes that lie one after the other in `block`."""
     tensors, offset = [], 0
     for form in forms:
         tensors.append(_view(block, offset, form))
@@ -94,7 +95,7 @@ def lay_out(block: Tensor, forms: Sequence[Form]) -> list[Tensor]:
 
 
 def map_shared(descriptor: int) -> Tensor:
-    """The bytes of a `SharedBuffer`, in whichever process has its descriptor."""
+    """Map the file of a `SharedBuffer` into this process, as a tensor of bytes."""
     return torch.frombuffer(map_file(descriptor), dtype=torch.uint8)
 
 
@@ -116,7 +117,8 @@ class HostBuffer:
     def release(self) -> None:
         storages = [weakref.ref(block.untyped_storage()) for block in self._blocks]
         self._forms, self._tensors, self._blocks = [], [], []
-        # A failed save leaves its frames in a cycle, and trainers often turn the collector off.
+        # A failed save's traceback holds the buffers in a reference cycle, and trainers often disable
+        # automatic garbage collection. So collect now.
         if any(storage() is not None for storage in storages):
             gc.collect()
 
@@ -136,8 +138,8 @@ class HostBuffer:
                 "Free some, or use the blocking save, which needs no copy."
             ) from None
         if sys.platform == "linux":
-            # Huge pages fill several times faster. And without the wipe, each data loader worker that is
-            # forked would make the next snapshot fault on every page, and keep the last one's memory alive.
+            # Huge pages fill several times faster. WIPEONFORK keeps the buffer out of forked data loader
+            # workers, which would otherwise cause a copy-on-write fault on every page of the next snapshot.
             for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
                 with suppress(OSError):
                     memory.madvise(advice)
@@ -168,7 +170,8 @@ class SharedBuffer(HostBuffer):
     def _allocate(self, size: int) -> Tensor:
         try:
             with Descriptor.temporary(SHARED_MEMORY) as descriptor:
-                # Touching a page that the file system cannot supply would kill the trainer with SIGBUS.
+                # The space is reserved first, since touching a page that /dev/shm cannot supply raises
+                # SIGBUS.
                 os.posix_fallocate(descriptor, 0, size)
                 block = map_shared(descriptor)
                 self._file, self._allocated_by = Descriptor(lambda: os.dup(descriptor)), os.getpid()
@@ -185,7 +188,7 @@ class SharedBuffer(HostBuffer):
 
 
 class PinnedBuffer(HostBuffer):
-    """Page-locked memory. Torch rounds each allocation up to a power of two, so it comes in several."""
+    """Page-locked memory, in several blocks because torch rounds each allocation up to a power of two."""
 
     def _place(self, forms: list[Form]) -> list[Tensor]:
         used = [0] * len(self._blocks)
@@ -238,7 +241,7 @@ class Stage:
         return with_tensors(job, [targets[n] for n in range(len(items))])
 
     def share(self) -> int | None:
-        """The descriptor of a file that holds the snapshot as `lay_out` arranges it, if it has tensors."""
+        """Return the descriptor of the shared-memory file with the snapshot, or None if it has no tensors."""
         assert isinstance(self._host, SharedBuffer)
         # The device-neutral API cannot pin shared memory, so this second copy is made behind training.
         for target, pinned in self._unshared:

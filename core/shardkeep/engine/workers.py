@@ -20,7 +20,7 @@ _MIN_SLAB = 1 << 20
 _MAX_SLAB = 16 << 20
 _SLABS_PER_THREAD = 2
 _SLABS_FOR_PEERS = 6
-"""Two threads that answer other ranks, with two buffers each, and two threads that ask."""
+"""Buffers for traffic between ranks: two each for two serving threads, one each for two requesting."""
 
 _inside = threading.local()
 
@@ -46,7 +46,7 @@ class Pool:
 
     def run(self, tasks: Sequence[Callable[[], T]], threads: int | None = None) -> list[T]:
         if getattr(_inside, "errors", None) is not None:
-            # A task that starts tasks runs them itself, which keeps the number of buffers fixed.
+            # Nested tasks run in the current thread, so that the number of threads and buffers stays fixed.
             return [task() for task in tasks]
         results: list[Any] = [None] * len(tasks)
         errors: list[BaseException] = []
@@ -84,7 +84,10 @@ class Pool:
         self.tick()
 
     def clean_up(self, task: Callable[[], object]) -> None:
-        """Run a task whose failure is its own, even after the operation has failed. It must not use `run`."""
+        """Run a clean-up task, even after the operation has failed. Its error does not fail the operation.
+
+        The task must not call `run`.
+        """
         cleaning = self._operation.aside()
 
         def work() -> None:
@@ -115,7 +118,7 @@ class MeteredStore(StoreWrapper):
         super().__init__(inner)
         self.tick = tick
         self.guard: Callable[[], None] = lambda: None
-        """Called at the last moment before each put and delete takes effect, which it stops by raising."""
+        """Called just before each put or delete takes effect. If it raises, the request is not made."""
         self.bytes_read = 0
         self.bytes_written = 0
         self._lock = threading.Lock()
@@ -130,7 +133,8 @@ class MeteredStore(StoreWrapper):
                     self.bytes_written += len(buffer)
                 yield buffer
             self.guard()
-            # If the save has failed meanwhile, its memory may have changed under the last buffer.
+            # tick raises if the save has failed. The program may then have changed the tensor behind the last
+            # buffer, so the object must not be stored.
             self.tick()
 
         self.inner.put(key, metered(), size=size, exclusive=exclusive)

@@ -20,13 +20,13 @@ from shardkeep.tensors.memory import (
 )
 
 _SMALL = 128 << 10
-"""Below this, copying items together costs less than a call to the store for each."""
+"""Items smaller than this are copied into one buffer, which is cheaper than a write for each."""
 _BUFFER = 1 << 20
-"""Small enough to be still in the cache when the store copies what was just hashed."""
+"""The size of that buffer: small enough to stay in the CPU cache between hashing and writing."""
 
 
 def item_tensor(item: WriteItem, box: Box) -> Tensor:
-    """A part of a tensor item. Its data is a tensor, or a function that reads a box of it."""
+    """Return a box of a tensor item. The item's data is a tensor, or a function that reads a box."""
     data = item.data
     if not isinstance(data, Tensor):
         part: Tensor = data(box)
@@ -68,7 +68,7 @@ def stream(
 
 
 def _slabs(item: WriteItem, slab: int, scratch: memoryview | None) -> Iterator[memoryview]:
-    """The bytes of a tensor item that can't be written from its own memory."""
+    """Yield the bytes of a tensor item in pieces, for an item that cannot be written from its own memory."""
     dtype = item.entry.dtype
     for box in item.box.slabs(slab // ITEMSIZE[dtype]):
         if scratch is None or not isinstance(item.data, Tensor):

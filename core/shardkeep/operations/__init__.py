@@ -1,1 +1,1 @@
-"""Each public call from start to end, in terms of the other packages."""
+"""The body of each public call. `save` and `commit` are a save, and `load` is a load."""

@@ -18,7 +18,7 @@ from shardkeep.engine.reading import Loader
 from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import OwnState, Reader, WriteItem
 from shardkeep.operations.progress import Progress
-from shardkeep.operations.save import require_storable, write
+from shardkeep.operations.save import PlannedSave, require_storable, write_save
 from shardkeep.operations.session import Session
 from shardkeep.planner.balance import balance
 from shardkeep.planner.boxes import Box, whole
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _COPIED_NOTES = ("metrics", "pinned")
-"""A copy is a new save, so it does not inherit its source's place in the history of a root."""
+"""The notes that a copy keeps. It is a new save, so it leaves out the source's rollbacks and epoch."""
 
 
 def convert(
@@ -65,7 +65,7 @@ def convert(
             raise CheckpointError(
                 f"Cannot convert {source.store.uri} onto itself. Choose another destination."
             )
-        # The destination's threads do the reading too, so the buffers for both come out of their share.
+        # The destination's threads also read the source, so their buffer size is halved to hold both.
         slab = source.workers.slab = min(session.workers.slab, source.workers.slab) // 2
         source.workers.threads = min(source.workers.threads, session.workers.threads)
         operation.barrier()
@@ -75,10 +75,9 @@ def convert(
         if keys is not None and not entries:
             raise CheckpointError("keys is empty, so there is nothing to convert. Pass None for everything.")
         selection = Selection(reader.catalog, entries, subtree, session.options["dtype"], source.store.uri)
-        # Every rank can read everything, so each counts as holding a copy.
+        # Every rank can read the whole source, so the work is balanced as if all data were replicated.
         catalog = balance(_spread(selection.catalog, coordinator.size))
-        format = session.format()
-        require_storable(session, format, catalog)
+        require_storable(session, catalog)
         origin = _Origin(_CountingLoader(source, progress := progress or Progress()), reader, selection)
         items = origin.items(catalog, coordinator.rank)
         own = origin.own(catalog, coordinator.rank, coordinator.size)
@@ -90,19 +89,14 @@ def convert(
         notes = reader.details().get("notes", {})
         job.notes = {name: notes[name] for name in _COPIED_NOTES if name in notes}
         clock.lap("plan")
-        write(operation, session, format, job, clock)
+        cast = (e.path for e in catalog.entries if e.dtype != selection.sources[e.path].dtype)
+        report = write_save(session, PlannedSave(job, tuple(map(dotted, cast))), clock)
         source.layer.after_read()
-    return SaveReport(
-        uri=session.store.uri,
-        format=session.format_name,
-        bytes=session.meter.bytes_written,
-        seconds=clock.seconds(),
-        cast=tuple(dotted(e.path) for e in catalog.entries if e.dtype != selection.sources[e.path].dtype),
-    )
+    return report
 
 
 def _with(own: Mapping[str, Any] | None, other: Mapping[str, Any] | None, dtype: object) -> Any:
-    """One side's options. There is one budget and one dtype, whichever side names them."""
+    """Return one side's options, with the `memory_budget` and `dtype` of either side."""
     if not all(isinstance(options, Mapping | None) for options in (own, other)):
         return own
     shared = {name: (other or {}).get(name) for name in ("memory_budget", "dtype")}
@@ -156,7 +150,7 @@ class _Origin:
         return self._items(self._reader, self._selection, [found for found in mine if found[2]])
 
     def own(self, catalog: Catalog, rank: int, size: int) -> list[OwnState]:
-        """The per-rank state of the saved ranks that fall to this one."""
+        """Return the per-rank state that this rank converts: that of every `size`-th saved rank."""
         indexes = {entry.path: i for i, entry in enumerate(catalog.entries) if entry.kind == "own"}
         roots = {self._selection.sources[path].path: index for path, index in indexes.items()}
         sets = {catalog.holders(catalog.entries[index]) for index in indexes.values()}

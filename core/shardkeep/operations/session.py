@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -47,7 +47,8 @@ class Session:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is not None:
-            # Before the layer lets go of its peers, so that they learn why.
+            # The failure is posted before the layer closes its connections, so that other ranks report the
+            # cause.
             self.operation.fail(error)
         if self._reader:
             self._reader.close()
@@ -63,7 +64,7 @@ class Session:
 
     @property
     def label(self) -> str:
-        """The URI as far as ranks must agree on it. Under a layer each may have a location of its own."""
+        """The URI as it must match on all ranks. It omits the location if each rank may have its own."""
         format, layer = self.target.format, self.target.layer
         names = [
             backend.name for backend in (None if format and format.default else format, layer) if backend
@@ -79,7 +80,9 @@ class Session:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             self.workers.threads = max(1, min(self.workers.threads, cores - 1))
 
+    @cached_property
     def format(self) -> Format:
+        """The format that the URI names, or that `open` has detected."""
         assert self.target.format is not None
         return self.target.format.factory(self._context())
 
@@ -87,11 +90,11 @@ class Session:
         return _RegistryContext(self.store, self.options, self.workers, registry().provided, self._open_store)
 
     def detect(self) -> FormatBackend | None:
-        """The format of what is there, if anything is."""
+        """Return the format of the checkpoint at this URI, or None if there is none."""
         return self._detect(self._listing())
 
     def require_room(self, overwrite: bool) -> None:
-        """Refuse to save over a checkpoint unasked, or beside one that some reader would go on finding."""
+        """Raise `CheckpointExistsError` if a checkpoint is here that this save may not or cannot replace."""
         found, ours = self.detect(), self.target.format
         assert ours is not None
         if found and not overwrite:
@@ -173,14 +176,14 @@ class Session:
                     f"{there if listing else 'Nothing is there.'} Check the URI, and that the save finished."
                 )
             self.target = self.target.with_format(found)
-        self._reader = self.format().open()
+        self._reader = self.format.open()
         if problem := self._reader.catalog.problem():
             raise CorruptCheckpointError(f"The index of {self.store.uri} has {problem}.")
         self.store.on_missing = self._raise_if_changed
         return self._reader
 
     def _raise_if_changed(self) -> None:
-        """After a read has found an object missing: tell a checkpoint that is gone from a damaged one."""
+        """Called when an object is missing. Raise `CheckpointChangedError` if the commit is gone or replaced."""
         assert self._reader is not None and self.target.format is not None
         # The inner store, so that the reads of this check do not call it again.
         store = self.store.inner
@@ -188,7 +191,8 @@ class Session:
         try:
             with closing(self.target.format.factory(context).open()) as current:
                 if current.details().get("id") == self._reader.details().get("id"):
-                    # That is damage, and looking again for each further object would take long.
+                    # The commit is unchanged, so the checkpoint is damaged. Later missing objects skip this
+                    # check.
                     self.store.on_missing = None
                     return
         except CheckpointNotFoundError:

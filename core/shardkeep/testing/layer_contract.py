@@ -162,7 +162,7 @@ class LayerContract:
             target = resolve(subject.uri(rank), subject.options(rank), writing=True)
             with Operation("remove", 60) as operation, Session(target, operation) as session:
                 operation.watch(session.layer.remove)
-                holdings = session.format().holdings()
+                holdings = session.format.holdings()
                 session.store.delete([*holdings.markers, *holdings.data])
 
         assert on_ranks(_RANKS, body) == [0] * _RANKS
