@@ -39,7 +39,7 @@ def save(
     from shardkeep.background.saver import default_saver
     from shardkeep.operations.save import save
 
-    # An earlier background save must not commit after this one, and so replace it.
+    # Background saves finish first, so that an earlier one cannot commit later and replace this save.
     default_saver().drain()
     return save(
         uri, state, group=group, overwrite=overwrite, collective=collective, timeout=timeout, options=options
@@ -157,14 +157,14 @@ def read(
 
 
 def inspect(uri: UriLike, *, options: Mapping[str, Any] | None = None) -> CheckpointInfo:
-    """The keys, shapes and dtypes of a checkpoint, from its index alone. Local."""
+    """Return the keys, shapes and dtypes of a checkpoint, from its index alone. No other rank takes part."""
     from shardkeep.operations.inspect import inspect
 
     return inspect(uri, options)
 
 
 def verify(uri: UriLike, *, options: Mapping[str, Any] | None = None) -> None:
-    """Read and check the whole checkpoint. Local. Raises `CorruptCheckpointError`, naming all damage."""
+    """Read the whole checkpoint in this process. Raise `CorruptCheckpointError`, naming all damage."""
     from shardkeep.operations.verify import verify
 
     verify(uri, options)

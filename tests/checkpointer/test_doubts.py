@@ -29,6 +29,10 @@ def put_by_hand(how, root, step):
     elif how == "convert":
         fill(source, [step], run=5)
         sk.convert(source / f"step-{step}", root / f"step-{step}", overwrite=True)
+    elif how == "copy":
+        fill(source, [step], run=5)
+        shutil.rmtree(root / f"step-{step}", ignore_errors=True)
+        shutil.copytree(source / f"step-{step}", root / f"step-{step}")
     else:
         fill(source, [1])
         with sk.Checkpointer(source) as ckpt:
@@ -38,7 +42,7 @@ def put_by_hand(how, root, step):
 
 
 @pytest.mark.parametrize("step", [25, 30, 65], ids=["in the range", "over a superseded step", "above it"])
-@pytest.mark.parametrize("how", ["save", "convert", "rename"])
+@pytest.mark.parametrize("how", ["save", "convert", "rename", "copy"])
 @pytest.mark.parametrize("automatic", [False, True])
 def test_a_step_that_is_added_after_a_rollback_wins_and_stays(tmp_path, automatic, how, step):
     root = tmp_path / "run"
@@ -50,6 +54,26 @@ def test_a_step_that_is_added_after_a_rollback_wins_and_stays(tmp_path, automati
     assert resume(root) == (step, 5)
     fill(root, [70], keep_last=2)
     assert folders(root) == [step, 70]
+
+
+def test_a_step_from_a_run_that_rolled_back_supersedes_nothing_here(tmp_path):
+    fill(tmp_path / "other", [10, 900])
+    roll_back(tmp_path / "other", 10, [50])
+    fill(tmp_path / "run", [100, 900])
+    shutil.copytree(tmp_path / "other/step-50", tmp_path / "run/step-50")
+    assert resume(tmp_path / "run") == (900, 0)
+    fill(tmp_path / "run", [901], keep_last=10)
+    assert folders(tmp_path / "run") == [50, 100, 900, 901]
+
+
+def test_a_rollback_on_a_node_that_the_job_has_left_supersedes_nothing_later(tmp_path):
+    durable = sk.Tier(tmp_path / "far", every_steps=100, keep_last=3)
+    fill(tmp_path / "x", [100, 110, 120], durable=durable)
+    roll_back(tmp_path / "x", 110, [120], durable=durable)
+    roll_back(tmp_path / "y", None, [200, 300], durable=durable)
+    assert resume(tmp_path / "x", durable=durable) == (300, 1)
+    roll_back(tmp_path / "x", None, [400], durable=durable)
+    assert folders(tmp_path / "far") == [200, 300, 400]
 
 
 def test_a_rollback_supersedes_the_plain_saves_that_it_found(tmp_path):
@@ -178,6 +202,14 @@ def test_a_misspelt_metric_deletes_nothing_and_warns_once(tmp_path, caplog):
 def test_the_best_step_of_an_earlier_spelling_stays(tmp_path):
     assert scored(tmp_path, "val_loss", {1: {"val_loss": 1}, 2: {"val_loss": 2}}) == [1, 2]
     assert scored(tmp_path, "val/loss", {n: {"val/loss": n} for n in (3, 4, 5)}) == [1, 2, 3, 5]
+
+
+def test_until_a_step_has_the_metric_the_best_by_each_other_name_stay(tmp_path):
+    rows = {
+        n: {"loss": loss, "error": error} for n, (loss, error) in enumerate([(3, 1), (1, 2), (2, 3), (4, 4)])
+    }
+    assert scored(tmp_path, "eval/loss", rows) == [0, 1, 3]
+    assert scored(tmp_path, "eval/loss", {4: {"eval/loss": 1}, 5: {"loss": 1}}) == [4, 5]
 
 
 def test_steps_between_two_evaluations_still_go(tmp_path):

@@ -120,6 +120,32 @@ def test_a_step_that_a_killed_job_left_unpruned_goes_before_the_next_write(tmp_p
     assert folders(tmp_path) == [6]
 
 
+def test_an_unpruned_step_in_the_durable_root_goes_although_the_job_restored_from_the_other(tmp_path):
+    with sk.Checkpointer(tmp_path / "near", durable=sk.Tier(tmp_path / "far", every_steps=1)) as ckpt:
+        for step in (4, 5):
+            ckpt.save(step, large(step))
+    with small_disk(tmp_path / "far", 1_000_000):
+        durable = sk.Tier(f"small://{tmp_path}/far", every_steps=1, keep_last=1)
+        with sk.Checkpointer(tmp_path / "near", durable=durable) as ckpt:
+            ckpt.save(ckpt.restore(large(0)) + 1, large(6))
+    assert folders(tmp_path / "far") == [6]
+
+
+def test_on_a_nodes_disk_what_a_killed_save_left_at_a_higher_step_goes_too(tmp_path):
+    options = {"replicas": 0}
+    with sk.Checkpointer(f"peer+file://{tmp_path}", options=options) as ckpt:
+        for step in (5, 9):
+            ckpt.save(step, large(step))
+    next(tmp_path.glob("step-9/peer-*.json")).unlink()
+    time.sleep(0.02)
+    with (
+        small_disk(tmp_path, 1_000_000),
+        sk.Checkpointer(f"peer+small://{tmp_path}", keep_last=1, options=options) as ckpt,
+    ):
+        ckpt.save(ckpt.restore(large(0)) + 1, large(6))
+    assert folders(tmp_path) == [6]
+
+
 def test_what_an_earlier_release_left_goes_before_the_next_write(tmp_path):
     for step in (5, 6):
         sk.save(tmp_path / f"step-{step}", large(step))

@@ -63,7 +63,7 @@ def test_a_put_that_lands_after_the_takeover_undoes_nothing(
         old.save(frozen_at, state_at(frozen_at, OLD))
         request.await_arrival()
         replacement(root, [next_step], keep_last=2)
-    with pytest.raises(sk.CheckpointError):
+    with pytest.raises(sk.RootTakenOverError):
         old.close()
     assert resume(root) == (next_step, NEW) and old.steps() == sorted({10, next_step})
     # Each step is whole for a reader that knows nothing of the root, too.
@@ -142,11 +142,28 @@ def test_steps_that_the_old_job_saved_after_the_restore_are_superseded(tmp_path)
         for step in (20, 30):
             old.save(step, state_at(step, OLD))
     with new:
-        new.save(15, state_at(15, NEW))
+        new.save(25, state_at(25, NEW))
         new.wait()
-        assert resume(tmp_path) == (15, NEW)
-        new.save(20, state_at(20, NEW))
-    assert new.steps() == [10, 15, 20] and resume(tmp_path) == (20, NEW)
+        assert resume(tmp_path) == (25, NEW)
+        new.save(30, state_at(30, NEW))
+    assert new.steps() == [10, 25, 30] and resume(tmp_path) == (30, NEW)
+
+
+def test_an_old_job_that_recovers_from_a_failure_does_not_evict_its_replacement(gate):
+    old = sk.Checkpointer(gate.uri("run"))
+    old.save(10, state_at(10, OLD))
+    old.wait()
+    new = resumed(gate.uri("run"))
+    with gate.failing("put", "step-20"), pytest.raises(sk.BackendError):
+        old.save(20, state_at(20, OLD))
+        old.wait()
+    old.save(20, state_at(20, OLD))
+    old.wait()
+    with new:
+        new.save(15, state_at(15, NEW))
+    with pytest.raises(sk.RootTakenOverError), old:
+        old.save(30, state_at(30, OLD))
+    assert resume(gate.uri("run")) == (15, NEW)
 
 
 def test_readers_take_over_nothing(tmp_path):

@@ -177,9 +177,9 @@ def test_parts_that_only_one_rank_saves_are_reported(ranks, tmp_path):
     def body(rank):
         with logged() as messages:
             if rank == 0:
-                assert not attempt(tmp_path / "a", 1, collective=False, timeout=0.3)
+                assert not attempt(tmp_path / "a/model", 1, collective=False, timeout=0.3)
                 assert "every one of the group's 2 ranks must call save" in eventually(lambda: messages)[0]
             dist.barrier()
-            return attempt(tmp_path / "b", 2, collective=False)
+            return attempt(tmp_path / "b/model", 2, collective=False)
 
-    assert any(ranks.run(2, body)) and sk.read(tmp_path / "b") == {"step": {0: 2, 1: 2}}
+    assert any(ranks.run(2, body)) and sk.read(tmp_path / "b/model") == {"step": {0: 2, 1: 2}}

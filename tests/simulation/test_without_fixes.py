@@ -28,6 +28,10 @@ def expire_damaged_steps_too(rules, steps):
     return [*_expired(rules, steps), *(step for step in steps if step.status == "damaged")]
 
 
+def supersede_by_length_of_history(timeline, step):
+    return any(back.base < step.number for back in timeline.rollbacks[len(step.notes.rollbacks) :])
+
+
 def without(target, name, replacement, *invariants, quick=False):
     """A quick case is one that an early seed finds. The others run only in `make soak`."""
     case = pytest.param((target, name, replacement), set(invariants), id=name)
@@ -44,7 +48,7 @@ CASES = [
     without(commit, "_best_copy", lambda *_: None, *LOST),
     without(writer, "missing_object", lambda *_: None, *LOST),
     # Retention.
-    without(history.Step, "has_history", True, broken.PLAIN),
+    without(history.Timeline, "supersedes", supersede_by_length_of_history, broken.PLAIN),
     without(retention.Retention, "expired", expire_damaged_steps_too, broken.DAMAGED, quick=True),
     without(retention, "unranked", lambda *_: [], broken.BEST, quick=True),
     without(convert, "_COPIED_NOTES", (), broken.COPIED, quick=True),

@@ -70,7 +70,10 @@ class PendingSave(Future[SaveReport]):
         return error
 
     def start(self, work: Callable[[], SaveReport], operation: Operation | None) -> None:
-        """Run `work` in a new thread. `operation` is for `give_up`, and is None if a worker process writes."""
+        """Run `work` in a new thread.
+
+        `operation` is for `give_up`, and is None if a worker process writes.
+        """
         self._operation = operation
         # The thread is a daemon, so that Ctrl-C can end the program while it waits for the save at exit.
         self._thread = threading.Thread(target=self._run, args=(work,), name="shardkeep-save", daemon=True)

@@ -107,7 +107,10 @@ class _Child:
         return self._process.poll() is None
 
     def fate(self) -> str:
-        """Describe how the worker process ended, for an error message. Call this once its socket has closed."""
+        """Describe how the worker process ended, for an error message.
+
+        Call this once its socket has closed.
+        """
         if not self._ends_within(_AFTER_SIGNAL):
             return "stopped answering"
         code = self._process.returncode

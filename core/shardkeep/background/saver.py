@@ -51,7 +51,7 @@ class Destination:
     watcher: Watcher | None = None
 
 
-class _DestinationSave:
+class _Output:
     """The save to one destination. Closing `stack` ends its operation, in the caller or in the background."""
 
     def __init__(self, destination: Destination, operation: Operation) -> None:
@@ -176,16 +176,14 @@ class Saver:
         attempt = attempt_of(coordinator, collective, destinations[0].uri, timeout)
         with ExitStack() as unless_started:
             operations = coordinator.begin_several(len(destinations), "save", timeout, collective=collective)
-            parts = [
-                _DestinationSave(d, operation) for d, operation in zip(destinations, operations, strict=True)
-            ]
-            for part in reversed(parts):
-                unless_started.push(part.stack)
-            for part in parts:
-                part.open()
-            first = parts[0]
+            outputs = [_Output(d, operation) for d, operation in zip(destinations, operations, strict=True)]
+            for output in reversed(outputs):
+                unless_started.push(output.stack)
+            for output in outputs:
+                output.open()
+            first = outputs[0]
             remote = first.session.options["executor"] == "process"
-            target_specs = [target_spec_of(part.session) if remote else None for part in parts]
+            target_specs = [target_spec_of(output.session) if remote else None for output in outputs]
             stage = self._free_stage(first, shared=remote)
             admit() if admit else self.raise_uncollected("This save was not started.")
             clock.lap("wait")
@@ -194,24 +192,26 @@ class Saver:
             planned = plan_save(first.session, coordinator, state, overwrite, attempt)
             clock.lap("plan")
             job = stage.snapshot(planned.job, _now_and_then(partial(keep_alive, first.operation)))
-            plans = [replace(planned, job=self._job_for(part, job, state, part is first)) for part in parts]
+            plans = [
+                replace(planned, job=self._job_for(output, job, state, output is first)) for output in outputs
+            ]
             clock.lap("stage")
 
             saves = self._stages[stage] = []
             size = sum(item.nbytes for item in all_items(job))
-            for part in parts:
-                if watcher := part.destination.watcher:
+            for output in outputs:
+                if watcher := output.destination.watcher:
                     watcher.staged(size, clock.seconds()["total"])
             host = store_host()
-            for part, plan, target_spec in zip(parts, plans, target_specs, strict=True):
-                queue = part.destination.queue
-                save = PendingSave(part.name, self._last.get(queue), part.destination.watcher)
+            for output, plan, target_spec in zip(outputs, plans, target_specs, strict=True):
+                queue = output.destination.queue
+                save = PendingSave(output.name, self._last.get(queue), output.destination.watcher)
                 write = partial(
-                    self._write, save, part, plan, copy.deepcopy(clock), stage, target_spec, coordinator
+                    self._write, save, output, plan, copy.deepcopy(clock), stage, target_spec, coordinator
                 )
                 save.start(
                     partial(_holding, host, partial(counted, attempt, write)),
-                    None if target_spec else part.operation,
+                    None if target_spec else output.operation,
                 )
                 self._last[queue] = save
                 self._saves.append(save)
@@ -219,14 +219,14 @@ class Saver:
             unless_started.pop_all()
         return list(saves)
 
-    def _free_stage(self, part: _DestinationSave, *, shared: bool) -> Stage:
-        limit = part.session.options["max_in_flight"] or self._usual_limit
+    def _free_stage(self, output: _Output, *, shared: bool) -> Stage:
+        limit = output.session.options["max_in_flight"] or self._usual_limit
         while True:
             busy = {stage: left for stage, saves in self._stages.items() if (left := _unfinished(saves))}
             if len(busy) < limit:
                 break
             wait([save for saves in busy.values() for save in saves], POLL, FIRST_COMPLETED)
-            keep_alive(part.operation)
+            keep_alive(output.operation)
         self._saves = [s for s in self._saves if s.running_on() or (s.error and not s.collected)]
         free = [stage for stage in self._stages if stage not in busy]
         kept = [stage for stage in free if stage.shared == shared][: limit - len(busy)]
@@ -239,20 +239,22 @@ class Saver:
         return stage
 
     @staticmethod
-    def _job_for(part: _DestinationSave, job: Job, state: object, described: bool) -> Job:
+    def _job_for(output: _Output, job: Job, state: object, described: bool) -> Job:
         if not described:
-            require_storable(part.session, job.catalog)
+            require_storable(output.session, job.catalog)
         return replace(
             job,
-            overwrite=part.destination.overwrite,
-            slab=part.session.workers.slab,
-            attachments=copy.deepcopy(job.attachments if described else part.session.format.describe(state)),
+            overwrite=output.destination.overwrite,
+            slab=output.session.workers.slab,
+            attachments=copy.deepcopy(
+                job.attachments if described else output.session.format.describe(state)
+            ),
         )
 
     def _write(
         self,
         save: PendingSave,
-        part: _DestinationSave,
+        output: _Output,
         planned: PlannedSave,
         clock: Stopwatch,
         stage: Stage,
@@ -261,15 +263,15 @@ class Saver:
     ) -> SaveReport:
         """In the save's thread: wait for the previous save, then write here or in the worker process."""
         with ExitStack() as afterwards:
-            with part.stack:
-                save.await_turn(part.operation)
-                part.operation.tick()
-                if watcher := part.destination.watcher:
-                    planned = watcher.before_write(planned, part.operation)
+            with output.stack:
+                save.await_turn(output.operation)
+                output.operation.tick()
+                if watcher := output.destination.watcher:
+                    planned = watcher.before_write(planned, output.operation)
                 if target_spec is None:
                     clock.lap("queue")
-                    return write_save(part.session, planned, clock)
-                worker_save = afterwards.enter_context(self._process.worker_save(coordinator, part.session))
+                    return write_save(output.session, planned, clock)
+                worker_save = afterwards.enter_context(self._process.worker_save(coordinator, output.session))
                 worker_save.prepare(target_spec, planned, clock, stage)
             return worker_save.run()
 

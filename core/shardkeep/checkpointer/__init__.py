@@ -1,4 +1,7 @@
-"""Numbered steps under one root: when to save, which to keep, and which to resume from. Free of torch."""
+"""The `Checkpointer`: when to save a step, which steps to keep (`retention`), and which to restore.
+
+Importing this package does not import torch.
+"""
 
 from shardkeep.checkpointer.checkpointer import Checkpointer
 from shardkeep.checkpointer.tier import Tier

@@ -1,4 +1,4 @@
-"""The `Checkpointer`."""
+"""The `Checkpointer`, which saves numbered steps in the background and resumes from the newest."""
 
 from __future__ import annotations
 
@@ -38,17 +38,17 @@ logger = logging.getLogger("shardkeep")
 
 @dataclass
 class _Request:
-    """A step that was due, remembered so that it is due again, in the same roots, if its save fails."""
+    """A call that was due to save. If the save fails, a call with the same step repeats this request."""
 
     tiers: list[TierState]
     pin: bool
     stopping: bool
     saves: list[PendingSave] = field(default_factory=list)
-    """Empty if the call raised."""
+    """The background saves that the call started. Empty if the call raised."""
 
     @property
     def has_raised(self) -> bool:
-        """Every rank gets a background error in the same call, so they agree on this."""
+        """Whether the program has been given an error for this save. All ranks get it in the same call."""
         return not self.saves or any(save.collected for save in self.saves)
 
     @property
@@ -121,13 +121,13 @@ class Checkpointer:
         self._every_call = every_steps is None and every_seconds is None
         self._durable_every = durable.every_steps if durable else None
         self._run: Run | None = None
-        """None until the storage has been looked at."""
+        """None until the roots have been listed, by `restore` or by the first `save`."""
         self._name = ""
-        """Random, and the same on every rank."""
+        """A random name for this Checkpointer, the same on every rank. Its claims on the roots carry it."""
         self._requests: dict[int, _Request] = {}
-        """The steps that have not committed yet."""
+        """The requests of the steps that have not committed yet, by step."""
         self._newest = -1
-        """The newest step from before this run that stands."""
+        """`save` refuses a step at or below this number."""
         self._resumed: Step | None = None
         self._previous: int | None = None
         """The step of the last call."""
@@ -140,12 +140,17 @@ class Checkpointer:
 
     @property
     def should_stop(self) -> bool:
-        """True from the `save` that answered a SIGTERM on, which is the same call on every rank."""
+        """True once `save` has saved a step because of a SIGTERM.
+
+        It changes in the same call on every rank.
+        """
         return self._should_stop
 
     @property
     def restored(self) -> Event | None:
-        """Where the last `restore` found its step: see `.tier` and `.uri`. None if it found none."""
+        """The event of the last `restore`, whose `tier` and `uri` say where the step was. None if it found
+        none.
+        """
         return self._restored
 
     @interrupts_deferred()
@@ -294,7 +299,7 @@ class Checkpointer:
         return discover(self._coordinator, roots, collective=collective, exact=True).numbers()
 
     def close(self) -> None:
-        """`wait`, and give back the staging memory, the background process and the signal handler."""
+        """Call `wait`, then release the staging memory, the worker process and the SIGTERM handler."""
         self._closed = True
         try:
             for tier_state in self._tiers:
@@ -316,7 +321,8 @@ class Checkpointer:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is not None and self._sigterm:
-            # A pending save may wait for a rank that has died, and the launcher must be able to end that.
+            # The SIGTERM handler is restored first. close may wait for a rank that has died, and the launcher
+            # must be able to terminate this process meanwhile.
             self._sigterm.close()
         try:
             self.close()
@@ -329,7 +335,7 @@ class Checkpointer:
     def _saver(self) -> Saver:
         from shardkeep.background.saver import Saver
 
-        # With one snapshot, each upload to the durable root would hold up the steps that follow it.
+        # Each root may have a snapshot in flight, so that a durable upload does not delay the next fast step.
         return Saver(usual_limit=len(self._tiers))
 
     @property
@@ -354,20 +360,25 @@ class Checkpointer:
         return discovery
 
     def _go_on_from(self, discovery: Discovery, found: Candidate | None) -> None:
-        restored, source = (found.step, self._tiers[found.tier]) if found else (None, None)
+        restored = found.step if found else None
         timeline = discovery.timeline
         if restored:
             timeline = timeline.going_on_from(restored.number, discovery.everything)
-        self._run, self._resumed = Run(timeline), restored
-        # A loop that saves before it trains meets the restored step again.
-        self._newest = restored.number - 1 if restored else max(discovery.numbers(), default=-1)
+        base = restored.number if restored else max(discovery.numbers(), default=-1)
+        self._run, self._resumed = Run(timeline, base), restored
+        # The restored step may be saved again, as a loop that saves before it trains will do.
+        self._newest = base - 1 if restored else base
         self._previous = restored.number if restored else None
         self._requests = {}
-        for tier_state, view in zip(self._tiers, discovery.views, strict=True):
+        for tier, (tier_state, view) in enumerate(zip(self._tiers, discovery.views, strict=True)):
             tier_state.start_run(self._run, view.steps, view.epoch, self._name)
-            if restored:
-                tier_state.owner.note_restore(restored.number, view.steps, loaded_here=tier_state is source)
-        # Until the durable root has heard of a rollback, losing the other would bring the old steps back.
+            if found:
+                # The main root is tried first, so a step from the durable root has failed in the main one.
+                last_good = base - 1 if tier < found.tier else base
+                passed_over = [step for step in view.steps if step.number > last_good]
+                tier_state.owner.note_restore(base if tier == found.tier else -1, passed_over)
+        # After a rollback, the next step also goes to the durable root and so records the rollback there.
+        # Otherwise the loss of the main root would bring the superseded steps back.
         self._durable_is_outdated = any(
             timeline.supersedes(step)
             for view in discovery.views[1:]
@@ -382,16 +393,20 @@ class Checkpointer:
         from shardkeep.background.saver import Destination
 
         assert self._run is not None
-        is_first = self._run.newest < 0
+        is_first = not self._run.has_saved
         notes = cache(lambda: self._notes(step, metrics, request.pin))
 
         def admit() -> None:
-            """These checks may come out differently on each rank, so they are made where all will hear."""
-            # The last save of a job is made even if one before it has failed.
+            """Checks that may differ between ranks.
+
+            They run inside the collective, so an error reaches all.
+            """
+            # The save that answers a SIGTERM is made even if an earlier save has failed.
             if not request.stopping:
                 self._saver.raise_uncollected(f"Step {step} was not saved.")
             newest = max((n for tier_state in self._tiers for n in list(tier_state.accepted)), default=-1)
-            # A step that failed in one root may be committed in the other.
+            # A retry may repeat the newest step, which may have failed in one root and committed in the
+            # other.
             if step < newest or (step == newest and not retrying):
                 raise self._too_low(step, newest)
             notes()
@@ -401,14 +416,16 @@ class Checkpointer:
             Destination(
                 tier_state.root.uri_of(step),
                 tier_state.options,
-                # In a shared root, rank 0 looks whether the failed save has committed after all.
+                # Whether to overwrite. For a retry in a shared root, rank 0 decides that later by reading the
+                # step.
                 step in tier_state.occupied or (retrying and not tier_state.root.shared),
                 tier_state.tier,
                 StepWatcher(tier_state, step, notes, sweep),
             )
             for tier_state in request.tiers
         ]
-        # A second call with a step that is saved is refused, and must not make a third count as a retry.
+        # The request is recorded before submit can raise, so that the step can be retried. That must not
+        # happen for a step that is already saved, or a repeated call would overwrite it.
         if retrying or (
             step not in self._requests and all(step not in tier_state.accepted for tier_state in self._tiers)
         ):

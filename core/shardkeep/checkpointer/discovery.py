@@ -1,4 +1,4 @@
-"""The steps of some roots, as a whole group sees them."""
+"""Listing the steps of a Checkpointer's roots as a collective, so that all ranks get the same result."""
 
 import secrets
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ class View(Struct, frozen=True):
     """What is found in one root."""
 
     steps: list[Step] = []
-    """Ascending."""
+    """The steps, in ascending order."""
     epoch: int = 0
-    """Of its latest writer."""
+    """The epoch of the root's latest writer."""
     other_folders: list[str] = []
 
 
@@ -31,9 +31,9 @@ _decode_views = msgspec.msgpack.Decoder(list[View]).decode
 
 class Discovery(Struct, frozen=True):
     views: list[View]
-    """One for each root."""
+    """One view for each root."""
     name: str = ""
-    """The same on every rank, and new each time."""
+    """A random name, the same on every rank and new for each discovery."""
 
     @property
     def everything(self) -> list[Step]:
@@ -57,9 +57,9 @@ def discover(
     exact: bool = False,
     wanted: int | None = None,
 ) -> Discovery:
-    """Rank 0 lists a shared root for all. Of a root on each node's own disk, they take the union.
+    """Collective: list the roots. Rank 0 lists a shared root, and each rank lists its own node's disk.
 
-    `exact` and `wanted` are those of `list_steps`.
+    `exact` and `wanted` are passed to `list_steps`.
     """
     action = f"list the steps in {' and '.join(root.label for root in roots)}"
     with coordinator.begin(action, roots[0].timeout, collective=collective) as operation:
@@ -74,12 +74,13 @@ def discover(
                 look(root) if root.shared else _joined([node[index] for node in nodes])
                 for index, root in enumerate(roots)
             ]
-            # From here Ctrl-C waits. A rank that left now would miss the save that the others go on to.
+            # Sealing defers a Ctrl-C until the operation ends. A rank that left now would miss the save that
+            # the other ranks start next.
             operation.seal()
             return msgspec.msgpack.encode(Discovery(views, secrets.token_hex(8)))
 
         def require_one_view(root: Root, messages: list[bytes]) -> bytes:
-            """Not empty when a step has been committed since rank 0 looked."""
+            """Raise if only other ranks see a step. Return a non-empty reply if rank 0 now sees it too."""
             seeing = [rank for rank, message in enumerate(messages) if message[0]]
             if seeing and not _any_committed(look(root)):
                 raise BackendError(
@@ -93,7 +94,8 @@ def discover(
         if operation.size > 1:
             for root, view in zip(roots, discovery.views, strict=True):
                 if root.shared and not _any_committed(view):
-                    # Starting from zero cannot be undone, so it does not rest on one rank's word.
+                    # Rank 0 has found no step. The other ranks look too, in case rank 0 lacks the mount and
+                    # training would wrongly start from zero.
                     seen = operation.rank > 0 and _any_committed(look(root))
                     if operation.agree(bytes([seen]), partial(require_one_view, root)):
                         discovery = msgspec.msgpack.decode(operation.agree(mine, decide), type=Discovery)

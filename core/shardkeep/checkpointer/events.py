@@ -1,4 +1,4 @@
-"""Events, to the log and to the plugins that observe."""
+"""Sending a Checkpointer's events to the log and to observer plugins."""
 
 import logging
 
@@ -15,13 +15,13 @@ _FAILED = {
 
 
 def announce(event: Event) -> None:
-    """The log record has the event as its attribute `event`."""
+    """Log the event, as the record's attribute `event`, and pass it to each `shardkeep_event` hook."""
     extra = {"event": event}
     if event.kind == "failed":
         level, text = _FAILED[event.action]
         logger.log(level, text, event.uri, event.error, extra=extra)
     else:
-        # One line for each rank of a large job would drown the log.
+        # Only rank 0 logs at INFO, so that a large job does not print a line for every rank.
         level = logging.INFO if event.rank == 0 else logging.DEBUG
         facts = (event.kind.capitalize(), event.uri, event.bytes / (1 << 20), event.seconds)
         logger.log(level, "%s %s (%.1f MiB, %.3f s).", *facts, extra=extra)
@@ -29,7 +29,7 @@ def announce(event: Event) -> None:
     plugins = manager.get_plugins()
     for observer in manager.hook.shardkeep_event.get_hookimpls():
         try:
-            # One at a time: a plain hook call would stop at the first that raises.
+            # Each observer is called separately, because one hook call would stop at the first that raises.
             manager.subset_hook_caller("shardkeep_event", plugins - {observer.plugin})(event=event)
         except Exception:
             logger.exception("The observer %s failed on a %s event.", observer.plugin_name, event.kind)

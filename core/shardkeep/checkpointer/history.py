@@ -1,7 +1,8 @@
-"""What is known of each step, and which steps a rollback has superseded. Pure.
+"""The record of each step, and the rules for which steps a rollback has superseded. No I/O.
 
-Each step's commit carries every rollback that its run had made by then. So the one atomic write that
-commits a step also supersedes the others, and no crash can come between the two.
+A rollback is a job restoring an older step and training on from there. The later steps are then superseded.
+Each step's manifest lists all rollbacks of its run, so one atomic commit both saves the step and supersedes
+the others.
 """
 
 import math
@@ -15,36 +16,40 @@ from shardkeep.errors import CheckpointError
 
 
 class Rollback(Struct, frozen=True, array_like=True):
-    """A run went on from step `base` while later ones existed, up to `top`."""
+    """A job restored step `base` while later steps existed, the highest of which was `top`.
+
+    It names what it supersedes, so it has no effect on a step that is added later or comes from another root.
+    """
 
     base: int
     top: int
-    plain: tuple[tuple[int, float], ...] | None = None
-    """The number and the time of each later step that had no history of its own: see `Step.has_history`.
-
-    None in a rollback that release 0.1 recorded.
-    """
+    runs: tuple[str, ...] | None = None
+    """The runs whose steps above `base` it supersedes. None if the first release recorded it."""
+    others: tuple[tuple[int, float], ...] = ()
+    """The number and the commit time of each superseded step that belongs to no run: see `Step.run`."""
 
 
 class Notes(Struct, frozen=True, omit_defaults=True):
-    """What a `Checkpointer` commits with a step."""
+    """The fields that a `Checkpointer` stores in a step's manifest."""
 
     metrics: dict[str, float | None] = field(default_factory=dict)
     """None stands for a number that is not finite."""
     pinned: bool = False
     rollbacks: tuple[Rollback, ...] = ()
     step: int | None = None
-    """The number that it was saved as."""
+    """The step's number when it was saved, which shows whether its folder has been renamed."""
+    run: str = ""
+    """A random name for the saves that one job makes between two restores."""
     attempt: str = ""
-    """Random. The copies that one call saves to two roots have the same."""
+    """A random name for the `save` call. The step's copies in the main and durable roots share it."""
     epoch: int = 0
-    """Of the writer."""
+    """The epoch of the writer: see `operations/fence.py`."""
     repeated: bool = False
-    """Whether the number was used before, so that an older writer may still have a request on its way."""
+    """Whether this step number was used before. An older writer's put or delete may then still arrive."""
 
 
 class Step(Struct, frozen=True, omit_defaults=True):
-    """A folder named like a step."""
+    """What a folder `step-N` holds."""
 
     number: int
     status: Literal["committed", "damaged", "unreadable", "incomplete"]
@@ -54,7 +59,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
     """
     format: str = ""
     removable: bool = True
-    """False for a format that cannot tell its own objects from others, and where none of its own are left."""
+    """Whether it has objects that Shardkeep can identify as its own, and so may delete."""
     bytes: int = 0
     modified: float = 0.0
     """The time of the commit, or else of the last write, in seconds since the epoch."""
@@ -63,16 +68,12 @@ class Step(Struct, frozen=True, omit_defaults=True):
     """Why it is damaged or unreadable."""
 
     @property
-    def has_history(self) -> bool:
-        """Whether `notes.rollbacks` says which rollbacks came before it.
-
-        It does not for what `save` or `convert` wrote, for a renamed folder, or for a step that release 0.1
-        saved before any rollback.
-        """
-        return bool(self.notes.rollbacks) if self.notes.step is None else self.notes.step == self.number
+    def run(self) -> str:
+        """The run that saved it. Empty for a plain save, a renamed folder, or a step of the first release."""
+        return self.notes.run if self.notes.step == self.number else ""
 
     def set_aside(self) -> "Step":
-        """This step in a form that retention neither deletes nor counts. Its rollbacks still hold."""
+        """Return a copy that retention neither deletes nor counts. The step's rollbacks still apply."""
         return replace(self, status="unreadable") if self.status == "committed" else self
 
     def is_same_save(self, other: "Step | None") -> bool:
@@ -82,74 +83,85 @@ class Step(Struct, frozen=True, omit_defaults=True):
 
 
 class Timeline:
-    """The history that leads to the latest save."""
+    """The rollbacks that are recorded in some steps. They decide which steps are superseded."""
 
-    def __init__(self, rollbacks: Sequence[Rollback] = ()) -> None:
-        self.rollbacks = tuple(rollbacks)
-        self._plain = {plain for back in self.rollbacks for plain in back.plain or ()}
+    def __init__(self, rollbacks: Iterable[Rollback] = ()) -> None:
+        self.rollbacks = tuple(dict.fromkeys(rollbacks))
+        self._others = {other for back in self.rollbacks for other in back.others}
+        self._last_live: dict[str, int] = {}
+        """For each run that was rolled back, the highest of its steps that still counts."""
+        for back in self.rollbacks:
+            for run in back.runs or ():
+                self._last_live[run] = min(back.base, self._last_live.get(run, back.base))
 
     @classmethod
     def of(cls, steps: Iterable[Step]) -> "Timeline":
         steps = list(steps)
-        latest = max(steps, key=recency, default=None)
-        rollbacks = latest.notes.rollbacks if latest else ()
-        return cls([_completed(back, position, steps) for position, back in enumerate(rollbacks)])
+        # The first release takes the longest list for the latest, and needs the others to be its prefixes.
+        lists = sorted(dict.fromkeys(step.notes.rollbacks for step in steps), key=len, reverse=True)
+        found = dict.fromkeys(back for rollbacks in lists for back in rollbacks)
+        named = {(back.base, back.top) for back in found if back.runs == ()}
+        return cls(
+            _with_names(back, steps) if back.runs is None else back
+            for back in found
+            if back.runs is not None or (back.base, back.top) not in named
+        )
 
     def supersedes(self, step: Step) -> bool:
         if step.status == "damaged":
-            # It cannot say when it was saved, so it counts as older than a rollback that saw its number.
+            # A damaged manifest does not say which run saved it, so only the number is compared.
             return any(back.base < step.number <= back.top for back in self.rollbacks)
-        if step.has_history:
-            return any(back.base < step.number for back in self.rollbacks[len(step.notes.rollbacks) :])
-        return step.status == "committed" and (step.number, step.modified) in self._plain
+        if step.run:
+            return step.number > self._last_live.get(step.run, step.number)
+        return step.status == "committed" and (step.number, step.modified) in self._others
 
     def live(self, steps: Iterable[Step]) -> list[Step]:
-        """The steps that were committed and are not superseded."""
+        """Return the steps that were committed and are not superseded."""
         return [step for step in steps if step.status != "incomplete" and not self.supersedes(step)]
 
     def going_on_from(self, base: int, steps: Iterable[Step]) -> "Timeline":
-        """The timeline of a run that has restored `base`."""
-        later = [step for step in self.live(steps) if step.number > base]
-        return self.rolled_back(base, later) if later else self
-
-    def rolled_back(self, base: int, later: Sequence[Step]) -> "Timeline":
-        top = max((step.number for step in later), default=base)
-        return Timeline([*self.rollbacks, Rollback(base, top, _plain(later))])
-
-    def includes(self, other: "Timeline") -> bool:
-        """Whether this timeline is `other`, or goes on from it."""
-        mine, theirs = ([(back.base, back.top) for back in each.rollbacks] for each in (self, other))
-        return mine[: len(theirs)] == theirs
+        """Return the timeline of a job that has restored `base`, with a new rollback if later steps exist."""
+        if not (later := [step for step in self.live(steps) if step.number > base]):
+            return self
+        runs = tuple(sorted({step.run for step in later} - {""}))
+        back = Rollback(base, max(step.number for step in later), runs, _without_run(later))
+        return Timeline([*self.rollbacks, back])
 
 
-def _plain(steps: Iterable[Step]) -> tuple[tuple[int, float], ...]:
-    return tuple((s.number, s.modified) for s in steps if s.status == "committed" and not s.has_history)
+def _without_run(steps: Iterable[Step]) -> tuple[tuple[int, float], ...]:
+    return tuple((s.number, s.modified) for s in steps if s.status == "committed" and not s.run)
 
 
-def _completed(back: Rollback, position: int, steps: Sequence[Step]) -> Rollback:
-    """A rollback of release 0.1 lists no steps. It took those in its range that predate its first commit."""
-    if back.plain is not None:
-        return back
-    made = min(step.modified for step in steps if len(step.notes.rollbacks) > position)
-    taken = (step for step in steps if back.base < step.number <= back.top and step.modified <= made)
-    return Rollback(back.base, back.top, _plain(taken))
+def _with_names(back: Rollback, steps: Sequence[Step]) -> Rollback:
+    """Name the steps that a rollback of the first release superseded: those in its range that predate it."""
+    after = [step for step in steps if back in step.notes.rollbacks]
+    earlier = after[0].notes.rollbacks[: after[0].notes.rollbacks.index(back)]
+    made = min(step.modified for step in after)
+
+    def predates(step: Step) -> bool:
+        # A step's own rollbacks place it in the history. One with none may be a later plain save.
+        own = step.notes.rollbacks
+        return own == earlier[: len(own)] if own else step.modified <= made
+
+    taken = (step for step in steps if back.base < step.number <= back.top and predates(step))
+    return Rollback(back.base, back.top, (), _without_run(taken))
 
 
 def recency(step: Step) -> tuple[int, int, float]:
-    """Orders saves from the earliest to the latest. Clocks count only where nothing else tells."""
+    """A sort key from the earliest save to the latest: by rollbacks first, and by the clock only in a tie."""
     # An unreadable step has the notes that the root's index remembers of it, if any.
     readable = {"incomplete": 0, "damaged": 1}.get(step.status, 2)
     return readable, len(step.notes.rollbacks), step.modified
 
 
 def union(views: Iterable[Iterable[Step]]) -> list[Step]:
-    """What several nodes hold between them, ascending. A step's latest save stands for it."""
+    """Merge the steps of several nodes, in ascending order. Of two saves of a step, the later is kept."""
     everything = sorted((step for view in views for step in view), key=lambda s: (s.number, recency(s)))
     return list({step.number: step for step in everything}.values())
 
 
 def scores_of(metrics: Any) -> dict[str, float | None]:
-    """The metrics that a caller gave, as `Notes` holds them."""
+    """Check the metrics that a caller gave, and convert them to the floats that `Notes` stores."""
     if not isinstance(metrics, Mapping | None):
         raise CheckpointError(
             f'metrics must be a mapping such as {{"loss": 2.1}}, not {type(metrics).__name__}.'

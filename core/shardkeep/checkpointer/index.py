@@ -27,9 +27,10 @@ _CHECKSUM_LINE = 17
 class RootIndex(Struct):
     steps: list[Step] = field(default_factory=list)
     begun: dict[str, int] = field(default_factory=dict)
-    """The step of each save that may have committed since, or may still, by its `Notes.attempt`."""
+    """The saves that were in progress when the index was written: their steps, by `Notes.attempt`."""
     cancelled: set[str] = field(default_factory=set)
-    """The attempts whose objects a later epoch has deleted. Their manifest may still arrive."""
+    """The attempts whose objects a later writer has deleted. If such a manifest arrives late, it is ignored.
+    """
     abandoned: set[int] = field(default_factory=set)
     """The steps with uncommitted objects that their writer has failed to delete."""
     latest: int = -1
@@ -39,7 +40,7 @@ class RootIndex(Struct):
 
 
 class _Stored(Struct):
-    """Most steps have the same rollbacks, so each list of them is stored once."""
+    """The index as it is stored. Most steps have the same list of rollbacks, so each list is stored once."""
 
     index: RootIndex
     histories: list[tuple[Rollback, ...]]
@@ -47,17 +48,17 @@ class _Stored(Struct):
 
 
 def latest_epoch(store: Store) -> int:
-    """0 for a root that no writer has claimed."""
+    """Return the number of the root's newest claim, or 0 if no writer has claimed it."""
     listed = (_CLAIM.fullmatch(info.key) for info in store.list(FOLDER))
     epoch = max((int(found[1]) for found in listed if found), default=0)
-    # A listing may lag, and a look-up by name does not.
+    # A cached listing may lack the newest claims, so the next numbers are also looked up by name.
     while store.stat(claim_key(epoch + 1)):
         epoch += 1
     return epoch
 
 
 def read_index(store: Store, epoch: int) -> RootIndex:
-    """That of the latest writer up to `epoch` that left one. Empty if it is damaged, or there is none."""
+    """Return the newest index of an epoch up to `epoch`. It is empty if that is damaged, or there is none."""
     with suppress(CorruptCheckpointError, msgspec.DecodeError):
         for writer in range(epoch, 0, -1):
             with suppress(ObjectNotFoundError):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from shardkeep.checkpointer.history import Step, Timeline, recency
+from shardkeep.checkpointer.history import Step, Timeline
 from shardkeep.checkpointer.index import RootIndex, latest_epoch, read_index
 from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.operation import Operation
@@ -19,7 +19,7 @@ class Listing:
     steps: list[Step]
     """Every folder that is named like a step and holds something, ascending."""
     epoch: int
-    """Of the root's latest writer."""
+    """The epoch of the root's latest writer."""
     index: RootIndex
     other_folders: list[str]
 
@@ -27,17 +27,17 @@ class Listing:
 def list_steps(
     root: Root, parent: Operation | None = None, *, exact: bool = True, wanted: int | None = None
 ) -> Listing:
-    """With `exact`, every step is read.
+    """List a root's steps. With `exact`, every step's manifest is read.
 
-    Without it, the root's index stands for the steps that cannot decide a restore. Those that are read are
-    the newest live step, all above it, the one with the latest history, and `wanted`.
+    Without it, only those are read that can affect a restore: the newest live step, all above it,
+    and `wanted`. The other steps come from the root's index.
     """
     epoch = root.run("list the steps in", latest_epoch, parent)
     index = (
         root.run("list the steps in", lambda s: read_index(s, epoch), parent) if root.shared else RootIndex()
     )
     remembered = {step.number: step for step in index.steps}
-    # These are looked up by name, since a listing may lag behind the last commits.
+    # The last steps that the index names are read even if a cached listing does not show them yet.
     recent = {number for number in (index.latest, *index.begun.values()) if number >= 0}
     read: dict[int, Step | None] = {}
     before = None
@@ -47,13 +47,18 @@ def list_steps(
         unread = {n for n in numbers if exact or n in recent or n == wanted or n not in remembered}
         while True:
             read |= root.examine(unread - read.keys(), index.cancelled, parent)
-            steps = _merged(numbers, read, remembered)
+            # A step that is neither listed nor readable is taken as pruned, unless it would be the newest.
+            steps = [
+                step
+                for step in _merged(numbers, read, remembered)
+                if step.status != "unreadable" or step.number in listed or step.number == numbers[-1]
+            ]
             newest = _newest(steps)
             unread = {step.number for step in steps if step.number >= newest}
-            unread |= {max(steps, key=recency).number} if steps else set()
             if unread <= read.keys():
                 break
-        # A trainer may have pruned such a step after committing one that this pass has missed.
+        # A listed step with no commit may have been pruned just now, after a newer commit that this pass has
+        # missed. So the pass is repeated until two in a row agree.
         doubtful = [n for n in listed if n > newest and (not (s := read.get(n)) or s.status == "incomplete")]
         if not doubtful or (listed, doubtful) == before:
             return Listing(steps, epoch, index, others)
@@ -69,7 +74,8 @@ def _merged(
     for number in numbers:
         old = remembered.get(number)
         if step := read.get(number, old):
-            # Its rollbacks still count, or the steps that it superseded would win the restore.
+            # An unreadable step keeps the rollbacks that the index has for it. Otherwise the steps that it
+            # superseded would be restored in its place.
             steps.append(replace(step, notes=old.notes) if old and step.status == "unreadable" else step)
     return steps
 

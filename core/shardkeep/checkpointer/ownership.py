@@ -28,18 +28,18 @@ from shardkeep.checkpointer.index import RootIndex, latest_epoch, remove_indexes
 from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.operation import Operation
-from shardkeep.errors import CheckpointError, RootTakenOverError
-from shardkeep.interfaces.store import ObjectExistsError, ObjectNotStoredError, Store
+from shardkeep.errors import BackendError, CheckpointError, RootTakenOverError
+from shardkeep.interfaces.store import ObjectExistsError, ObjectNotFoundError, ObjectNotStoredError, Store
 from shardkeep.operations.fence import Claim, Fence, claim_key, read_claim
 
 _PREDECESSORS = 3
 
 
 class Owner:
-    """One rank's hold on a root, from one look at the root on. One thread at a time may use it.
+    """One rank's ownership of a root, from one restore until the next. One thread at a time may use it.
 
-    `epoch` is the root's at that look. Only the next may be claimed, so a job that has slept through
-    another's takeover cannot take the root back. `writer` names the `Checkpointer`.
+    `epoch` is the root's latest epoch at that restore. Only the next epoch may be claimed, so a job that was
+    frozen during another's takeover cannot take the root back. `writer` names the `Checkpointer`.
     """
 
     def __init__(self, root: Root, epoch: int, writer: str, steps: list[Step]) -> None:
@@ -47,26 +47,44 @@ class Owner:
         self.fence = Fence(root.location, epoch)
         self.holds_root = False
         self.steps = {step.number: step for step in steps}
-        """What is known of the root. It is stored as the index."""
+        """The root's steps as this writer knows them, by number. They are stored in the index."""
         self.read: set[int] = set()
-        """The steps that this rank has written or read itself, and does not only know from the index."""
+        """The steps whose manifests this rank has written or read. It knows the others only from the index.
+        """
         self.proven = -1
-        """The step that the job has last loaded or committed here, or -1. Only below it do steps expire."""
+        """The step that the job last loaded or committed here, or -1. Newer live steps never expire."""
         self._passed_over: list[Step] = []
-        self._has_failed = False
-        self._first_epoch = epoch + 1
+        self._may_prove = False
+        self._epoch_at_restore = epoch
         self.has_pruned = False
-        """Since the takeover. Until then, the writer before may have left steps that have expired."""
+        """Whether a prune has run since the takeover. The previous writer may have left expired steps."""
         self.abandoned: set[int] = set()
         """The steps whose uncommitted saves are known to have ended, and can be deleted."""
         self.index = RootIndex()
         self._writer = writer
         self._older_indexes = False
 
-    def note_restore(self, number: int, steps: list[Step], *, loaded_here: bool) -> None:
-        self.proven = number if loaded_here else -1
-        # The restore may have found this root's copy of the step damaged, too.
-        self._passed_over = [step for step in steps if step.number >= number]
+    def note_restore(self, loaded: int, passed_over: list[Step]) -> None:
+        """`loaded` is the restored step if it came from this root, and otherwise -1."""
+        self.proven, self._passed_over, self._may_prove = loaded, passed_over, True
+
+    def prove_newest(self, parent: Operation | None) -> None:
+        """Make the newest step `proven` if it is whole, so that the steps before it can expire.
+
+        That is needed if the job restored from the other root, or if a save that raised has committed all
+        the same. A plain save is never proven, nor a step that the restore found damaged or rolled back past.
+        """
+        steps = list(self.steps.values())
+        live = [
+            step
+            for step in Timeline.of(steps).live(steps)
+            if step.status == "committed" and step.notes.attempt
+        ]
+        newest = max(live, key=lambda step: step.number, default=None)
+        if newest is None or newest.number <= self.proven or not (self._may_prove and self.root.shared):
+            return
+        if not any(map(newest.is_same_save, self._passed_over)) and self.root.is_whole(newest, parent):
+            self.proven = newest.number
 
     def require_first_claim(self, parent: Operation | None) -> set[str]:
         """From any thread: claim the root, and return the last few writers that this one has replaced.
@@ -75,40 +93,31 @@ class Owner:
         """
 
         def claim(store: Store) -> set[str]:
-            self._claim(store, self._first_epoch)
-            self._require_ours(store, latest_epoch(store))
-            earlier = range(max(self._first_epoch - _PREDECESSORS, 1), self._first_epoch)
-            # A node's disk lacks the claims of the epochs that it has missed.
-            found = (read_claim(store, epoch) for epoch in earlier if store.stat(claim_key(epoch)))
-            return {claim.writer for claim in found if claim}
+            epoch = self._claim_after(store, self._epoch_at_restore, ())
+            latest = latest_epoch(store)
+            if _writer_of(store, latest) != self._writer:
+                Fence(self.root.location, latest - 1).check(store)
+            return {_writer_of(store, earlier) for earlier in range(max(epoch - _PREDECESSORS, 1), epoch)}
 
         return self.root.run("take over", claim, parent)
 
     def take_over(self, parent: Operation | None, replacing: Collection[str] = ()) -> None:
-        """Raises `RootTakenOverError` if a writer has come first that is not among `replacing`."""
+        """Claim the next epoch, and settle the unfinished saves of earlier ones.
 
-        def skip_replaced(store: Store) -> int:
-            epoch = self.fence.epoch
-            while store.stat(claim_key(epoch + 1)) and (claim := read_claim(store, epoch + 1)):
-                if claim.writer not in replacing:
-                    break
-                epoch += 1
-            return epoch
-
-        if replacing:
-            self.fence = Fence(self.root.location, self.root.run("take over", skip_replaced, parent))
+        Raises `RootTakenOverError` if another writer has claimed it first, unless that one is in `replacing`.
+        """
         try:
-            self._take_over(parent)
+            self._take_over(parent, replacing)
         except RootTakenOverError:
             raise
         except ObjectNotStoredError:
-            # The disk may be so full of a killed save that not even a claim fits.
+            # The leftovers of a killed save may fill the disk so that not even the claim fits.
             for number in list_steps(self.root, parent, exact=False).index.begun.values():
                 self.root.clear(Step(number, "incomplete"), time.time(), self.fence, parent)
-            self._take_over(parent)
+            self._take_over(parent, replacing)
 
     def begin(self, number: int, attempt: str, parent: Operation) -> bool:
-        """Record a save before it writes anything. Returns whether its number was used before."""
+        """Record a save in the index before it writes. Return whether its step number was used before."""
         repeated = self.root.shared and number <= self.index.highest
         self.index.begun[attempt] = number
         self.index.highest = max(self.index.highest, number)
@@ -120,12 +129,14 @@ class Owner:
         if self.root.shared:
             self.steps[step.number] = step
         else:
-            # Only the manifest says whether this node has the step, and what rank 0 noted in it.
+            # On a node's own disk the step is read back, since only rank 0 knows the notes that were
+            # committed.
             self.steps.pop(step.number, None)
         self.read.add(step.number)
         self.proven = step.number
         if step.notes.repeated:
-            # The format has not deleted what the step held before, if its manifest was damaged.
+            # If the step replaced a damaged manifest, the format could not find the old objects to delete
+            # them.
             self.abandoned.add(step.number)
         else:
             self.abandoned.discard(step.number)
@@ -133,11 +144,12 @@ class Owner:
         del self.index.begun[step.notes.attempt]
 
     def note_failure(self, number: int) -> None:
-        self._has_failed = True
+        self._may_prove = True
         if self.root.shared:
             self.holds_root = False
         else:
-            # Nodes cannot change their epoch together, and the layer's commits never share a name.
+            # Nodes cannot agree on a new epoch here. They need none, because the peer layer never reuses a
+            # name.
             self.abandoned.add(number)
 
     def remove_older_indexes(self) -> None:
@@ -146,9 +158,11 @@ class Owner:
                 self.root.run("prune", lambda store: remove_indexes_before(store, self.fence.epoch), None)
                 self._older_indexes = False
 
-    def _take_over(self, parent: Operation | None) -> None:
-        self.root.run("take over", lambda store: self._claim(store, self.fence.epoch + 1), parent)
-        self.fence = Fence(self.root.location, self.fence.epoch + 1)
+    def _take_over(self, parent: Operation | None, replacing: Collection[str]) -> None:
+        epoch = self.root.run(
+            "take over", lambda s: self._claim_after(s, self.fence.epoch, replacing), parent
+        )
+        self.fence = Fence(self.root.location, epoch)
         if self.root.shared:
             listing = list_steps(self.root, parent, exact=False)
             self.root.run("take over", self.fence.check, parent)
@@ -156,44 +170,40 @@ class Owner:
             self.index = replace(listing.index, highest=max([listing.index.highest, *self.steps]))
             ended = [self._end(attempt, number, parent) for attempt, number in [*self.index.begun.items()]]
             self.abandoned |= {*self.index.abandoned, *(number for number in ended if number is not None)}
-            # A step that was committed and no longer is has been pruned, perhaps only in part.
+            # A step that the index has as committed and the listing does not was being pruned. Part of it may
+            # remain.
             were, are = (
                 {s.number for s in steps if s.status == "committed"}
                 for steps in (self.index.steps, listing.steps)
             )
             self.abandoned |= were - are
             self._store_index(parent)
-            if self._has_failed:
-                self._prove_newest(parent)
             self._older_indexes = self.fence.epoch > 1
         self.holds_root, self.has_pruned = True, False
 
-    def _claim(self, store: Store, epoch: int) -> None:
+    def _claim_after(self, store: Store, epoch: int, replacing: Collection[str]) -> int:
+        """Claim the first free epoch after `epoch`, and return it. Only claims of `replacing` are skipped."""
         data = msgspec.json.encode(Claim(self._writer, socket.gethostname(), os.getpid(), time.time()))
-        if not self.root.shared and (local := latest_epoch(store)) + 1 < epoch:
-            # This node has missed some epochs. Its last writer checks only for the number after its own.
+        if not self.root.shared and (local := latest_epoch(store)) < epoch:
+            # This node has missed some epochs. The number after its own latest is claimed too, because that
+            # is the one that its last writer checks.
             store.put(claim_key(local + 1), [data], size=len(data))
-        with suppress(ObjectExistsError):
-            store.put(claim_key(epoch), [data], size=len(data), exclusive=True)
-        # A claim that is there may be ours: from another rank of this node, or a put whose reply was lost.
-        # And a store with no exclusive put lets a second claim replace the first.
-        self._require_ours(store, epoch)
-
-    def _require_ours(self, store: Store, epoch: int) -> None:
-        claim = read_claim(store, epoch)
-        if claim is None or claim.writer != self._writer:
-            Fence(self.root.location, epoch - 1).check(store)
-
-    def _prove_newest(self, parent: Operation | None) -> None:
-        """After a failure, a step that has committed unseen may fill the disk, with the one before."""
-        steps = list(self.steps.values())
-        live = [step for step in Timeline.of(steps).live(steps) if step.status == "committed"]
-        newest = max(live, key=lambda step: step.number, default=None)
-        unproven = (
-            newest and newest.number > self.proven and not any(map(newest.is_same_save, self._passed_over))
-        )
-        if newest and unproven and self.root.is_whole(newest, parent):
-            self.proven = newest.number
+        first, is_first_claim = epoch, epoch == self._epoch_at_restore
+        while True:
+            epoch += 1
+            with suppress(ObjectExistsError):
+                store.put(claim_key(epoch), [data], size=len(data), exclusive=True)
+            # The claim is read back. An existing one may be ours, from another rank of this node or from a
+            # put whose reply was lost. And on a store with no exclusive put, another may have replaced ours.
+            writer = _writer_of(store, epoch)
+            if writer == self._writer:
+                return epoch
+            # The writer at the time of the restore claims a new epoch after each of its failed saves.
+            if not writer or not (
+                writer in replacing or (is_first_claim and writer == _writer_of(store, first))
+            ):
+                Fence(self.root.location, epoch - 1).check(store)
+                raise BackendError(f"{store.where(claim_key(epoch))} was written, but cannot be read back.")
 
     def _end(self, attempt: str, number: int, parent: Operation | None) -> int | None:
         """Settle a save of an earlier epoch. Returns its step, if the leftovers there can now be deleted."""
@@ -203,7 +213,7 @@ class Owner:
         del self.index.begun[attempt]
         if step and step.status == "committed" and step.notes.attempt == attempt:
             self.index.latest = number
-            # Its writer may have stopped before it had protected the commit.
+            # The save has committed, but its writer may have died before it stored the epoch copy.
             protected = not step.notes.repeated or self.root.reaffirm(step, self.fence, parent)
             return number if protected else None
         if step and step.status != "incomplete" and not self.root.reaffirm(step, self.fence, parent):
@@ -212,9 +222,17 @@ class Owner:
         return number
 
     def _store_index(self, parent: Operation | None) -> None:
-        # Several ranks share a node's disk, and it holds few steps, so it has no index.
+        # A node's own disk has no index: several ranks would write it at once, and it holds few steps.
         if self.root.shared:
             index = replace(
                 self.index, steps=list(self.steps.values()), abandoned=self.abandoned & self.steps.keys()
             )
             self.root.run("save to", lambda store: write_index(store, self.fence.epoch, index), parent)
+
+
+def _writer_of(store: Store, epoch: int) -> str:
+    """Return who holds an epoch. Empty if its claim is damaged, or absent as on a node that missed it."""
+    with suppress(ObjectNotFoundError):
+        if claim := read_claim(store, epoch):
+            return claim.writer
+    return ""

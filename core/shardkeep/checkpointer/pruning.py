@@ -17,9 +17,9 @@ from shardkeep.errors import CheckpointError, RootTakenOverError, nearest
 logger = logging.getLogger("shardkeep")
 
 STALE_AFTER = 24 * 3600.0
-"""For a format that has no option of that name."""
+"""The default for the `stale_after` option, for a format that does not declare it."""
 _LEADERS = 3
-"""How many of the newest and of the best steps are read once in a run, before others go in their favour."""
+"""How many of the newest and of the best steps are checked, once in a job, before others are deleted."""
 
 Report = Callable[[int | None, int, float, CheckpointError | None], None]
 """Takes the step, its bytes, the seconds spent, and the error if it could not be deleted."""
@@ -38,22 +38,28 @@ class Pruner:
 
     def make_room(self, owner: Owner, saving: int, parent: Operation) -> None:
         """Before a save writes: delete what is expendable already, since it may be filling the disk."""
+        # A node's own disk has no index of the saves that were begun. If it has had a writer before, then
+        # what stopped before this job began is that writer's, at any step.
+        reached = saving if owner.root.shared or owner.fence.epoch == 1 else math.inf
         for step in list(owner.steps.values()):
             if self._has_leftovers(owner, step) or (step.number == saving and step.status == "committed"):
-                self._clear(owner, step, saving, parent)
+                self._clear(owner, step, reached, parent)
         if self._unfinished or not owner.has_pruned:
             self.prune(owner, parent)
 
     def prune(self, owner: Owner, parent: Operation | None = None) -> None:
+        """Delete the expired steps and the ended saves. `parent` is the save that waits for the room."""
         self._unfinished, owner.has_pruned = False, True
         try:
             steps = self._refresh(owner, parent)
+            if parent and self._retention.expired(steps):
+                owner.prove_newest(parent)
             if any(step.number == owner.proven and step.status == "committed" for step in steps):
                 self._warn_of_doubts(owner, steps)
                 for step in self._expired(owner, steps):
                     self._attempt(step, partial(self._remove, owner, step, parent))
             for step in steps:
-                if self._has_leftovers(owner, step):
+                if step.number in owner.steps and self._has_leftovers(owner, step):
                     self._clear(owner, step, owner.proven, parent)
         except CheckpointError as error:
             self._unfinished = True
@@ -62,7 +68,7 @@ class Pruner:
     def _has_leftovers(self, owner: Owner, step: Step) -> bool:
         if step.status == "committed":
             return step.number in owner.abandoned
-        # A node may lack the commit of the restored step, and still hold copies that it needs.
+        # The restored step is spared. Under the peer layer, a node may lack its commit and yet hold its data.
         return step.status == "incomplete" and step.removable and step.number != owner.proven
 
     def _expired(self, owner: Owner, steps: list[Step]) -> list[Step]:
@@ -70,7 +76,10 @@ class Pruner:
         return [step for step in expired if step.number != owner.proven]
 
     def _refresh(self, owner: Owner, parent: Operation | None) -> list[Step]:
-        """The steps that are there now. Only those are read that are new, may have changed, or lead."""
+        """Update `owner.steps` from a listing, and return them.
+
+        A manifest is read only if its step is new, incomplete or unreadable, or is one of the `leaders`.
+        """
         listed, steps = set(owner.root.folders(parent)[0]), owner.steps
         unsettled = {n for n, s in steps.items() if s.status in ("incomplete", "unreadable") and s.removable}
         # A known step that is not listed is looked up by name, since the listing may lag.
@@ -92,19 +101,22 @@ class Pruner:
                 return found
 
     def _remove(self, owner: Owner, step: Step, parent: Operation | None) -> int | None:
-        # If it stays, the next prune reads it again.
+        # The step is forgotten first. If the delete fails, the next prune lists it as new and reads it again.
         del owner.steps[step.number]
         owner.abandoned.add(step.number)
         size = owner.root.remove(step.number, step, owner.fence, parent)
         if size is None:
-            # Either it is another save by now, or an earlier prune has deleted only its commit.
+            # The folder no longer holds that commit. An interrupted prune may have left its data, so clear
+            # that.
             self._clear(owner, Step(step.number, "incomplete"), -1, parent)
         owner.abandoned.discard(step.number)
         return size
 
-    def _clear(self, owner: Owner, step: Step, reached: int, parent: Operation | None) -> None:
-        """An uncommitted save may be a plain `save` in progress. It is known not to be when the owner says
-        that it has ended, or when it stopped before this run began, at a step that the run has reached.
+    def _clear(self, owner: Owner, step: Step, reached: float, parent: Operation | None) -> None:
+        """Delete a step's uncommitted saves, except one that may be an `sk.save` still in progress.
+
+        A save has ended if its step is `abandoned`, if it is older than `stale_after`, or if it last wrote
+        before this Checkpointer was made and the job has `reached` its step.
         """
         before = time.time() - owner.root.options.get("stale_after", STALE_AFTER)
         if step.number in owner.abandoned:
@@ -123,7 +135,10 @@ class Pruner:
         self._attempt(step, clear)
 
     def _attempt(self, step: Step, delete: Callable[[], int | None]) -> None:
-        """`delete` returns the size of the step if it is gone."""
+        """Call `delete` and report the outcome.
+
+        It returns the step's size if the step is gone, or else None.
+        """
         start = time.perf_counter()
         try:
             size = delete()
@@ -151,7 +166,7 @@ class Pruner:
         if (kept := unranked(self._retention, steps)) and self._is_new("metric"):
             metric, names = self._retention.metric, {name for step in kept for name in step.notes.metrics}
             logger.warning(
-                "Step %d in %s has no metric %r, only %s. %sSuch steps are kept, since they may be the best.",
+                "Step %d in %s has no metric %r, only %s. %sThe steps that may be the best are kept.",
                 *(kept[0].number, root.uri, metric, ", ".join(sorted(names)), nearest(metric, names)),
             )
 
@@ -162,9 +177,9 @@ class Pruner:
 
 
 def _up_to(proven: int, steps: list[Step]) -> list[Step]:
-    """The steps, with the live ones above `proven` set aside: they stay, and take no place under a rule.
+    """Return the steps with the live ones above `proven` set aside, so that retention ignores those.
 
-    Such a step may be damaged, about to be superseded, or somebody else's.
+    Such a step may be damaged, may be about to be superseded, or may come from a plain `sk.save`.
     """
     timeline = Timeline.of(steps)
     return [

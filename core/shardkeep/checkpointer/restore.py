@@ -22,20 +22,23 @@ from shardkeep.reports import LoadReport
 logger = logging.getLogger("shardkeep")
 
 _RECOUNTS = 3
-"""A reader that is slower than the trainer's pruning would otherwise chase new steps for ever."""
+"""How often a restore lists the steps again. A trainer may prune faster than the reader can load."""
 _MISSPELT_STEP = re.compile(r"(?:step)?[-_= ]?(\d+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Candidate:
     tier: int
-    """The position of its root."""
+    """The position of the step's root: 0 for the main root, and 1 for the durable one."""
     step: Step
 
 
 @dataclass
 class Search:
-    """One restore. Every rank gets the same discovery and the same errors, and so takes the same path."""
+    """One restore's search for a step that loads.
+
+    All ranks get the same listings and errors, and so agree.
+    """
 
     roots: Sequence[Root]
     count: Callable[[], Discovery]
@@ -46,7 +49,10 @@ class Search:
     """Starts an operation of the whole group."""
 
     def run(self, wanted: int | None) -> tuple[Candidate, LoadReport] | None:
-        """None only when nothing was ever committed."""
+        """Load `wanted`, or else the newest step that loads.
+
+        Return None only if no step was ever committed.
+        """
         discovery = self.count()
         failures: dict[tuple[int, int], CheckpointError] = {}
         undo = None
@@ -66,7 +72,8 @@ class Search:
                     continue
                 failures[candidate.tier, candidate.step.number] = error
                 if len(failures) <= _RECOUNTS:
-                    # It may have been pruned before it was opened, by a trainer that has gone on.
+                    # The steps are listed again, since a trainer may have pruned this one before it was
+                    # opened.
                     discovery = self.count()
                 self.passed_over(candidate, error)
             except CheckpointError as error:
@@ -145,9 +152,9 @@ def _require_new_run(root: Root, other_folders: Sequence[str], operation: Operat
 
 
 def _candidates(discovery: Discovery, wanted: int | None) -> list[Candidate]:
-    """The newest step first, of one step its latest save, and of one save the nearer root.
+    """Return the steps to try, in order: the highest number, then the latest save, then the main root.
 
-    A named step may be a superseded one.
+    Superseded steps are left out, unless nothing else matches.
     """
     timeline = discovery.timeline
     found = [

@@ -1,4 +1,4 @@
-"""Which steps to keep. Pure."""
+"""Retention: the rules that decide which steps are kept. No I/O."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Retention:
         kept = {step.number for step in (*sound[: self.keep_last or 1], *unranked(self, sound))}
         kept |= {step.number for step in sound if self.keep_every and step.number % self.keep_every == 0}
         kept |= {step.number for step in steps if step.notes.pinned or step.number in self.pinned}
-        kept |= set(_best(self, sound))
+        kept |= set(_best(self, sound, self.metric))
         return [s for s in steps if s.status == "committed" and s.removable and s.number not in kept]
 
 
@@ -58,34 +58,37 @@ def has_rule(rules: Retention) -> bool:
 
 
 def leaders(rules: Retention, steps: Sequence[Step], count: int) -> set[int]:
-    """At most `count` each of the newest and the best steps that stay. They make others expendable."""
+    """Return up to `count` each of the newest and the best kept steps, which are why others expire."""
     sound = _sound(steps)
     newest = [step.number for step in sound[: rules.keep_last or 1]]
-    return {*newest[:count], *_best(rules, sound)[:count]}
+    return {*newest[:count], *_best(rules, sound, rules.metric)[:count]}
 
 
 def unranked(rules: Retention, steps: Sequence[Step]) -> list[Step]:
-    """The steps that seem to have the metric under another spelling, and so may be among the best."""
+    """Return the steps that lack the metric, and may be among the best if its name is misspelt.
+
+    Those are the steps with a very similar name. And while no step has the metric, they are also the best
+    steps by every other name, which bounds what is kept before a job's first evaluation.
+    """
     if rules.metric is None:
         return []
     scored = {name for step in steps if rules.metric in step.notes.metrics for name in step.notes.metrics}
     others = {name for step in steps for name in step.notes.metrics} - scored
-    # Once a step has the metric, it is normal for others to lack it, as between two evaluations.
-    if scored and others:
-        others = set(get_close_matches(rules.metric, others, len(others), _SAME_WORD))
-    return [step for step in steps if not others.isdisjoint(step.notes.metrics)]
+    similar = set(get_close_matches(rules.metric, others, len(others) or 1, _SAME_WORD))
+    best = set() if scored else {number for name in others for number in _best(rules, steps, name)}
+    return [step for step in steps if step.number in best or not similar.isdisjoint(step.notes.metrics)]
 
 
-def _best(rules: Retention, steps: Iterable[Step]) -> list[int]:
-    """Of equal scores the earlier step wins, so that a plateau does not displace what is kept."""
+def _best(rules: Retention, steps: Iterable[Step], metric: str | None) -> list[int]:
+    """Return the numbers of the `keep_best` best steps. Of two with equal scores, the earlier wins."""
     sign = 1 if rules.mode == "min" else -1
-    scores = ((step.notes.metrics.get(rules.metric or ""), step.number) for step in steps)
+    scores = ((step.notes.metrics.get(metric or ""), step.number) for step in steps)
     ranked = sorted((sign * score, number) for score, number in scores if score is not None)
     return [number for _, number in ranked[: rules.keep_best or 0]]
 
 
 def _sound(steps: Sequence[Step]) -> list[Step]:
-    """The live steps that can be read, the newest first. Only these take a place under a rule."""
+    """Return the readable steps that are not superseded, newest first. Only these count for a rule."""
     live = (step for step in Timeline.of(steps).live(steps) if step.status == "committed")
     return sorted(live, key=lambda step: step.number, reverse=True)
 
@@ -96,7 +99,7 @@ def require_count(name: str, value: object) -> None:
 
 
 def step_number(step: object) -> int:
-    """A step as an int. NumPy's integers and torch's pass too."""
+    """Return a step as an int, or raise. NumPy's and torch's integers are accepted too."""
     index = getattr(step, "__index__", None)
     try:
         number = index() if index and not isinstance(step, bool) else -1

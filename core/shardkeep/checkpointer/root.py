@@ -1,4 +1,4 @@
-"""The steps under one root, as this process alone sees them: reading and deleting. Free of torch."""
+"""Reading and deleting the steps under one root, with no other rank involved and without torch."""
 
 import os
 import re
@@ -47,24 +47,27 @@ class Root:
             self.shared = session.store.shared
             self.place = session.meter.uri
             self.label = session.label
-            """The root as far as ranks must agree on it."""
+            """The root's URI as it must match on all ranks."""
             self.format = session.format_name
             self.manageable = _can_remove(session.format)
-            """Whether steps of the format that is written here can carry notes, and be deleted."""
-            # A relative path must go on meaning the same after a change of directory.
+            """Whether the root's format can store notes and delete steps, as a Checkpointer needs."""
+            # A relative path is made absolute, so that a later change of directory does not move the root.
             path = session.meter.local_path("")
             location = path if path and session.meter.uri == f"{target.scheme}://{path}" else target.location
         self.location = location
         self._target = replace(target, location=location)
         schemes = "+".join([*parse(uri).prefixes, target.scheme])
-        # Only an alias's own spelling has its options.
+        # A URI with an alias is kept as it was written, because the alias's options apply only to that form.
         self.uri = os.fspath(uri) if target.alias else f"{schemes}://{location}"
 
     def uri_of(self, step: int) -> str:
         return f"{self.uri.removesuffix('/')}/step-{step}"
 
     def uri_to_load(self, step: Step) -> str:
-        """With the format named where it is known, since detecting it rests on a listing, which may lag."""
+        """Return the step's URI with its format as a prefix.
+
+        Detection would need a listing, which may lag.
+        """
         named = self._target.format
         assert named is not None
         uri = self.uri_of(step.number)
@@ -89,7 +92,9 @@ class Root:
     def examine(
         self, numbers: Iterable[int], cancelled: Collection[str], parent: Operation | None
     ) -> dict[int, Step | None]:
-        """What each of these folders holds now. `cancelled` is that of the root's index."""
+        """Read each of these steps. An empty or absent folder gives None. `cancelled` is from the root's
+        index.
+        """
         if not (numbers := sorted(numbers, reverse=True)):
             return {}
 
@@ -99,7 +104,8 @@ class Root:
                 return self._look(operation, number, cancelled)
             except Exception as error:
                 operation.raise_if_failed()
-                # A store that has used up its retries is down, and would take as long for every other step.
+                # A failure this slow means that the store is down. Every other step would take as long, so
+                # stop.
                 if time.monotonic() - start > self.timeout / 2:
                     raise
                 return Step(number, "unreadable", problem=explain(error, f"read {self.uri_of(number)}"))
@@ -154,7 +160,7 @@ class Root:
         return self._within(f"check {self.uri_of(step.number)}", f"step-{step.number}", check, parent)
 
     def reaffirm(self, step: Step, fence: Fence, parent: Operation | None) -> bool:
-        """`Format.reaffirm`, for a step."""
+        """Call `Format.reaffirm` on a step. Return False if that is not possible for the step."""
         if step.status != "committed" or step.format != self.format or self.layered:
             return False
 
@@ -173,11 +179,12 @@ class Root:
     ) -> int | None:
         """Delete a step, committed or not: its commit first, and nothing that its format did not write.
 
-        Returns its size. If the folder no longer holds the `expected` save, nothing is deleted: it is None.
+        Return its size. If the folder no longer holds the `expected` save, delete nothing and return None.
         """
 
         def remove(session: Session) -> int | None:
-            # The answers are recorded, so that what is deleted is the very save that was checked.
+            # The store's answers are recorded and replayed, so the save that is deleted is the one that was
+            # checked.
             session.store.start()
             size = 0
             if expected:
@@ -202,7 +209,8 @@ class Root:
     ) -> bool:
         """Delete the uncommitted saves of a step that have not written since `before`, if there are any."""
         if step.status == "incomplete" and step.notes.attempt:
-            # The late manifest of a cancelled save.
+            # An incomplete step with notes is the late manifest of a cancelled save, and is removed as a
+            # whole.
             as_stored = msgspec.structs.replace(step, status="committed")
             return self.remove(step.number, as_stored, fence, parent) is not None
 
@@ -224,7 +232,7 @@ class Root:
         return self._within(f"prune {self.uri_of(step.number)}", f"step-{step.number}", clear, parent)
 
     def remove_empty_folders(self, number: int, parent: Operation | None) -> None:
-        """On a disk, a kill can come between deleting a step's last file and deleting its folders."""
+        """Remove a step's empty folders on a disk, which a kill in the middle of a prune can leave."""
 
         def remove(store: Store) -> None:
             path = store.local_path(f"step-{number}")
@@ -247,7 +255,7 @@ class Root:
                 ):
                     return Step(number, "damaged", removable=False, problem=f"{path} is a dangling link.")
                 return None
-            # A pruned step may keep the user's own files for good, and need not be looked at again.
+            # A pruned folder that holds only the user's files is marked as not removable, so prunes skip it.
             ours = self.layered or not self.manageable or bool(session.format.holdings().leftovers)
         size, modified = sum(info.size for info in objects), max(info.modified for info in objects)
         return Step(number, "incomplete", removable=ours, bytes=size, modified=modified)
@@ -265,7 +273,7 @@ class Root:
 
     @contextmanager
     def _opened(self, operation: Operation, folder: str | None = None) -> Iterator[Session]:
-        """Unlike `with Session(...)`, an error in the block does not fail the operation."""
+        """Open a session on the root or on one of its folders. An error in the block spares the operation."""
         target = self._target
         if folder is not None:
             open_root = target.store.factory
@@ -304,11 +312,14 @@ class _ChildOperation(Operation):
 
 
 def _read(session: Session, number: int, cancelled: Collection[str]) -> Step | None:
-    """None if nothing is committed. A step in another format is not opened: it has no notes, and stays."""
+    """Read a step's manifest.
+
+    Return None if nothing is committed. Another format is detected but not read.
+    """
     name, removable = session.format_name, _can_remove(session.format)
     try:
         session.layer.before_read(whole=False)
-        # Opened before any detection, since that rests on a listing, which may lag.
+        # The manifest is read by name before any detection, which uses a listing that may lag.
         reader = session.open()
         details = reader.details()
         notes = msgspec.convert(details.get("notes", {}), Notes)
@@ -320,13 +331,14 @@ def _read(session: Session, number: int, cancelled: Collection[str]) -> Step | N
     except (CorruptCheckpointError, msgspec.ValidationError) as error:
         return Step(number, "damaged", name, removable, problem=str(error))
     size, created = details.get("stored_bytes", 0), details.get("created", 0.0)
-    # A cancelled save that is whole was committed after all, and has been moved away and back.
+    # A cancelled save counts as late only if its objects are missing. If they are there, the user had moved a
+    # committed step away during the takeover.
     late = notes.attempt in cancelled and bool(reader.check())
     return Step(number, "incomplete" if late else "committed", name, removable, size, created, notes)
 
 
 def _dangling_links(path: str | None) -> list[str]:
-    """A store's listing leaves them out, but a step behind one has existed."""
+    """Return the names of the dangling symbolic links in a folder, which a store's listing leaves out."""
     if path is None or not os.path.isdir(path):
         return []
     with os.scandir(path) as children:
@@ -338,7 +350,7 @@ def _can_remove(format: Format) -> bool:
 
 
 class _Folder(StoreWrapper):
-    """A folder of the root's store. A store opened at the folder itself would leave it behind, empty."""
+    """A view of one folder of the root's store. Deleting through the root also removes the emptied folder."""
 
     def __init__(self, inner: Store, folder: str) -> None:
         super().__init__(inner)

@@ -1,10 +1,10 @@
-"""When to save and when to stop, decided alike on every rank without any rank waiting for another.
+"""Deciding when to save by the clock or on SIGTERM, alike on every rank and with no rank waiting.
 
-Clocks and signals differ between ranks. So the first rank to reach each call writes the verdict for that
-call on the kv, and the others read it: one request to the key-value store for each rank and call. A
-rank that must stop takes the earliest call that is still open.
+Clocks and signals differ between ranks. So for each `save` call, the first rank to get there writes its
+verdict to the key-value store by compare-and-set, and the others follow that verdict. A rank that has
+received SIGTERM writes STOP for the first call that has no verdict yet.
 
-A verdict names its step, so that a rank which has left out or repeated a call gets back in step.
+A verdict includes its step number, so that a rank which has left out or repeated a call can tell.
 """
 
 import logging
@@ -35,7 +35,7 @@ _decode = msgspec.msgpack.Decoder(tuple[Verdict, int | None]).decode
 
 
 class Sigterm:
-    """Notes SIGTERM in place of dying from it, until `close`."""
+    """A SIGTERM handler that only sets `received`. It is installed until `close`."""
 
     def __init__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
@@ -50,7 +50,7 @@ class Sigterm:
         listening = self._open and os.getpid() == self._pid
         self.received |= listening
         if isinstance(before, Sigterm):
-            # Another Checkpointer's, which must hear of it too.
+            # The previous handler belongs to another Checkpointer, which gets the signal too.
             if not listening or before.is_heard():
                 before(number, frame)
         elif not listening and callable(before):
@@ -65,7 +65,7 @@ class Sigterm:
 
     def close(self) -> None:
         self._open = False
-        # Otherwise this handler stays, and passes the signal on.
+        # If another handler has been installed since, this one stays in its chain and passes signals on.
         installed: object = signal.getsignal(signal.SIGTERM)
         if threading.current_thread() is threading.main_thread() and installed is self:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if self._before is None else self._before)
@@ -87,7 +87,10 @@ class Schedule:
         self._sweeping = threading.Lock()
 
     def join(self, kv: KeyValueStore, name: str) -> None:
-        """Decide with a group from now on. `name` is the same on all of its ranks, and new."""
+        """From now on, share verdicts with the group through `kv`.
+
+        `name` is new, and the same on all ranks.
+        """
         if self._kv is None and (self._every_seconds is not None or self._sigterm is not None):
             self._kv, self._name = kv, name
 
@@ -95,7 +98,7 @@ class Schedule:
         self._saved_at = time.monotonic()
 
     def decide(self, step: int) -> Verdict:
-        """Every rank calls this at each step, and gets the same verdicts."""
+        """Return the verdict for this call. Every rank calls this at each step, and gets the same one."""
         late = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
         verdict = Verdict.SAVE if late else Verdict.GO_ON
         if self._sigterm and self._sigterm.received and not self._announced and not self._stopped:
@@ -109,7 +112,7 @@ class Schedule:
         while True:
             agreed, decided_at = self._claim(self._calls, verdict, step)
             if decided_at is not None and decided_at > step:
-                # Only this rank repeats its step. The verdict is for its next call.
+                # The others have moved on to a later step, so this call is a repeat. It is not counted.
                 return Verdict.GO_ON
             self._calls += 1
             if decided_at in (None, step):
@@ -117,7 +120,7 @@ class Schedule:
                 return agreed
 
     def sweeper(self) -> Callable[[], None]:
-        """A function that deletes the verdicts so far, for when every rank is known to have read them."""
+        """Return a function that deletes the verdicts so far. Call it once every rank has read them."""
         calls = self._calls
 
         def sweep() -> None:
@@ -129,7 +132,9 @@ class Schedule:
         return sweep
 
     def _claim(self, call: int, verdict: Verdict, step: int | None) -> tuple[Verdict, int | None]:
-        """The verdict that stands for a call, and its step. That is None if it was decided in advance."""
+        """Propose a verdict for a call. Return the one that won and its step, which is None for an early
+        STOP.
+        """
         if self._kv is None:
             return verdict, step
         return _decode(self._kv.claim(self._key(call), msgspec.msgpack.encode((verdict, step))))

@@ -1,4 +1,4 @@
-"""A second root, for some of the steps."""
+"""`Tier`: the settings of a second, durable root that gets some of the steps."""
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field

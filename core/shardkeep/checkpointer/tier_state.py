@@ -1,9 +1,10 @@
-"""One of a `Checkpointer`'s roots, with what happens around each save to it."""
+"""The state of one of a `Checkpointer`'s roots, and the work before and after each save to it."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -35,24 +36,23 @@ Action = Literal["save", "restore", "prune"]
 
 
 class Run:
-    """What the saves since one restore have in common, in all roots."""
+    """The state that both roots share, from one restore until the next. `base` is the step before it."""
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, base: int) -> None:
+        self.name = secrets.token_hex(8)
         self.timeline = timeline
-        self.newest = -1
-        """The highest step that it has begun to save."""
+        self.has_saved = False
         self.main: Owner | None = None
         """The owner of the main root, which a takeover of the durable root consults."""
+        self._base = base
         self._lock = threading.Lock()
 
     def supersede_predecessor(self, steps: list[Step]) -> None:
-        """After a takeover: the root's last writer may have gone on saving since this run's restore."""
+        """Record a rollback over the steps that the previous writer committed after this job's restore."""
         with self._lock:
-            theirs = Timeline.of(steps)
-            longer = max(self.timeline, theirs, key=lambda timeline: len(timeline.rollbacks))
-            later = [step for step in longer.live(steps) if step.has_history and step.number > self.newest]
-            if later or not self.timeline.includes(theirs):
-                self.timeline = longer.rolled_back(self.newest, later)
+            known = Timeline([*self.timeline.rollbacks, *Timeline.of(steps).rollbacks])
+            theirs = [step for step in steps if step.run not in ("", self.name)]
+            self.timeline = known.going_on_from(self._base, theirs)
 
 
 class TierState:
@@ -75,9 +75,9 @@ class TierState:
             )
         self.pruner = Pruner(retention, self._pruned)
         self.owner = Owner(self.root, 0, "", [])
-        self.run = Run(Timeline())
+        self.run = Run(Timeline(), -1)
         self.occupied: set[int] = set()
-        """Steps that were here before this run. It saves at one only where that is superseded."""
+        """The steps that were committed here before the restore. A save at such a number overwrites it."""
         self.accepted: list[int] = []
         """This run's latest steps here that are committed or on their way."""
         self._rank = rank
@@ -89,11 +89,12 @@ class TierState:
         return not self.root.shared or self._rank() == 0
 
     def start_run(self, run: Run, steps: list[Step], epoch: int, writer: str) -> None:
-        """Go on from what the whole group has found in the root."""
+        """Reset this root's state to what a restore, or the first save, has found in it."""
         self.run = run
         self.occupied = {step.number for step in steps if step.status != "incomplete"}
         self.accepted.clear()
-        # What other nodes have committed says nothing of this node's disk.
+        # Only the incomplete steps are passed on. A step that other nodes have committed may not be on this
+        # one.
         self.owner = Owner(self.root, epoch, writer, [s for s in steps if s.status == "incomplete"])
         if self.tier == "main":
             run.main = self.owner
@@ -101,7 +102,8 @@ class TierState:
     def take_over(self, parent: Operation | None) -> None:
         if self.owner.holds_root:
             return
-        # The main root decides between two jobs, which could otherwise win one root each.
+        # The durable root is claimed only while the job holds the main root, which is checked before and
+        # after. Two jobs that start at once could otherwise get one root each.
         self.owner.take_over(parent, replacing=self._claim_main_root(parent))
         try:
             self._claim_main_root(parent)
@@ -125,7 +127,9 @@ class TierState:
             return set()
 
     def take_over_in_background(self) -> None:
-        """For a root whose first save may be hours away, while the job that this one replaces still runs."""
+        """Take the root over now, in a thread. Its first save may be hours away, and the old job may still
+        run.
+        """
 
         def work() -> None:
             try:
@@ -158,7 +162,7 @@ class TierState:
 
 
 class StepWatcher(Watcher):
-    """Follows the save of one step in one tier_state. `notes` gives those that all tiers share."""
+    """Takes the root over before one step's save, and prunes after it. `notes` gives its metrics and pin."""
 
     def __init__(
         self, tier_state: TierState, step: int, notes: Callable[[], Notes], sweep: Callable[[], None] | None
@@ -171,7 +175,7 @@ class StepWatcher(Watcher):
 
     def staged(self, size: int, seconds: float) -> None:
         self._tier_state.accepted.append(self._step)
-        self._tier_state.run.newest = self._step
+        self._tier_state.run.has_saved = True
         self._tier_state.announce("staged", "save", self._step, bytes=size, seconds=seconds)
 
     def before_write(self, planned: PlannedSave, operation: Operation) -> PlannedSave:
@@ -187,6 +191,7 @@ class StepWatcher(Watcher):
             given,
             rollbacks=tier_state.run.timeline.rollbacks,
             step=self._step,
+            run=tier_state.run.name,
             epoch=owner.fence.epoch,
             repeated=repeated,
         )
@@ -215,13 +220,13 @@ class StepWatcher(Watcher):
             tier_state.pruner.prune(tier_state.owner)
             tier_state.owner.remove_older_indexes()
         if self._sweep:
-            # The job's store may be gone by now, and its keys with it.
+            # The key-value store may have shut down by now, and then nothing is left to delete.
             with suppress(CoordinationError):
                 self._sweep()
 
     def _may_replace(self, operation: Operation) -> bool:
-        """A step that has appeared since the restore may be replaced only if a `Checkpointer` wrote it."""
+        """Return whether the folder may be overwritten: not if `sk.save` has written it since the restore."""
         found = self._tier_state.root.examine(
             [self._step], self._tier_state.owner.index.cancelled, operation
         )[self._step]
-        return found is None or found.status == "incomplete" or found.has_history
+        return found is None or found.status == "incomplete" or bool(found.run)

@@ -1,7 +1,7 @@
-"""Copies of the tensors that one step may fill and an earlier one may not.
+"""Undoing a failed load before a restore tries an earlier step.
 
-A failed load leaves tensors half written. The next load overwrites them all, except those that it is
-allowed to skip. Only those are copied beforehand.
+A failed load leaves tensors half written. The next load overwrites them all, except those that it is allowed
+to skip. So only those are copied beforehand.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +18,7 @@ from shardkeep.tensors.shards import Sharder
 def prepare_undo(
     state: object, group_ranks: Mapping[int, int], allow_missing: Iterable[str], on_resize: object
 ) -> Callable[[], None]:
-    """A function that puts those tensors back as they are now."""
+    """Copy the tensors that a load may skip, and return a function that writes the copies back."""
     tree = StateTree(state)
     may_miss = matcher(allow_missing)
     kept = [path for path, marker in tree.markers.items() if (marker.on_resize or on_resize) == "keep"]

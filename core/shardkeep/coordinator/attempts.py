@@ -16,7 +16,9 @@ import xxhash
 
 from shardkeep.coordinator.group import Coordinator
 from shardkeep.coordinator.kv import pauses
-from shardkeep.errors import BackendError, CoordinationError
+from shardkeep.errors import BackendError, CheckpointError, CoordinationError
+from shardkeep.registry.target import resolve
+from shardkeep.registry.uri import BARE_PATH_SCHEME, UriLike
 from shardkeep.reports import SaveReport
 
 logger = logging.getLogger("shardkeep")
@@ -27,19 +29,21 @@ _WAIT_AT_EXIT = 5.0
 
 
 class Attempt:
-    """One rank's side of one such save. Make it before anything can fail, so that every rank counts it."""
+    """One rank's side of a save with `collective=False`.
 
-    def __init__(self, coordinator: Coordinator, uri: object, timeout: float) -> None:
+    Create it first, so that a failed call counts too.
+    """
+
+    def __init__(self, coordinator: Coordinator, uri: UriLike, timeout: float) -> None:
         self._coordinator = coordinator
         self._timeout = timeout
-        # Counted by the URI's last part, so that a save that one rank leaves out affects no other URI.
-        text = os.fspath(uri) if isinstance(uri, os.PathLike) else str(uri)
-        self._number = coordinator.next_part(os.path.basename(os.path.normpath(text)))
+        # Saves are counted for each location, so that one which a rank leaves out affects no other.
+        self._number = coordinator.next_part(_location_of(uri))
         self._label = ""
         self._key = ""
 
     def identify(self, label: str, save_id: str | None) -> str:
-        """The id of the save to `label`. `save_id` is the option of that name."""
+        """Return the id that all parts of the save to `label` share. `save_id` overrides the default."""
         if not save_id:
             launch = self._coordinator.launch.join(f"save {label}", self._timeout, collective=False)
             save_id = f"{launch}-{self._number}-{label}"
@@ -48,12 +52,12 @@ class Attempt:
         return save_id
 
     def fail(self) -> None:
-        """This rank could not write its part, and raises the reason itself."""
+        """Count this rank as failed. The caller raises the error."""
         with suppress(CoordinationError):
             self._count(_FAILED)
 
     def finish(self, committed: bool) -> None:
-        """This rank has written its part. Raises `BackendError` if all have, and none has committed."""
+        """Count this rank's part as written. Raise `BackendError` if all parts are, and no rank committed."""
         try:
             total = self._count(_COMMITTED if committed else 0)
         except CoordinationError as error:
@@ -79,7 +83,10 @@ class Attempt:
         return total
 
     def _watch(self) -> None:
-        """Not a daemon thread, so that a normal exit gives the other ranks a few seconds to finish."""
+        """Log an error if the other ranks never finish.
+
+        At exit, this non-daemon thread waits a few seconds.
+        """
         start = time.monotonic()
         deadline = start + self._timeout
         with suppress(CoordinationError):
@@ -98,7 +105,17 @@ class Attempt:
                     return
 
 
-def attempt_of(coordinator: Coordinator, collective: bool, uri: object, timeout: float) -> Attempt | None:
+def _location_of(uri: UriLike) -> str:
+    """Return one text for all spellings of a URI, without opening its store. A bad URI fails later."""
+    with suppress(CheckpointError, OSError):
+        target = resolve(uri, None)
+        if target.scheme == BARE_PATH_SCHEME:
+            return os.path.realpath(os.path.expanduser(target.location))
+        return os.path.normpath(target.location)
+    return ""
+
+
+def attempt_of(coordinator: Coordinator, collective: bool, uri: UriLike, timeout: float) -> Attempt | None:
     """Return an `Attempt` if several ranks save with `collective=False`, and otherwise None."""
     return Attempt(coordinator, uri, timeout) if not collective and coordinator.size > 1 else None
 
@@ -109,7 +126,7 @@ def counted(attempt: Attempt | None, write: Callable[[], SaveReport]) -> SaveRep
         return write()
     try:
         report = write()
-    except Exception:
+    except BaseException:
         attempt.fail()
         raise
     attempt.finish(report.committed)

@@ -35,7 +35,10 @@ class _Published(Struct, array_like=True, frozen=True):
 
 
 class Launch:
-    """One rank's membership. With a `name`, the ranks have agreed on one by other means."""
+    """One rank's side of the handshake.
+
+    If a `name` is given, the ranks share it already and none is needed.
+    """
 
     def __init__(self, kv: KeyValueStore, rank: int, size: int, name: str = "") -> None:
         self.name = name
@@ -46,11 +49,14 @@ class Launch:
         self._key = f"launch/{size}"
         self._candidate: _Published | None = None
         self._position = 0
-        """How many ranks had signed in under the candidate with this one, apart from its founder."""
+        """This rank's number in the order of the sign-ins. It has joined once that many are acknowledged."""
         self._lock = threading.Lock()
 
     def join(self, action: str, timeout: float, *, collective: bool = True) -> str:
-        """The name. Only a first call waits, and only for the founder's thread."""
+        """Return the launch's name.
+
+        The first call waits for the founder's acknowledgement, up to `timeout`.
+        """
         with self._lock:
             start = time.monotonic()
             for _ in pauses(self._size):

@@ -3,14 +3,17 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 from shardkeep.engine.job import Job
-from shardkeep.errors import CheckpointError
+from shardkeep.errors import BackendError, CheckpointError, CheckpointExistsError, RootTakenOverError
 from shardkeep.operations.fence import Fence
 from shardkeep.operations.session import Session
 from shardkeep.planner.catalog import require_loadable
 from shardkeep.reports import Stopwatch
 from shardkeep.system.interrupts import interrupts_deferred
+
+T = TypeVar("T")
 
 logger = logging.getLogger("shardkeep")
 
@@ -99,12 +102,12 @@ class Commit:
         with ExitStack() as stack:
             if self._session.format.gathers and handler and operation.size > 1:
                 self.job.peers = stack.enter_context(operation.serve(range(operation.size), handler))
-            return operation.watch(lambda: self._writer.write(ticket))
+            return operation.watch(lambda: self._blaming_takeover(lambda: self._writer.write(ticket)))
 
     def _publish(self) -> None:
         def put() -> None:
             try:
-                self._writer.commit(self._receipts)
+                self._blaming_takeover(lambda: self._writer.commit(self._receipts))
             except Exception:
                 if not self._writer.might_be_committed:
                     self._operation.unseal()
@@ -115,6 +118,21 @@ class Commit:
 
         self._operation.watch(put)
         remove_replaced(self._session, self._writer.tidy)
+
+    def _blaming_takeover(self, work: Callable[[], T]) -> T:
+        """Call `work`. If it fails and another job has taken over, raise the takeover as the cause."""
+        try:
+            return work()
+        except (BackendError, CheckpointExistsError) as error:
+            try:
+                if self._fence:
+                    with self._session.fenced(self._fence):
+                        self._session.meter.guard()
+            except RootTakenOverError as takeover:
+                raise takeover from error
+            except CheckpointError:
+                pass
+            raise
 
     @contextmanager
     def _aborting_on_error(self) -> Iterator[None]:

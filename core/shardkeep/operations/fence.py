@@ -21,7 +21,7 @@ _MAX_CLAIM = 1 << 16
 
 
 class Claim(Struct, frozen=True):
-    """Who holds an epoch."""
+    """The content of a claim: which writer holds the epoch."""
 
     writer: str
     """Random, and the same for all ranks of one `Checkpointer`."""
@@ -35,14 +35,14 @@ def claim_key(epoch: int) -> str:
 
 
 def read_claim(store: Store, epoch: int) -> Claim | None:
-    """None if it is damaged."""
+    """Return an epoch's claim, or None if it is damaged."""
     with suppress(CorruptCheckpointError, msgspec.DecodeError):
         return msgspec.json.decode(store.read(claim_key(epoch), limit=_MAX_CLAIM), type=Claim)
     return None
 
 
 class Refused(RootTakenOverError, ObjectNotStoredError):
-    """Also an `ObjectNotStoredError`, which tells a format that its refused put has stored nothing."""
+    """The fence's error. As an `ObjectNotStoredError`, it tells a format that its put has stored nothing."""
 
 
 @dataclass(frozen=True)

@@ -183,7 +183,10 @@ class Session:
         return self._reader
 
     def _raise_if_changed(self) -> None:
-        """Called when an object is missing. Raise `CheckpointChangedError` if the commit is gone or replaced."""
+        """Called when an object is missing.
+
+        Raise `CheckpointChangedError` if the commit is gone or replaced.
+        """
         assert self._reader is not None and self.target.format is not None
         # The inner store, so that the reads of this check do not call it again.
         store = self.store.inner
