@@ -119,13 +119,13 @@ def test_each_byte_is_written_once_and_read_once(ranks, tmp_path, layout):
 
 
 @pytest.mark.parametrize("size", [3, 4])
-def test_very_many_replicas_exchange_in_teams_that_each_read_once(ranks, tmp_path, size):
+def test_very_many_replicas_exchange_in_subgroups_that_each_read_once(ranks, tmp_path, size):
     saved = {f"t{n}": torch.randn(n * 100 + 1, 300) for n in range(12)}
     sk.save(tmp_path, saved)
 
     def body(rank):
         state = {key: torch.zeros_like(tensor) for key, tensor in saved.items()}
-        with mock.patch("shardkeep.engine.exchange.MAX_TEAM", 2):
+        with mock.patch("shardkeep.engine.exchange.MAX_SUBGROUP_SIZE", 2):
             read = sk.load(tmp_path, state).bytes
         assert_same(state, saved)
         return read / size_of(tmp_path)

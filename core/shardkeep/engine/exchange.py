@@ -1,4 +1,4 @@
-"""Loading replicated tensors: each piece is read by one of its holders, and sent to the others."""
+"""The replica exchange of a load: one replica reads each piece from storage and sends it to the others."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -22,17 +22,18 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
 from shardkeep.tensors.shards import Shard
 
-_WORTH_A_LINK = 16 << 10
-"""Replicas that share less than this each read it: step counts alone should not connect every rank."""
-_ASKING_THREADS = 2
-MAX_TEAM = 64
-"""Each rank has a connection and a thread for each other in its team, so more replicas form several teams."""
+_MIN_EXCHANGE_BYTES = 16 << 10
+"""Replicas that share fewer bytes each read them from storage, since connecting would cost more."""
+_REQUEST_THREADS = 2
+MAX_SUBGROUP_SIZE = 64
+"""Larger sets of replicas are split, because a rank has a connection and threads for each rank it serves."""
 
-Team = tuple[int, ...]
+Subgroup = tuple[int, ...]
+"""Ranks that hold the same boxes and exchange them with each other."""
 
 
 class Exchange:
-    """One rank's reads. `plan` says which ranks want the same boxes, and which of them reads each."""
+    """Fills one rank's tensors in a load. `plan` says which ranks want each box, and which rank reads it."""
 
     def __init__(self, operation: Operation, workers: Pool, loader: Loader, plan: Catalog | None) -> None:
         self._operation = operation
@@ -41,13 +42,16 @@ class Exchange:
         self._plan = plan
         self._indexes = {entry.path: index for index, entry in enumerate(plan.entries)} if plan else {}
         self._fills: dict[int, tuple[Reader, list[Fill]]] = {}
-        self._shared: dict[Team, list[tuple[int, int, Reader, Fill]]] = {}
-        self._teams: dict[int, tuple[Sequence[int], Team, dict[int, int]]] = {}
+        self._shared: dict[Subgroup, list[tuple[int, int, Reader, Fill]]] = {}
+        self._subgroups: dict[int, tuple[Sequence[int], Subgroup, dict[int, int]]] = {}
         self._served: dict[int, list[Fill]] = {}
         self._ready = threading.Condition()
 
     def add(self, reader: Reader, entry: Entry, shards: Sequence[Shard], path: Path | None) -> None:
-        """Fill `shards` from a saved entry. `path` is what the plan calls them, if it has them."""
+        """Register `shards` to be filled from the saved `entry` when `run` is called.
+
+        `path` is the tensor's path in the plan, or None if this rank must read the shards itself.
+        """
         index = self._indexes.get(path) if path else None
         if self._plan is None or index is None or self._plan.entries[index].kind == "own":
             fills = self._fills_of(reader)
@@ -55,36 +59,39 @@ class Exchange:
                 fills.append(Fill(entry, shard.box, shard.tensor))
             return
         for box, rank, holders in self._plan.pieces_held(self._plan.entries[index], self._operation.rank):
-            if id(holders) not in self._teams:
-                self._teams[id(holders)] = holders, *_team_of(self._operation.rank, holders)
-            _, team, stand_ins = self._teams[id(holders)]
+            if id(holders) not in self._subgroups:
+                self._subgroups[id(holders)] = holders, *_subgroup_of(self._operation.rank, holders)
+            _, subgroup, substitutes = self._subgroups[id(holders)]
             fill = Fill(entry, box, view_of(shards, box))
-            self._shared.setdefault(team, []).append((index, stand_ins.get(rank, rank), reader, fill))
+            self._shared.setdefault(subgroup, []).append((index, substitutes.get(rank, rank), reader, fill))
 
     def run(self) -> None:
-        """Collective over each set of replicas."""
-        pulls: dict[Team, dict[int, list[transfer.Pull]]] = {}
-        for team, pieces in self._shared.items():
-            together = len(team) > 1 and sum(fill.tensor.nbytes for *_, fill in pieces) >= _WORTH_A_LINK
-            by_rank = pulls.setdefault(team, {}) if together else {}
+        """Fill all registered shards, from storage or from replicas. Collective over each subgroup."""
+        pulls: dict[Subgroup, dict[int, list[transfer.Pull]]] = {}
+        for subgroup, pieces in self._shared.items():
+            together = (
+                len(subgroup) > 1 and sum(fill.tensor.nbytes for *_, fill in pieces) >= _MIN_EXCHANGE_BYTES
+            )
+            by_rank = pulls.setdefault(subgroup, {}) if together else {}
             for index, rank, reader, fill in pieces:
                 if together and rank != self._operation.rank:
                     by_rank.setdefault(rank, []).append((index, fill.box, fill.tensor))
                 else:
                     self._fills_of(reader).append(fill)
                     self._served.setdefault(index, []).append(fill)
-        reads = self._operation.watch(partial(self._reads, self._done if pulls else None))
+        reads = self._operation.watch(partial(self._read_tasks, self._mark_read if pulls else None))
         if not pulls:
             self._workers.run(reads)
             return
         with ExitStack() as stack:
-            # Every rank joins its teams in the same order, so none waits for a rank that waits for it.
+            # Connecting blocks, so all ranks connect their subgroups in sorted order to avoid a deadlock.
             peers = {
-                team: stack.enter_context(self._operation.serve(team, self._answer)) for team in sorted(pulls)
+                subgroup: stack.enter_context(self._operation.serve(subgroup, self._answer))
+                for subgroup in sorted(pulls)
             }
-            asks = self._asks(peers, pulls)
+            asks = self._request_tasks(peers, pulls)
             self._workers.side_by_side(
-                [partial(self._workers.run, reads), partial(self._workers.run, asks, _ASKING_THREADS)]
+                [partial(self._workers.run, reads), partial(self._workers.run, asks, _REQUEST_THREADS)]
             )
 
     def _fills_of(self, reader: Reader) -> list[Fill]:
@@ -92,39 +99,40 @@ class Exchange:
             self._fills[id(reader)] = reader, []
         return self._fills[id(reader)][1]
 
-    def _reads(self, done: Callable[[Sequence[Fill]], None] | None) -> list[Callable[[], None]]:
+    def _read_tasks(self, done: Callable[[Sequence[Fill]], None] | None) -> list[Callable[[], None]]:
         return [
             task
             for reader, fills in self._fills.values()
             for task in self._loader.tasks(fills, reader.locate([(f.entry, f.box) for f in fills]), done)
         ]
 
-    def _asks(
-        self, peers: dict[Team, Peers], pulls: dict[Team, dict[int, list[transfer.Pull]]]
+    def _request_tasks(
+        self, peers: dict[Subgroup, Peers], pulls: dict[Subgroup, dict[int, list[transfer.Pull]]]
     ) -> list[Callable[[], None]]:
-        """One request to each rank in turn, since they all read at the same time."""
+        """Return a task for each request, alternating between the ranks because they all read in parallel."""
         queues = [
             [
-                partial(transfer.pull, peers[team], rank, batch)
+                partial(transfer.pull, peers[subgroup], rank, batch)
                 for batch in transfer.batches(wanted, self._workers.slab)
             ]
-            for team, by_rank in pulls.items()
+            for subgroup, by_rank in pulls.items()
             for rank, wanted in sorted(
                 by_rank.items(), key=lambda item: (item[0] < self._operation.rank, item[0])
             )
         ]
         return [ask for turn in zip_longest(*queues) for ask in turn if ask is not None]
 
-    def _done(self, fills: Sequence[Fill]) -> None:
+    def _mark_read(self, fills: Sequence[Fill]) -> None:
         with self._ready:
             for fill in fills:
                 fill.pending -= 1
             self._ready.notify_all()
 
     def _answer(self, rank: int, request: bytes) -> Buffer:
-        return transfer.answer(request, lambda asks: (self._once_read(ask.index, ask.box) for ask in asks))
+        return transfer.answer(request, lambda wanted: (self._await_box(w.index, w.box) for w in wanted))
 
-    def _once_read(self, index: int, box: Box) -> Tensor:
+    def _await_box(self, index: int, box: Box) -> Tensor:
+        """Wait until this rank has read `box` from storage, and return a view of the loaded data."""
         fill = next(fill for fill in self._served[index] if fill.box.intersect(box))
         with self._ready:
             while fill.pending:
@@ -133,12 +141,18 @@ class Exchange:
         return view_of([Shard(fill.box, fill.tensor)], box)
 
 
-def _team_of(rank: int, holders: Sequence[int]) -> tuple[Team, dict[int, int]]:
-    """The replicas that `rank` exchanges with and, if that is not all, who of them reads for each replica."""
+def _subgroup_of(rank: int, holders: Sequence[int]) -> tuple[Subgroup, dict[int, int]]:
+    """Return the subgroup of `holders` that includes `rank`, and the substitute readers in that subgroup.
+
+    When `holders` is split, every subgroup reads all pieces. The mapping then gives, for each holder, the
+    rank of this subgroup that reads the pieces planned for that holder. Otherwise the mapping is empty.
+    """
     everyone = tuple(sorted(holders))
-    if len(everyone) <= MAX_TEAM:
+    if len(everyone) <= MAX_SUBGROUP_SIZE:
         return everyone, {}
-    count = -(-len(everyone) // MAX_TEAM)
-    teams = (everyone[n * len(everyone) // count : (n + 1) * len(everyone) // count] for n in range(count))
-    team = next(team for team in teams if rank in team)
-    return team, {holder: team[position % len(team)] for position, holder in enumerate(everyone)}
+    count = -(-len(everyone) // MAX_SUBGROUP_SIZE)
+    subgroups = (
+        everyone[n * len(everyone) // count : (n + 1) * len(everyone) // count] for n in range(count)
+    )
+    subgroup = next(subgroup for subgroup in subgroups if rank in subgroup)
+    return subgroup, {holder: subgroup[position % len(subgroup)] for position, holder in enumerate(everyone)}

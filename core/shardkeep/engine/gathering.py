@@ -1,7 +1,7 @@
-"""Whole tensors and any other boxes, put together from the ranks that hold the pieces."""
+"""Assembles whole tensors, or any boxes of them, from the ranks that hold the shards, during a save."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -16,11 +16,12 @@ from shardkeep.planner.keys import Path
 from shardkeep.tensors.memory import DTYPES, allocate_briefly, copy, to_host
 from shardkeep.tensors.shards import Leaf, Shard
 
-_TENSORS, _VALUE = b"t", b"v"
-
 
 class Gatherer:
-    """The `Source` of a save. `leaves` must have at least the pieces that this rank is in charge of."""
+    """The `job.Source` of a save: takes data from this rank's `leaves`, or requests it from other ranks.
+
+    `leaves` must include every piece that `catalog` assigns to this rank.
+    """
 
     def __init__(self, catalog: Catalog, leaves: Mapping[Path, Leaf], rank: int, slab: int) -> None:
         self._catalog = catalog
@@ -30,7 +31,7 @@ class Gatherer:
 
     @property
     def handler(self) -> Handler | None:
-        # Not an attribute: that cycle would keep the tensors until the collector next runs.
+        # Storing the bound method would make a reference cycle, which keeps the tensors alive until a GC run.
         return self._answer
 
     def fetch(self, peers: Peers | None, wanted: Sequence[tuple[Entry, Box]]) -> list[Tensor]:
@@ -53,35 +54,36 @@ class Gatherer:
                     copy(target, view_of(shards, shared))
                 else:
                     pulls.setdefault(rank, []).append((index, shared, target))
-        # Starting with the next rank keeps all writers from asking the same one at once.
+        # Each rank starts with the next higher rank, so that the ranks do not all ask rank 0 first.
         for rank in sorted(pulls, key=lambda rank: (rank < self._rank, rank)):
             assert peers is not None, "the format must set Format.gathers"
             for batch in transfer.batches(pulls[rank], self._slab):
-                transfer.pull(peers, rank, batch, _TENSORS)
+                transfer.pull(peers, rank, batch)
         return results
 
     def fetch_value(self, peers: Peers | None, entry: Entry) -> bytes:
         if (leaf := self._leaves.get(entry.path)) and isinstance(leaf.data, bytes):
             return leaf.data
         assert peers is not None, "the format must set Format.gathers"
-        return bytes(peers.ask(self._catalog.writer(entry), _VALUE + self._indexes[entry.path].to_bytes(8)))
+        ask = partial(peers.ask, self._catalog.writer(entry))
+        return transfer.pull_values(ask, [self._indexes[entry.path]])[0]
 
     def _answer(self, rank: int, request: bytes) -> Buffer:
         entries = self._catalog.entries
-        if request[:1] == _VALUE:
-            return self.fetch_value(None, entries[int.from_bytes(request[1:])])
         return transfer.answer(
-            request[1:], lambda asks: (view_of(self._shards(entries[a.index]), a.box) for a in asks)
+            request,
+            lambda wanted: (view_of(self._shards(entries[w.index]), w.box) for w in wanted),
+            lambda indexes: [self.fetch_value(None, entries[index]) for index in indexes],
         )
 
     def _shards(self, entry: Entry) -> Sequence[Shard]:
         leaf = self._leaves.get(entry.path)
         if leaf is None or isinstance(leaf.data, bytes):
             return ()
-        # A buffer's copies may differ, and the lowest rank's is the one that counts.
-        return () if entry.buffer and not self._in_charge(entry) else leaf.data
+        # A module buffer may differ between replicas, so only the copy of its assigned writer is used.
+        return () if entry.buffer and not self._is_writer(entry) else leaf.data
 
-    def _in_charge(self, entry: Entry) -> bool:
+    def _is_writer(self, entry: Entry) -> bool:
         return any(rank == self._rank for _, rank, _ in self._catalog.pieces_held(entry, self._rank))
 
     @cached_property
