@@ -1,1 +1,4 @@
-"""Every collective. Ranks are always numbered within the group, and nothing is pickled."""
+"""Communication between ranks: agreement, failure reports and bulk transfers.
+
+Rank numbers are always relative to the process group, and no message is pickled.
+"""

@@ -1,6 +1,7 @@
-"""A coordinator for one operation, among ranks whose process group is somebody else's secret.
+"""Coordinators for one save each, for ranks whose process group is unknown, as in a DCP storage writer.
 
-It shares no count of operations with any group's own, so it may run in any thread, beside anything.
+Such a coordinator uses the world's key-value store under a random name. It numbers its calls separately
+from every process group's coordinator, so its save may run in any thread, concurrently with other calls.
 """
 
 import secrets
@@ -14,25 +15,25 @@ from shardkeep.errors import CoordinationError
 
 
 def announce(name: str) -> None:
-    """On the future rank 0, before any rank attends: start a new group_name under `name`."""
-    KeyValueStore(_world_store(), 0).put(f"meetings/{name}", secrets.token_hex(16).encode())
+    """Publish a new group under `name`. The group's rank 0 calls this before any rank calls `join`."""
+    KeyValueStore(_world_store(), 0).put(f"adhoc/{name}", secrets.token_hex(16).encode())
 
 
 def join(name: str, rank: int, size: int) -> Coordinator:
-    """This rank's end of the group_name that was last announced under `name`."""
+    """Return this rank's coordinator for the group that was last announced under `name`."""
     store = _world_store()
-    kv, key = KeyValueStore(store, rank), f"meetings/{name}"
+    kv, key = KeyValueStore(store, rank), f"adhoc/{name}"
     if not kv.has(key):
         raise CoordinationError(f"Rank {rank} was given another URI than the rank that coordinates the save.")
     return Coordinator(store, rank, range(size), launch=kv.get([key])[0].decode())
 
 
 def remove(name: str) -> None:
-    """On rank 0, once every rank has left: a job saves many times, and its store forgets nothing."""
-    KeyValueStore(_world_store(), 0).delete([f"meetings/{name}"])
+    """Delete the announcement, so that keys do not pile up. Rank 0 calls this after all ranks have joined."""
+    KeyValueStore(_world_store(), 0).delete([f"adhoc/{name}"])
 
 
 def _world_store() -> Any:
     world: Any = dist.group.WORLD
-    # A client of our own: training may block the group's client for as long as it likes.
+    # Clone the client, because training code may block the group's own client indefinitely.
     return world.get_group_store().clone()

@@ -1,4 +1,4 @@
-"""One rank's failure, in a form that every rank can raise."""
+"""Converts one rank's exception into a message, from which the other ranks raise an equivalent error."""
 
 from msgspec import Struct
 
@@ -19,15 +19,17 @@ _KINDS = (
 
 
 class Failure(Struct, frozen=True):
+    """An error on `rank`. `kind` is the name of a public error class."""
+
     rank: int
     kind: str
     message: str
     signature: str = ""
-    """What the rank was doing."""
+    """The `Operation.action` of the failed operation."""
     missing: tuple[int, ...] = ()
-    """The ranks that it gave up waiting for."""
+    """The ranks that the failed rank was waiting for when it timed out."""
     collectives: int = 0
-    """`Call.collectives` on that rank."""
+    """The failed rank's `Call.collectives`."""
 
     def error(self) -> errors.CheckpointError:
         kind = next((kind for kind in _KINDS if kind.__name__ == self.kind), errors.CheckpointError)
@@ -35,13 +37,13 @@ class Failure(Struct, frozen=True):
 
 
 def public_kind(error: BaseException) -> type[errors.CheckpointError]:
-    """The documented error type that stands for `error`."""
+    """Return the public error class under which `error` is reported."""
     fallback = errors.BackendError if isinstance(error, OSError) else errors.CheckpointError
     return next((kind for kind in _KINDS if isinstance(error, kind)), fallback)
 
 
 def explain(error: BaseException, action: str) -> str:
-    """The message of one of our errors, or a foreign one with its type and what it interrupted."""
+    """Return a `CheckpointError`'s message. For another error, include its type and the failed `action`."""
     if isinstance(error, errors.CheckpointError):
         return str(error)
     notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
@@ -49,6 +51,8 @@ def explain(error: BaseException, action: str) -> str:
 
 
 def failure_of(error: BaseException, rank: int, action: str) -> Failure:
+    """Return `error` as a `Failure`, with its text truncated and made valid UTF-8."""
+
     def sendable(text: str) -> str:
         return text[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
 

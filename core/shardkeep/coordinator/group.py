@@ -1,4 +1,4 @@
-"""The coordinator of a process group, which starts its operations and agrees on plans."""
+"""The coordinator of each process group, which starts the group's operations and agrees on their plans."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class Coordinator(Member):
-    """One rank's end of a group. `collectives` gives `Call.collectives`."""
+    """Starts this rank's operations in one group. Every rank of the group has its own instance.
+
+    `collectives` returns how many collectives this rank has issued on the process group so far.
+    """
 
     def __init__(
         self,
@@ -36,15 +39,15 @@ class Coordinator(Member):
     ) -> None:
         super().__init__(store, rank, len(global_ranks), launch)
         self.group_ranks = {global_rank: rank for rank, global_rank in enumerate(global_ranks)}
-        """The group's number for each of its members' global ranks."""
+        """Maps each member's global rank to its rank in the group."""
         self._collectives = collectives
         self._plans = PlanCache()
         self._pairs: dict[int, Coordinator] = {}
 
     def pair_with(self, other: int) -> Coordinator:
-        """The coordinator of this rank and `other`, in which the lower of the two is rank 0.
+        """Return the coordinator for this rank and `other` only. The lower of the two is its rank 0.
 
-        It numbers its calls apart from the group's, so the ranks that take no part stay in step.
+        The pair numbers its calls separately, so the group's call numbers stay equal on all ranks.
         """
         import torch.distributed as dist
 
@@ -56,22 +59,25 @@ class Coordinator(Member):
             return self._pairs[other]
 
     def begin(self, action: str, timeout: float, *, collective: bool = True) -> Operation:
-        """Start a call of one operation. Ranks must start their collective calls in the same order."""
+        """Start a call that has one operation. All ranks must start collective calls in the same order."""
         return self.begin_several(1, action, timeout, collective=collective)[0]
 
     def begin_several(
         self, count: int, action: str, timeout: float, *, collective: bool = True
     ) -> list[Operation]:
-        """Start a call whose operations run side by side. The first must be the first to hold a round."""
+        """Start a call that has `count` operations, which may run concurrently.
+
+        The first operation must run a round before the others do, because that round may renumber the call.
+        """
         assert count <= OPERATIONS_PER_CALL
         # The number is taken before anything can fail, so that every rank counts the call.
         call = Call(self.next_number(), self._collectives()) if collective and self.size > 1 else None
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise CheckpointError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-        self.kv.patience = timeout
+        self.kv.timeout = timeout
         if call is None:
             return [Operation(action, timeout) for _ in range(count)]
-        # Imported here because it imports torch, which work of one process does not need.
+        # `rounds` imports torch, which a single-process operation may never need.
         from shardkeep.coordinator.rounds import GroupOperation
 
         self.launch.join(action, timeout)
@@ -85,7 +91,7 @@ class Coordinator(Member):
         fingerprint: Callable[[Entry], bytes] | None = None,
         steps: deque[Callable[[], None]] | None = None,
     ) -> Catalog:
-        """Collective: the group's catalog, from the one that each rank has once it has run its `steps`."""
+        """Collective: run `steps`, then merge every rank's `catalog()` and return the group's catalog."""
         steps = steps or deque()
         if self.size == 1:
             operation.barrier(steps)
@@ -104,12 +110,12 @@ _lock = threading.Lock()
 
 
 def alone() -> Coordinator:
-    """The coordinator for work of this process alone."""
+    """Return a coordinator whose only rank is this process."""
     return Coordinator(None, 0, [0])
 
 
 def coordinator_of(group: ProcessGroup | None) -> Coordinator:
-    """The coordinator of `group`: by default the world, or this process alone when there is none."""
+    """Return `group`'s coordinator. None means the world, or this process if there is no process group."""
     dist: Any = sys.modules.get("torch.distributed")
     if group is None and not (dist and dist.is_available() and dist.is_initialized()):
         return alone()
@@ -117,7 +123,7 @@ def coordinator_of(group: ProcessGroup | None) -> Coordinator:
     with _lock:
         if group not in _coordinators:
             assert group is not None
-            # A client of our own: training may block the group's client for as long as it likes.
+            # Clone the client, because training code may block the group's own client indefinitely.
             store: Any = group.get_group_store()
             _coordinators[group] = Coordinator(
                 store.clone(),
@@ -132,7 +138,7 @@ def _collectives_on(reference: Callable[[], Any]) -> int:
     try:
         return int(reference()._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):
-        # The group is destroyed, or its backend does not count.
+        # The group is destroyed, or its backend does not count collectives.
         return 0
 
 

@@ -1,7 +1,7 @@
-"""The control channel: small messages through the group's key-value store.
+"""Access to the process group's key-value store, which carries all small control messages between ranks.
 
-The store needs no connections between ranks and no device, and survives any timeout, so it serves
-jobs whose only backend is NCCL and can always tell who is missing.
+Unlike a collective, the store needs no device and no connections between ranks, and still works after a
+timeout. So it works in jobs whose only backend is NCCL, and it can show which ranks did not respond.
 """
 
 import time
@@ -15,28 +15,35 @@ from shardkeep.errors import CoordinationError
 T = TypeVar("T")
 
 _PIECE = 4 << 20
-"""A TCPStore refuses values over 8 MiB."""
+"""Longer values are split over several keys, because a TCPStore refuses values over 8 MiB."""
 _BATCH = 1024
-_LEAST_PATIENCE = 5.0
-LOOKS_PER_SECOND = 20_000
-"""What all waiting ranks together may ask of the store."""
+_MIN_TIMEOUT = 5.0
+POLLS_PER_SECOND = 20_000
+"""The limit on how often all waiting ranks together poll the store."""
 
 
 def pauses(ranks: int, longest: float = 0.02) -> Iterator[None]:
-    """Paces a poll by `ranks` ranks: quickly at first, and more slowly the longer the wait."""
+    """Yield forever, sleeping between items, to pace a polling loop that `ranks` ranks run at once.
+
+    The sleep grows with the time waited, up to `longest` seconds, and always respects `POLLS_PER_SECOND`.
+    """
     start = time.monotonic()
     while True:
         yield
-        time.sleep(max(ranks / LOOKS_PER_SECOND, min((time.monotonic() - start) / 20, longest)))
+        time.sleep(max(ranks / POLLS_PER_SECOND, min((time.monotonic() - start) / 20, longest)))
 
 
 class KeyValueStore:
-    """Keys under `shardkeep/` in a `torch.distributed.Store`. No call waits for another rank."""
+    """Keys under `shardkeep/` in a `torch.distributed.Store`. No method waits for another rank.
+
+    A key is used in one of three ways: with `put` and `get` for values of any size, with `claim` and
+    `claimed` for small values, or with `add` as a counter.
+    """
 
     def __init__(self, store: Any, rank: int) -> None:
         self.store = store
-        self.patience = 600.0
-        """Seconds to wait for the store itself: the timeout of the latest operation."""
+        self.timeout = 600.0
+        """Seconds to wait for the store to respond. Each new operation sets this to its own timeout."""
         self._caller = TimedCaller()
         self._rank = rank
         self._pieces: dict[str, int] = {}
@@ -50,7 +57,7 @@ class KeyValueStore:
         return self.claim(key, head) == head
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
-        """The values of keys that `put` has stored."""
+        """Return the values of `keys`, which `put` or `put_once` must already have stored."""
         values = []
         for start in range(0, len(keys), _BATCH):
             batch = keys[start : start + _BATCH]
@@ -70,7 +77,10 @@ class KeyValueStore:
         return int(self._call(self.store.add, f"shardkeep/{key}", amount))
 
     def claim(self, key: str, value: bytes, replacing: bytes = b"") -> bytes:
-        """Compare-and-set: set the key if it holds `replacing`, by default nothing. Returns what it holds."""
+        """Set `key` by compare-and-set if it holds `replacing`, and return the key's value afterwards.
+
+        With the default `replacing`, the key is set only if it does not exist.
+        """
         return bytes(self._call(self.store.compare_set, f"shardkeep/{key}", replacing, value))
 
     def claimed(self, key: str) -> bytes | None:
@@ -82,7 +92,7 @@ class KeyValueStore:
                 self._call(self.store.delete_key, f"shardkeep/{name}")
 
     def _put_tail(self, key: str, value: bytes) -> bytes:
-        """Store all pieces but the first. Returns the first, with the number of the others in front."""
+        """Store all pieces of `value` but the first. Return the first, prefixed with the count of others."""
         extra = max(len(value) - 1, 0) // _PIECE
         for index in range(1, extra + 1):
             self._call(
@@ -94,7 +104,7 @@ class KeyValueStore:
 
     def _call(self, method: Callable[..., Any], *arguments: object) -> Any:
         try:
-            return self._caller.call(partial(method, *arguments), max(self.patience, _LEAST_PATIENCE))
+            return self._caller.call(partial(method, *arguments), max(self.timeout, _MIN_TIMEOUT))
         except (RuntimeError, TimeoutError) as error:
             reason = str(error).partition("\n")[0]
             raise CoordinationError(

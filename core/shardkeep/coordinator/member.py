@@ -1,4 +1,4 @@
-"""What one rank keeps of its group between operations: its call numbers, its launch and its links."""
+"""The state that a rank keeps for a group between operations: call numbers, launch name and gloo links."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ OPERATIONS_PER_CALL = 2
 
 @dataclass
 class Call:
-    """One collective call of the program. Its identity is the launch's name and `number`.
+    """One collective call, such as a `save`, identified by the launch's name and `number`.
 
-    Every rank numbers its own calls, so the n-th call of one rank meets only the n-th call of the others.
+    Each rank counts its own calls, and exchanges messages only with calls of the same number on other ranks.
     """
 
     number: int
     collectives: int = 0
-    """How many collectives this rank had issued on the job's own process group. 0 if that is unknown."""
+    """How many collectives this rank had issued on the process group before the call, or 0 if unknown."""
 
 
 class Member:
     """One rank of a group. `store` is a `torch.distributed.Store` that only this group uses.
 
-    `launch` is a name that the ranks already share, if they do.
+    `launch` is the launch's name if all ranks already know it. If it is empty, they agree on one.
     """
 
     def __init__(self, store: Any, rank: int, size: int, launch: str) -> None:
@@ -45,7 +45,7 @@ class Member:
         self.kv = KeyValueStore(store, rank)
         self.launch = Launch(self.kv, rank, size, launch)
         self.link_generation = 0
-        """Links of a lower generation were used by an operation that failed, and may be broken."""
+        """The lowest generation of links still usable. A failure raises it, since it may break links."""
         self._numbers = itertools.count(0, OPERATIONS_PER_CALL)
         self._parts: Counter[str] = Counter()
         self._links: dict[tuple[int, str], tuple[threading.Lock, list[Link]]] = {}
@@ -55,7 +55,7 @@ class Member:
         return next(self._numbers)
 
     def next_part(self, name: str) -> int:
-        """Counts this rank's saves with `collective=False` under one name."""
+        """Count one more `collective=False` save to `name` by this rank, and return the count."""
         with self._lock:
             self._parts[name] += 1
             return self._parts[name]
@@ -64,12 +64,12 @@ class Member:
         self.link_generation = max(self.link_generation, generation + 1)
 
     def link(self, ranks: tuple[int, ...], generation: int, operation: Operation, purpose: str = "") -> Link:
-        """The link among `ranks`, made on first use and again after a failure. Collective over them."""
+        """Return the link among `ranks`. The first use in each generation is collective, and connects it."""
         from shardkeep.coordinator.link import Link
 
         name = purpose + xxhash.xxh3_64_hexdigest(repr(ranks).encode())
         with self._lock:
-            # A background save may still be using the links from before the last failure.
+            # Keep the two newest generations: a background save may still use links from before a failure.
             live = sorted({generation, *(known for known, _ in self._links)})[-2:]
             self._links = {key: slot for key, slot in self._links.items() if key[0] in (generation, *live)}
             building, built = self._links.setdefault((generation, name), (threading.Lock(), []))

@@ -1,4 +1,4 @@
-"""One save or load, seen from one rank: agreement, progress, and failure."""
+"""`Operation`: tracks one save or load on one rank, and ends it on an error, a stall or an interrupt."""
 
 import threading
 import time
@@ -17,15 +17,16 @@ from shardkeep.system.interrupts import is_interrupted
 T = TypeVar("T")
 
 POLL = 0.1
-"""Seconds between two looks at whether the operation has failed or stalled."""
+"""Seconds between checks of whether the operation has failed or stalled."""
 _WIND_DOWN = 5.0
+"""Seconds that `watch` waits for its thread to stop after a failure."""
 _CLEAN_UP_TIMEOUT = 30.0
 
 
 class IoThread(threading.Thread):
-    """A thread that may block on a store or a peer, because another thread watches the operation.
+    """A thread that may block on storage or on another rank, while `Operation.watch` enforces the timeout.
 
-    It is a daemon, so that a store that hangs for good cannot keep the process from exiting.
+    It is a daemon, so that a request that never returns cannot keep the process from exiting.
     """
 
     def __init__(self, work: Callable[[], object]) -> None:
@@ -33,14 +34,15 @@ class IoThread(threading.Thread):
 
 
 class Operation:
-    """An operation of this process alone. `GroupOperation` adds the other ranks.
+    """A save, load or other operation in a single process. `GroupOperation` extends it to several ranks.
 
-    Leaving the `with` block through an exception fails the operation, and raises a `CheckpointError`.
+    An exception in the `with` block fails the operation. The block then raises the operation's first error,
+    as a `CheckpointError`. An exception such as `KeyboardInterrupt` passes through unchanged.
     """
 
     def __init__(self, action: str, timeout: float, rank: int = 0, size: int = 1) -> None:
         self.action = action
-        """Such as "save file:///run". Ranks that agree on anything must have the same."""
+        """What the operation does, such as "save file:///run". It must be equal on all ranks."""
         self.timeout = timeout
         self.rank = rank
         self.size = size
@@ -72,9 +74,10 @@ class Operation:
         message: Callable[[], bytes],
         decide: Callable[[list[bytes]], bytes],
     ) -> bytes:
-        """`agree`, once every rank has run its steps, which may use collectives of their own.
+        """Run `steps`, which may use torch collectives, and then `agree` on `message()`.
 
-        A rank that entered such a step alone would hang, so all confirm before each that none has failed.
+        The ranks hold a round before each step to confirm that none has failed, because a rank that
+        entered a collective alone would hang.
         """
 
         def gate(messages: list[bytes]) -> bytes:
@@ -86,17 +89,22 @@ class Operation:
         return reply[1:]
 
     def barrier(self, steps: deque[Callable[[], None]] | None = None) -> None:
-        """Collective: returns once every rank has come this far, and run its steps, without an error."""
+        """Collective: return once every rank has reached this call and run its `steps` without an error."""
         self.agree_after(steps or deque(), bytes, lambda _: b"")
 
     def serve(self, ranks: Iterable[int], handler: Handler) -> AbstractContextManager[Peers]:
+        """Collective over `ranks`: connect them all, and answer their requests with `handler` in the block.
+
+        Leaving the block waits until all of `ranks` have left it.
+        """
         raise CheckpointError(f"Cannot {self.action}: this needs collectives among several ranks.")
 
     def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
+        """Implement `Team.listen`, which connects two ranks only when one calls the other."""
         raise CheckpointError(f"Cannot {self.action}: there is no other rank to call.")
 
     def tick(self) -> None:
-        """Note progress. Raises once the operation has failed, which is how I/O threads stop."""
+        """Record progress, which restarts the timeout. Raise after a failure, which stops I/O threads."""
         self._progress_at = time.monotonic()
         self.raise_if_failed()
 
@@ -107,7 +115,7 @@ class Operation:
     def check(self) -> None:
         """Raise if the operation has failed or is interrupted, or nothing has moved for `timeout` seconds."""
         self.raise_if_failed()
-        self._heed_interrupt()
+        self._raise_if_interrupted()
         if time.monotonic() - self._progress_at > self.timeout:
             raise self._stalled()
 
@@ -116,7 +124,7 @@ class Operation:
         if isinstance(threading.current_thread(), IoThread):
             return work()
         results: list[T] = []
-        # Not `join`: when a signal interrupts that, Python takes the thread for ended.
+        # Wait on an event, because Python marks a running thread as ended if a signal interrupts `join`.
         ended = threading.Event()
 
         def run() -> None:
@@ -128,7 +136,7 @@ class Operation:
                 ended.set()
 
         self.tick()
-        self._heed_interrupt()
+        self._raise_if_interrupted()
         thread = IoThread(run)
         try:
             thread.start()
@@ -136,7 +144,7 @@ class Operation:
                 self.check()
         except BaseException as error:
             self.fail(error)
-            # The caller's tensors should be left alone by the time that it sees the error.
+            # Let the thread stop, so that it no longer touches the caller's tensors when the error is raised.
             stalled = time.monotonic() - self._progress_at > self.timeout
             if thread.ident and ended.wait(POLL if stalled else min(_WIND_DOWN, self.timeout)):
                 thread.join()
@@ -147,7 +155,7 @@ class Operation:
         return results[0]
 
     def fail(self, error: BaseException) -> BaseException:
-        """Fail the operation, and return the error to raise: the first one, if this is not it."""
+        """Mark the operation as failed, and return its first error, which is the one to raise."""
         if self._error is None:
             self._error = error
             if isinstance(error, Exception) and not isinstance(error, CheckpointError):
@@ -156,32 +164,35 @@ class Operation:
         return self._error
 
     def aside(self) -> "Operation":
-        """An operation for clean-up, which can fail without failing this one, and the other way round."""
-        return _Aside(self)
+        """Return a separate operation for clean-up. A failure of either does not fail the other."""
+        return _CleanUp(self)
 
     def seal(self) -> None:
-        """On rank 0, just before the commit. From here on `abandon` is False. Raises if it is too late."""
+        """Mark the commit as begun, so that `abandon` returns False. Rank 0 calls this before committing.
+
+        Raises if the operation has failed, or if another rank has abandoned the commit.
+        """
         self.tick()
         self._sealed = True
 
     def unseal(self) -> None:
-        """On rank 0, when it is certain that the commit did not happen."""
+        """Undo `seal`. Rank 0 calls this when it is certain that the commit did not happen."""
         self._sealed = False
 
     def abandon(self) -> bool:
-        """Give the commit up. Returns whether it is certain that nothing was committed, or will be."""
+        """Try to cancel the commit. Return whether it is certain that nothing was or will be committed."""
         return not self._sealed
 
     def give_up(self) -> None:
-        """From any thread: fail the operation, unless its commit has begun."""
+        """Fail the operation as interrupted, unless its commit has begun. Any thread may call this."""
         if self.abandon():
             self.fail(CheckpointError(f"Could not {self.action}: it was interrupted."))
 
     def close(self) -> None:
         """End the operation on this rank."""
 
-    def _heed_interrupt(self) -> None:
-        # Once the commit has begun, the quickest clean end is to finish.
+    def _raise_if_interrupted(self) -> None:
+        # An interrupt is ignored once the commit has begun, since finishing is the quickest clean exit.
         if is_interrupted() and self.abandon():
             raise KeyboardInterrupt
 
@@ -192,9 +203,13 @@ class Operation:
         )
 
 
-class _Aside(Operation):
+class _CleanUp(Operation):
+    """A clean-up with a shorter timeout than `parent`, so that it times out first.
+
+    It reports progress to `parent` while it runs, so that the other ranks do not time out waiting.
+    """
+
     def __init__(self, parent: Operation) -> None:
-        # It gives up first, and keeps the ranks that wait for it from giving up meanwhile.
         super().__init__(parent.action, min(parent.timeout / 2, _CLEAN_UP_TIMEOUT))
         self._parent = parent
 
@@ -205,5 +220,5 @@ class _Aside(Operation):
                 self._parent.check()
         super().check()
 
-    def _heed_interrupt(self) -> None:
-        """The clean-up is what a first Ctrl-C waits for."""
+    def _raise_if_interrupted(self) -> None:
+        """Ignore the interrupt: after a first Ctrl-C, the clean-up still runs to its end."""

@@ -1,4 +1,4 @@
-"""Requests and answers among ranks, as the engine sees them."""
+"""The request-and-reply interface of `Operation.serve`. `rpc` implements it."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -6,14 +6,14 @@ from typing import Protocol
 from shardkeep.interfaces.store import Buffer
 
 Handler = Callable[[int, bytes], Buffer]
-"""Answers a request from another rank. The buffer must stay unchanged until the service ends."""
+"""Returns the reply, given the asking rank and its request. The reply must not change until `serve` ends."""
 
 
 class Peers(Protocol):
-    """Point-to-point requests among some ranks, while all of them serve."""
+    """Sends requests to the other ranks of an `Operation.serve` block."""
 
     def ask(self, rank: int, request: bytes, into: memoryview | None = None) -> memoryview:
-        """The answer of `rank`'s handler, received in place when `into` is given. Thread-safe.
+        """Return the reply of `rank`'s handler, received directly into `into` if given. Thread-safe.
 
-        A `CheckpointError` that the handler raises is raised here, and the service goes on.
+        A `CheckpointError` that the handler raises is raised here, and `rank` keeps answering requests.
         """

@@ -1,10 +1,10 @@
-"""An operation of a whole group, carried out in rounds on the kv.
+"""`GroupOperation`: an operation of several ranks, which agree through rounds in the key-value store.
 
-In a round each rank posts a message, and rank 0 posts the reply. Every wait also watches for a
-failure that any rank has posted, and for progress that any rank reports.
+In a round each rank posts a message, and rank 0 posts the reply. While a rank waits, it also polls for a
+failure posted by any rank, and for a heartbeat counter that ranks increment when they make progress.
 
-A round ends in the same way on every rank: rank 0 posts the reply by compare-and-set, and a rank that gives
-up posts `_ABORTED` to the same key. Only the first of the two takes effect.
+A round has the same outcome on every rank: rank 0 posts the reply by compare-and-set, and a rank that times
+out posts `_ABORTED` to the same key in the same way. Only the first of the two writes takes effect.
 """
 
 from __future__ import annotations
@@ -19,25 +19,24 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shardkeep.coordinator.failure import Failure, failure_of
-from shardkeep.coordinator.kv import LOOKS_PER_SECOND, pauses
-from shardkeep.coordinator.link import Service
+from shardkeep.coordinator.kv import POLLS_PER_SECOND, pauses
 from shardkeep.coordinator.member import OPERATIONS_PER_CALL, Call, Member
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.coordinator.peers import Handler, Peers
-from shardkeep.coordinator.rpc import RpcEndpoint
+from shardkeep.coordinator.rpc import OnDemandEndpoint, PreconnectedEndpoint, RequestClient, request_server
 from shardkeep.errors import CheckpointError, CoordinationError, bullets
 from shardkeep.interfaces.layer import Answer, Calls
 from shardkeep.planner.ranks import describe
 
 _GRACE = 2.0
-"""Seconds to wait for ranks that only have to look at the kv."""
+"""Seconds to wait for a response that only requires the other ranks to poll the key-value store."""
 _NEXT_CALL = 5.0
-"""Seconds that a rank which has left a call out waits for the others to make their next."""
+"""Seconds that a rank which may have omitted a call waits for another rank to start its next call."""
 _REPLY, _ABORTED = b"+", b"-"
 
 
-class _Opening(Struct, array_like=True, gc=False):
-    """A rank's message in the first round."""
+class _FirstMessage(Struct, array_like=True, gc=False):
+    """A rank's message in the first round: `payload`, plus what the ranks compare before they cooperate."""
 
     action: bytes
     collectives: int
@@ -45,11 +44,11 @@ class _Opening(Struct, array_like=True, gc=False):
     payload: bytes
 
 
-_decode_opening = msgspec.msgpack.Decoder(_Opening).decode
+_decode_first_message = msgspec.msgpack.Decoder(_FirstMessage).decode
 
 
 class GroupOperation(Operation):
-    """The operation at position `index` of `call`."""
+    """This rank's part in operation number `index` of the collective `call`."""
 
     def __init__(self, member: Member, call: Call, index: int, action: str, timeout: float) -> None:
         super().__init__(action, timeout, member.rank, member.size)
@@ -59,18 +58,18 @@ class GroupOperation(Operation):
         self._index = index
         self._round = 0
         self._link_generation = 0
-        self._services: dict[tuple[int, ...], int] = {}
-        self._rpc_endpoints = 0
+        self._serve_counts: dict[tuple[int, ...], int] = {}
+        self._listen_count = 0
         self._lock = threading.RLock()
         self._ticked = False
         self._beats = 0
-        self._looked_at = time.monotonic()
+        self._polled_at = time.monotonic()
         self._missing: tuple[int, ...] = ()
         self._waiting = False
 
     @property
     def number(self) -> int:
-        """The same on every rank from the call's first round on, and another for each operation."""
+        """The operation's unique number, which is equal on all ranks after the call's first round."""
         return self._call.number + self._index
 
     def agree(self, message: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
@@ -78,13 +77,13 @@ class GroupOperation(Operation):
             return self._exchange(message, decide)
 
         def decide_first(messages: list[bytes]) -> bytes:
-            openings = [*map(_decode_opening, messages)]
+            openings = [*map(_decode_first_message, messages)]
             _require_one_action([opening.action for opening in openings])
             reply = decide([opening.payload for opening in openings])
             return max(opening.link_generation for opening in openings).to_bytes(8) + reply
 
         action = self.action.encode(errors="backslashreplace")
-        opening = _Opening(action, self._call.collectives, self._member.link_generation, message)
+        opening = _FirstMessage(action, self._call.collectives, self._member.link_generation, message)
         self.tick()
         if self._index == 0:
             self._skip_omitted_calls(opening)
@@ -95,30 +94,24 @@ class GroupOperation(Operation):
     @contextmanager
     def serve(self, ranks: Iterable[int], handler: Handler) -> Iterator[Peers]:
         members = tuple(sorted(ranks))
-        assert self._round, "the first round tells every rank which links are still good"
-        sequence = self._services[members] = self._services.get(members, -1) + 1
+        assert self._round, "the ranks agree on the link generation in the first round"
+        sequence = self._serve_counts[members] = self._serve_counts.get(members, -1) + 1
         link = self.watch(lambda: self._member.link(members, self._link_generation, self))
-        service = Service(link, self, self.number * 16 + sequence, handler)
-        try:
-            yield service
-            self.watch(service.finish)
-        except BaseException as error:
-            # First the reason, so that the ranks whose connection now breaks can report it.
-            self.fail(error)
-            service.abort()
-            raise
+        number = self.number * 16 + sequence
+        with PreconnectedEndpoint(self, request_server(self, handler), link, number).running() as calls:
+            yield RequestClient(calls)
 
     def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
-        assert self._round, "the first round tells every rank which links are still good"
-        self._rpc_endpoints += 1
-        return RpcEndpoint(
+        assert self._round, "the ranks agree on the link generation in the first round"
+        self._listen_count += 1
+        return OnDemandEndpoint(
             self,
+            answer,
             self._kv,
-            self._key(f"calls{self._rpc_endpoints}"),
-            self.number * 4 + self._rpc_endpoints,
+            self._key(f"calls{self._listen_count}"),
+            self.number * 4 + self._listen_count,
             lambda *pair: self._member.link(pair, self._link_generation, self, "calls"),
-            self._pauses,
-        ).listening(answer)
+        ).running()
 
     def tick(self) -> None:
         self._ticked = True
@@ -126,9 +119,9 @@ class GroupOperation(Operation):
 
     def check(self) -> None:
         now = time.monotonic()
-        if self._error is None and now - self._looked_at >= max(POLL / 2, self.size * 4 / LOOKS_PER_SECOND):
-            self._looked_at = now
-            self._look()
+        if self._error is None and now - self._polled_at >= max(POLL / 2, self.size * 4 / POLLS_PER_SECOND):
+            self._polled_at = now
+            self._poll_group()
         super().check()
 
     def fail(self, error: BaseException) -> BaseException:
@@ -149,7 +142,7 @@ class GroupOperation(Operation):
     def seal(self) -> None:
         self.tick()
         if self._kv.claim(self._key("commit"), b"yes") != b"yes":
-            self._look()
+            self._poll_group()
             raise CoordinationError(f"Could not {self.action}: another rank gave up before the commit.")
 
     def unseal(self) -> None:
@@ -162,7 +155,10 @@ class GroupOperation(Operation):
             return False
 
     def close(self) -> None:
-        """Rank 0 often hosts the store, so it stays until the others have read its last word."""
+        """End the operation. Rank 0 waits for the others to end it, and then deletes the operation's keys.
+
+        Rank 0 often hosts the store, so it must not exit before the others have read its last reply.
+        """
         with suppress(CoordinationError):
             if self.rank:
                 self._kv.add(self._key("left"), 1)
@@ -171,7 +167,7 @@ class GroupOperation(Operation):
             for _ in self._pauses():
                 left = self._kv.add(self._key("left"), 0) + 1
                 if left == self.size:
-                    keys = [self._key(name) for name in ("left", "beats", "commit", "failure", "roll")]
+                    keys = [self._key(name) for name in ("left", "beats", "commit", "failure", "liveness")]
                     self._kv.delete([*keys, *self._round_keys(self._round - 1)])
                     if self._error:
                         self._kv.delete(self._round_keys(self._round))
@@ -185,6 +181,7 @@ class GroupOperation(Operation):
         return [self._key(f"{number}/{name}") for name in (*range(self.size), "count", "reply")]
 
     def _exchange(self, message: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
+        """Run one round: post `message`, and return the reply that `decide` computes on rank 0."""
         self.tick()
         count, reply_key = self._key(f"{self._round}/count"), self._key(f"{self._round}/reply")
         self._kv.put(self._key(f"{self._round}/{self.rank}"), message)
@@ -199,7 +196,7 @@ class GroupOperation(Operation):
         else:
             reply = self._await_reply(reply_key)
         if reply == _ABORTED:
-            # The rank that aborted the round posts its reason next, and the wait raises that.
+            # The rank that aborted the round posts its reason next, and this wait raises that failure.
             self._wait_until(lambda: False)
         self._round += 1
         self._progress_at = time.monotonic()
@@ -228,11 +225,12 @@ class GroupOperation(Operation):
     def _pauses(self) -> Iterator[None]:
         return pauses(self.size)
 
-    def _skip_omitted_calls(self, mine: _Opening) -> None:
-        """Move on to the others' number, where there is proof that this rank left out the calls between.
+    def _skip_omitted_calls(self, mine: _FirstMessage) -> None:
+        """Advance this call's number past calls that the other ranks made and this rank provably omitted.
 
-        A call that timed out waiting for this rank is either this call, late, or one that this rank never
-        made. Taking a late call for the next one would commit two steps as one, so without proof it fails.
+        If the others timed out waiting for this rank under this number, this rank either is late for that
+        call or never made it. A different action or `_calls_behind` proves the latter. Without proof this
+        raises their failure, since joining their next call late would mix two steps in one checkpoint.
         """
         while (failure := self._failure()) and self.rank in failure.missing:
             omitted = 1 if failure.signature != self.action else self._calls_behind(failure, mine)
@@ -242,11 +240,11 @@ class GroupOperation(Operation):
             for _ in range(omitted):
                 self._call.number = self._member.next_number()
 
-    def _calls_behind(self, failure: Failure, mine: _Opening) -> int:
-        """How many calls later the rank of `failure` makes this one, or 0 if nothing shows that it does.
+    def _calls_behind(self, failure: Failure, mine: _FirstMessage) -> int:
+        """Return how many calls this rank is behind the rank that posted `failure`, or 0 without proof.
 
-        Ranks issue collectives in one order. So of two calls with one action, the count of the collectives
-        before them tells which is this one.
+        All ranks issue torch collectives in the same order. So a later call of that rank is this rank's
+        current call if both have the same action and the same count of preceding collectives.
         """
         ahead, deadline = 1, time.monotonic() + min(_NEXT_CALL, self.timeout)
         collectives = failure.collectives
@@ -254,7 +252,7 @@ class GroupOperation(Operation):
             if collectives >= mine.collectives or time.monotonic() > deadline:
                 break
             if self._kv.has(key := self._key(f"0/{failure.rank}", ahead)):
-                theirs = _decode_opening(self._kv.get([key])[0])
+                theirs = _decode_first_message(self._kv.get([key])[0])
                 if (theirs.action, theirs.collectives) == (mine.action, mine.collectives):
                     self._progress_at = time.monotonic()
                     return ahead
@@ -265,7 +263,8 @@ class GroupOperation(Operation):
         posted = self._kv.claimed(self._key("failure"))
         return None if posted is None else msgspec.msgpack.decode(posted, type=Failure)
 
-    def _look(self) -> None:
+    def _poll_group(self) -> None:
+        """Raise a failure that any rank has posted, exchange heartbeats, and answer a liveness check."""
         if failure := self._failure():
             with self._lock:
                 self._missing = failure.missing
@@ -277,16 +276,19 @@ class GroupOperation(Operation):
         if beats != self._beats:
             self._beats = beats
             self._progress_at = time.monotonic()
-        # Only a stall needs a roll call, so there is no use in looking for one before.
+        # Ranks start a liveness check only after a stall, so polling for one any earlier is wasted.
         stalling = time.monotonic() - self._progress_at > self.timeout / 2
-        if stalling and self._kv.has(self._key("roll")):
-            self._kv.add(self._key(f"roll/{self.rank}"), 1)
+        if stalling and self._kv.has(self._key("liveness")):
+            self._kv.add(self._key(f"liveness/{self.rank}"), 1)
 
     def _stalled(self) -> CheckpointError:
-        """Tell ranks that are gone from ranks that are there but stuck on their storage."""
+        """Return the error for a timeout. A liveness check tells absent ranks from ranks stuck on I/O.
+
+        This rank sets the `liveness` key, and each rank that is still polling responds with its own key.
+        """
         everyone = range(self.size)
-        self._kv.add(self._key("roll"), 1)
-        self._kv.add(self._key(f"roll/{self.rank}"), 1)
+        self._kv.add(self._key("liveness"), 1)
+        self._kv.add(self._key(f"liveness/{self.rank}"), 1)
         deadline = time.monotonic() + min(_GRACE, max(self.timeout / 4, 5 * POLL))
         absent = list(everyone)
         while absent and time.monotonic() < deadline:
@@ -294,7 +296,7 @@ class GroupOperation(Operation):
             if failure := self._failure():
                 self._missing = failure.missing
                 return failure.error()
-            absent = [rank for rank in absent if not self._kv.has(self._key(f"roll/{rank}"))]
+            absent = [rank for rank in absent if not self._kv.has(self._key(f"liveness/{rank}"))]
         if absent:
             self._missing = tuple(absent)
             return CoordinationError(

@@ -1,6 +1,6 @@
-"""Calls to the job's key-value store that can be given up on.
+"""Adds a timeout to calls to the job's key-value store.
 
-A store's client blocks for as long as TCP keeps trying, which is many minutes once a link is cut.
+The store's client blocks for as long as TCP retransmits, which is many minutes after a network failure.
 """
 
 import queue
@@ -16,7 +16,7 @@ _Request = tuple[Callable[[], Any], "Future[Any]"]
 
 
 class TimedCaller:
-    """Makes calls one at a time in a thread of its own."""
+    """Runs functions one at a time in a background thread, so that the calling thread can stop waiting."""
 
     def __init__(self) -> None:
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
@@ -24,8 +24,11 @@ class TimedCaller:
         self._started = False
         self._overdue: Future[Any] | None = None
 
-    def call(self, function: Callable[[], Any], patience: float) -> Any:
-        """The function's result. Raises `TimeoutError` after `patience`, or at once while one is overdue."""
+    def call(self, function: Callable[[], Any], timeout: float) -> Any:
+        """Return `function()`, or raise `TimeoutError` if it takes over `timeout` seconds.
+
+        While a function that timed out is still running, further calls raise at once.
+        """
         with self._lock:
             if not self._started:
                 threading.Thread(
@@ -36,18 +39,18 @@ class TimedCaller:
         if self._overdue is None or self._overdue.done():
             result: Future[Any] = Future()
             self._requests.put((function, result))
-            # The second wait is for a process that was frozen during the first, along with the thread.
-            for seconds in (patience, _AFTER_FREEZE):
+            # If the whole process was suspended during the first wait, the second lets the thread catch up.
+            for seconds in (timeout, _AFTER_FREEZE):
                 with suppress(TimeoutError):
                     return result.result(seconds)
             self._overdue = result
-        raise TimeoutError(f"no answer for {patience:g} s")
+        raise TimeoutError(f"no answer for {timeout:g} s")
 
 
 def _run(requests: "queue.SimpleQueue[_Request | None]") -> None:
-    while (function := requests.get()) is not None:
-        call, result = function
+    while (request := requests.get()) is not None:
+        function, result = request
         try:
-            result.set_result(call())
+            result.set_result(function())
         except Exception as error:
             result.set_exception(error)

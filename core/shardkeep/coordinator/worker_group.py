@@ -1,7 +1,7 @@
-"""A group's background processes, as a group of their own on the same key-value store.
+"""Coordination among the background processes of a group's ranks, on the group's own key-value store.
 
-They need no rendezvous: each is told its rank, the launch and the number of each save by its trainer.
-So one that replaces a dead process is in step with the others at once.
+The processes need no rendezvous, because each gets its rank, the launch name and each save's number from its
+training process. So a process that replaces a dead one can join the next save at once.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from shardkeep.errors import CheckpointError, CoordinationError
 
 @dataclass(frozen=True)
 class RankSpec:
-    """One rank's place in a group, in a form that another process can take up."""
+    """What a background process needs to reach the key-value store and act as one rank of a group."""
 
     address: tuple[str, int] | str
     """The host and port of a `TCPStore`, or the path of a `FileStore`."""
@@ -29,7 +29,7 @@ class RankSpec:
 
 
 def store_host() -> object:
-    """The store under every group. On rank 0, its server may live only as long as this does."""
+    """Return the world's underlying store. On rank 0, a reference to it keeps the store's server running."""
     dist: Any = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized()):
         return None
@@ -37,7 +37,7 @@ def store_host() -> object:
 
 
 def rank_spec_of(coordinator: Coordinator) -> RankSpec:
-    """Raises `CheckpointError` when no other process could reach the group's store."""
+    """Return this rank's `RankSpec`. Raises `CheckpointError` if another process cannot reach the store."""
     import torch.distributed as dist
 
     store = _innermost(coordinator.kv.store)
@@ -58,19 +58,19 @@ class WorkerCoordinator(Coordinator):
 
         store = dist.PrefixStore(f"shardkeep/{spec.launch}/workers", store)
         super().__init__(store, spec.rank, range(spec.size), spec.launch)
-        # The others may have links to a process that this one replaces.
+        # Force new links, because the other ranks may still have links to a process that this one replaces.
         self.link_generation = 2 * first
 
     def resume(self, number: int, action: str, timeout: float) -> Operation:
-        """The second half of the trainers' operation `number`."""
+        """Return the operation that writes the save which the training processes staged as `number`."""
         from shardkeep.coordinator.rounds import GroupOperation
 
-        self.kv.patience = timeout
+        self.kv.timeout = timeout
         return GroupOperation(self, Call(number), 0, action, timeout)
 
 
 def connect(spec: RankSpec, first: int, timeout: float) -> WorkerCoordinator:
-    """In the background process."""
+    """Connect a background process to the key-value store, and return the process's coordinator."""
     import torch.distributed as dist
 
     try:
@@ -87,7 +87,10 @@ def connect(spec: RankSpec, first: int, timeout: float) -> WorkerCoordinator:
 
 
 def report_loss(coordinator: Coordinator, spec: RankSpec, number: int, action: str, error: Exception) -> None:
-    """In the trainer: fail a save in the name of its dead process, so that the others don't wait for it."""
+    """Post `error` for save `number` on behalf of this rank's dead background process.
+
+    The training process calls this, so that the other ranks' background processes stop waiting.
+    """
     operation = WorkerCoordinator(spec, _innermost(coordinator.kv.store), number).resume(number, action, 1)
     operation.fail(error)
     operation.close()

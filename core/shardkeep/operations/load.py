@@ -1,4 +1,4 @@
-"""A load: open the checkpoint, match it to the state, read in place, then hand the state back."""
+"""`load`: open the checkpoint, match it to the state, read tensors in place, then restore other values."""
 
 from __future__ import annotations
 
@@ -94,10 +94,10 @@ def load(
         with overwriting([shard.tensor for want in wants for shard in want.local.shards]):
             exchange.run()
         operation.barrier()
-        # Only the rank that opened the checkpoint knows what it was like, and only now have all read it.
+        # All ranks have now read, so the rank that opened the checkpoint checks that it was not replaced.
         if operation.rank == (reader or 0) or operation.size == 1:
             operation.watch(opened.reader.confirm)
-        # No rank hands values to its objects until all have read one checkpoint without an error.
+        # No rank restores values into its objects until that check has passed.
         operation.barrier()
         if opened.session:
             opened.session.layer.after_read()
@@ -143,7 +143,7 @@ def _open_through(
     options: Mapping[str, Any] | None,
     tree: StateTree,
 ) -> _Opened:
-    """Only `source` resolves the URI. It answers the others until the load is over."""
+    """Open the checkpoint on `source` only, which serves the other ranks' reads until `stack` closes."""
     operation.action = f"load through rank {source}"
     operation.barrier(tree.steps)
     everyone = range(operation.size)
@@ -161,7 +161,7 @@ def _open_through(
             operation.serve(everyone, relay_handler(opened.reader, opened.loader, session.workers))
         )
         return opened
-    # The backends are the source's business, and so are their options.
+    # Only the source uses the backends, so the other ranks ignore all but the core options.
     core = {option.name for option in CORE_OPTIONS}
     resolved = settle({name: value for name, value in (options or {}).items() if name in core}).values
     name, format, slab = msgspec.msgpack.decode(operation.agree(b"", lambda messages: messages[source]))
@@ -179,7 +179,7 @@ def _match(
     tree: StateTree,
     match_options: MatchOptions,
 ) -> Restoration:
-    """Collective: what the load will do. Raises if the checkpoint does not fit, with nothing changed."""
+    """Collective: match saved entries to the state. A mismatch raises before any state is overwritten."""
     restoration = Restoration(
         tree,
         match_options,
@@ -199,7 +199,10 @@ def _match(
 def _plan_reads(
     operation: Operation, coordinator: Coordinator, opened: _Opened, wants: list[Want]
 ) -> Exchange:
-    """Collective: find the ranks that want the same boxes. Who reads is planned just as who writes is."""
+    """Collective: return an `Exchange` in which only one of the ranks that want a box reads it.
+
+    The planner assigns boxes to readers in the same way as it assigns them to writers in a save.
+    """
     shareable: dict[Any, Want] = {}
     plan = None
     if operation.size > 1:

@@ -1,4 +1,4 @@
-"""Live recovery: a load whose checkpoint is the state of another rank."""
+"""`recover`: copy one rank's in-memory state to another rank, matching entries as a load does."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _check_ranks(coordinator: Coordinator, source: object, target: object) -> No
 
 
 def _refuse_fsdp1_optimizers(tree: StateTree) -> None:
-    """The source would wait in a collective of the whole world, which the other ranks never join."""
+    """Raise for an FSDP1 optimizer, whose state needs a collective that the other ranks would not join."""
     if any(module.collective for _, module in tree.modules):
         for path, node in tree.optimizers:
             if name_parameters(tree, node).fsdp1_module:
@@ -93,7 +93,7 @@ def _send(operation: Operation, capture: Capture) -> None:
     operation.barrier(capture.steps)
     source = LiveSource(capture.catalog, capture.leaves)
     with operation.listen(source.answer):
-        # A barrier polls the more slowly the longer it has waited.
+        # Wait on the event first: a barrier that has waited long polls slowly, and would return late.
         while not source.tensors_sent.wait(POLL):
             operation.check()
         operation.barrier()
@@ -124,7 +124,7 @@ def _receive(
             world_size=1,
             allow_pickle=options["allow_pickle"],
         )
-        # What the source keeps for itself, such as its place in the data, is not the target's.
+        # The target keeps its own `PerRank` state, such as its position in the data.
         restoration.saved.kept.update(tree.markers)
         binding = restoration.bind({})
         binding.defaulted += tree.markers
