@@ -115,7 +115,7 @@ class Operation:
     def check(self) -> None:
         """Raise if the operation has failed or is interrupted, or nothing has moved for `timeout` seconds."""
         self.raise_if_failed()
-        self._raise_if_interrupted()
+        self._heed_interrupt()
         if time.monotonic() - self._progress_at > self.timeout:
             raise self._stalled()
 
@@ -136,7 +136,7 @@ class Operation:
                 ended.set()
 
         self.tick()
-        self._raise_if_interrupted()
+        self._heed_interrupt()
         thread = IoThread(run)
         try:
             thread.start()
@@ -191,7 +191,7 @@ class Operation:
     def close(self) -> None:
         """End the operation on this rank."""
 
-    def _raise_if_interrupted(self) -> None:
+    def _heed_interrupt(self) -> None:
         # An interrupt is ignored once the commit has begun, since finishing is the quickest clean exit.
         if is_interrupted() and self.abandon():
             raise KeyboardInterrupt
@@ -220,5 +220,5 @@ class _CleanUp(Operation):
                 self._parent.check()
         super().check()
 
-    def _raise_if_interrupted(self) -> None:
+    def _heed_interrupt(self) -> None:
         """Ignore the interrupt: after a first Ctrl-C, the clean-up still runs to its end."""
