@@ -1,4 +1,4 @@
-"""The most that the built-in formats read, and so write, and the names that an index may give to files.
+"""Size limits that the built-in formats apply when they read and write, and a check of file names.
 
 The limits on what a checkpoint describes are in core's `planner.limits`. docs/limits.md lists both.
 """
@@ -19,29 +19,29 @@ MAX_DIMENSIONS = 64
 MAX_METADATA = 16 << 30
 """Bytes of DCP's `.metadata`."""
 MAX_PICKLE_DEPTH = 450
-"""Enough for the deepest value at the deepest path: a pickle takes three levels for a set."""
+"""Enough for the most deeply nested value at the deepest path. A set takes three levels in a pickle."""
 MAX_NAME = 1024
 """Characters of a file's name within a checkpoint. No object store takes more."""
 MAX_PATTERN = 1 << 20
 """Characters of all regular expressions in a quantization config, with counted repeats written out."""
 MATCH_SECONDS = 1.0
-"""Of CPU time, for all their slow matches together."""
+"""The CPU time that all slow matches of those regular expressions may take together."""
 
 _UNUSABLE = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
 
 def most_expanded(size: int) -> int:
-    """The bytes that `torch.save` data of `size` bytes may stand for, by compression or by strides."""
+    """Return the most bytes that `size` bytes of `torch.save` data may expand to, by zip or by strides."""
     return (1 << 30) + 32 * size
 
 
 def most_repeated(size: int) -> int:
-    """The bytes of objects that a pickle of `size` bytes may repeat by referring to them again."""
+    """Return how many bytes of objects a pickle of `size` bytes may repeat through back-references."""
     return (64 << 20) + 64 * size
 
 
 def require_readable(size: int, limit: int, where: str) -> None:
-    """Before a put: refuse what a reader would."""
+    """Refuse to write a document of `size` bytes if a load would reject it for exceeding `limit`."""
     if size > limit:
         raise CheckpointError(
             f"{where} would have {size} bytes, and a load refuses more than {limit}. Nothing was committed. "
@@ -50,7 +50,7 @@ def require_readable(size: int, limit: int, where: str) -> None:
 
 
 def stays_inside(name: str) -> bool:
-    """Whether a name from an index, a listing or an option is of a file within the folder, on any store."""
-    # Windows shares part names at a backslash, and web servers decode %2e%2e.
+    """Return whether an untrusted file name refers to a file inside the folder on every kind of store."""
+    # Windows shares treat a backslash as a separator, and web servers decode %2e%2e to "..".
     plain = len(name) <= MAX_NAME and not _UNUSABLE.search(name) and "\\" not in (decoded := unquote(name))
     return plain and "\0" not in decoded and not {"", ".", ".."}.intersection(decoded.split("/"))

@@ -1,7 +1,8 @@
-"""Screening a pickle for what would exhaust an unpickler, even one that can run no code.
+"""Rejecting pickles that would exhaust memory, stack or time, even in an unpickler that runs no code.
 
-A few bytes can size a table of 64 GiB, nest tuples until hashing one overflows the stack, or double an
-object forty times over by reference. This follows the opcodes with only the size and depth of each object.
+A few bytes can allocate a 64 GiB memo table, nest tuples until hashing one overflows the stack, or double an
+object forty times by reference. This module simulates the opcodes, tracking only each object's size and
+depth.
 """
 
 import pickle as op
@@ -14,10 +15,10 @@ _WORD = 16
 _CONTAINER = 64
 
 _Object = Any
-"""Its bytes, its depth, whether it can still change, and its `_role`."""
+"""A simulated object: its size in bytes, its depth, whether it may still be modified, and its `_role`."""
 _ATOM = (_WORD, 0, False, None)
 _OTHER, _PUT, _FIXED, _SIZED, _EMPTY, _SKIP, _LINE, _TUPLE, _CALL, _FILL, _GLOBAL, _WRAP = range(12)
-"""What an opcode does. From `_TUPLE` on, it takes objects off the stack."""
+"""The kinds of opcode. `_TUPLE` and all later kinds pop objects off the stack."""
 _TO_MARK = -1
 _KNOWN = {
     code[0]: (action, operand)
@@ -42,14 +43,14 @@ _KNOWN = {
 _OPCODES = [_KNOWN.get(code, (_OTHER, 0)) for code in range(256)]
 _uint32 = struct.Struct("<I").unpack_from
 _TORCH = (b"torch", b"torch.storage", b"torch.cuda", b"torch.sparse", b"torch.cuda.sparse")
-_TRUST = "allow_pickle lifts this check"
-_SPELLERS = (b"bytearray", b"encode")
+_HINT = "allow_pickle lifts this check"
+_BYTES_BUILDERS = (b"bytearray", b"encode")
 _LATIN1, _BYTES = "latin1", "bytes"
 _NOTHING, _ONLY_BYTES, _TEXT_AND_LATIN1 = "()", "(bytes,)", "(text, latin1)"
 
 
-def screen(data: bytes | bytearray, start: int = 0) -> int:
-    """Where the pickle at `start` ends. Raises `ValueError` if it is malformed, or past a limit."""
+def validate_pickle(data: bytes | bytearray, start: int = 0) -> int:
+    """Return where the pickle at `start` ends. Raises `ValueError` if it is malformed or over a limit."""
     try:
         return _follow(data, start)
     except (IndexError, KeyError, struct.error):
@@ -79,10 +80,10 @@ def _follow(data: bytes | bytearray, position: int) -> int:
                 found = memo[_uint32(data, position)[0]]
                 position += 4
             if found[2]:
-                # Its size is counted as it is now.
+                # This reference is charged at the object's current size, so the object must not grow later.
                 found[2] = False
             if (spare := spare - found[0]) < 0:
-                raise ValueError(f"its pickle repeats objects of more than {allowed} bytes; {_TRUST}")
+                raise ValueError(f"its pickle repeats objects of more than {allowed} bytes; {_HINT}")
             push(found)
             continue
         if code == 0x28:  # MARK
@@ -118,7 +119,7 @@ def _follow(data: bytes | bytearray, position: int) -> int:
             if action == _FILL:
                 target = stack[-1]
                 if not target[2]:
-                    raise ValueError(f"its pickle changes a class, or has a cycle; {_TRUST}")
+                    raise ValueError(f"its pickle changes a class, or has a cycle; {_HINT}")
                 target[0] += size
                 if depth >= target[1]:
                     target[1] = depth + 1
@@ -151,27 +152,32 @@ def _follow(data: bytes | bytearray, position: int) -> int:
             last = data.index(b"\n", first)
             module, name, position = data[position : first - 1], bytes(data[first:last]), last + 1
             allocates = module in _TORCH and name.endswith((b"Tensor", b"Storage"))
-            push((_WORD, 0, False, name) if allocates or name in _SPELLERS else _ATOM)
+            push((_WORD, 0, False, name) if allocates or name in _BYTES_BUILDERS else _ATOM)
         elif code == op.STOP[0]:
             return position
         else:
-            raise ValueError(f"its pickle has the opcode {code:#04x}, which is not read; {_TRUST}")
+            raise ValueError(f"its pickle has the opcode {code:#04x}, which is not read; {_HINT}")
 
 
 def _role(action: int, roles: list[Any]) -> str | None:
-    """What these objects make together. Raises if that is a call that could allocate any amount.
+    """Return the tag of the object that an opcode builds from objects tagged `roles`, or raise `ValueError`.
 
-    torch lets a pickle name the classes of tensors and storages, and spell bytes as
-    `bytearray(encode(text, "latin1"))`. With other arguments, all of these allocate.
+    torch's safe loader lets a pickle name tensor and storage classes, and build bytes as
+    `bytearray(encode(text, "latin1"))`. With other arguments these callables can allocate any amount of
+    memory. The tags track the permitted pattern, and every other call of them raises.
     """
     callee, *rest = roles if action == _CALL else (None, *roles)
-    spelt = (callee, *rest[:1]) in (
+    builds_bytes = (callee, *rest[:1]) in (
         (b"encode", _TEXT_AND_LATIN1),
         (b"bytearray", _ONLY_BYTES),
         (b"bytearray", _NOTHING),
         (b"bytearray", _TEXT_AND_LATIN1),
     )
-    named = callee if type(callee) is bytes and not spelt else next((r for r in rest if r in _SPELLERS), None)
+    named = (
+        callee
+        if type(callee) is bytes and not builds_bytes
+        else next((r for r in rest if r in _BYTES_BUILDERS), None)
+    )
     if named:
         raise ValueError(f"its pickle uses {named.decode(errors='replace')} as torch.save never does")
     if callee == b"encode":

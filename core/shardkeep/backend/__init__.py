@@ -1,6 +1,9 @@
 """Everything that a plugin may import. Importing this does not import torch."""
 
+from shardkeep.backend.checked_json import decode_checked_json, encode_checked_json
+from shardkeep.backend.committing import commit_by_put
 from shardkeep.backend.registration import Registration, register_plugin
+from shardkeep.backend.retry import Backoff
 from shardkeep.backend.trees import (
     build_tree,
     decode_value,
@@ -9,6 +12,7 @@ from shardkeep.backend.trees import (
     from_dcp_keys,
     to_dcp_keys,
 )
+from shardkeep.engine.ranges import missing_as_corrupt, read_ranges
 from shardkeep.errors import (
     BackendError,
     CheckpointChangedError,
@@ -36,11 +40,14 @@ from shardkeep.interfaces.format import (
     RawChunk,
     Reader,
     SaveJob,
+    StoredObjects,
+    SupportsSavePart,
+    SupportsStoredObjects,
     Workers,
     WriteItem,
     Writer,
 )
-from shardkeep.interfaces.layer import Calls, Channel, Layer, LayerContext, Team
+from shardkeep.interfaces.layer import Calls, Channel, Layer, LayerContext, RankGroup, Team
 from shardkeep.interfaces.plugin import (
     API_VERSION,
     Backend,
@@ -72,12 +79,8 @@ from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path as KeyPath
 from shardkeep.planner.keys import dotted
-from shardkeep.system.forks import Descriptor, keep_mapping_from_forks
-
-# For the built-in backends, which are released together with core. These are not part of the plugin API.
-_Descriptor = Descriptor
-_keep_mapping_from_forks = keep_mapping_from_forks
-del Descriptor, keep_mapping_from_forks
+from shardkeep.system.forks import Descriptor as FileDescriptor
+from shardkeep.system.forks import keep_mapping_from_forks
 
 __all__ = [
     "API_VERSION",
@@ -85,6 +88,7 @@ __all__ = [
     "Alias",
     "Backend",
     "BackendError",
+    "Backoff",
     "Box",
     "Buffer",
     "Calls",
@@ -104,6 +108,7 @@ __all__ = [
     "DequantizerContext",
     "Entry",
     "Event",
+    "FileDescriptor",
     "Format",
     "FormatBackend",
     "FormatContext",
@@ -129,23 +134,34 @@ __all__ = [
     "StoreBackend",
     "StoreContext",
     "StoreWrapper",
+    "StoredObjects",
     "StoredPart",
+    "SupportsSavePart",
+    "SupportsStoredObjects",
     "Team",
     "Workers",
     "WriteItem",
     "Writer",
     "build_tree",
+    "commit_by_put",
+    "decode_checked_json",
     "decode_value",
     "dotted",
+    "encode_checked_json",
     "encode_value",
     "flatten_tree",
     "from_dcp_keys",
     "hookimpl",
+    "keep_mapping_from_forks",
+    "missing_as_corrupt",
     "parse_count",
     "parse_flag",
     "parse_seconds",
     "parse_size",
     "parse_text",
+    "read_ranges",
     "register_plugin",
     "to_dcp_keys",
 ]
+# The recorded public surface describes a class under its first name here, which for this one is `Team`.
+__all__ += ["RankGroup"]

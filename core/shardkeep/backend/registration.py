@@ -1,17 +1,17 @@
-"""Plugins that are not installed: in a script, a notebook or a test."""
+"""Registering a plugin at run time, without installing it: in a script, a notebook or a test."""
 
 from collections.abc import Callable
 from typing import Self
 
 
 class Registration:
-    """A plugin that was registered in this process. As a context manager, it is removed on exit."""
+    """A plugin that was registered in this process. As a context manager, it unregisters on exit."""
 
     def __init__(self, remove: Callable[[], None]) -> None:
         self._remove = remove
 
     def remove(self) -> None:
-        """Take the plugin away again. Operations that have begun keep their backends."""
+        """Unregister the plugin. Operations that have already started keep using its backends."""
         self._remove()
         self._remove = lambda: None
 
@@ -25,8 +25,8 @@ class Registration:
 def register_plugin(plugin: object, name: str | None = None) -> Registration:
     """Add a plugin to this process: a module or object with hooks, or a list of declarations.
 
-    `name` stands for it in messages. It gets the checks of an installed plugin, and raises
-    `BackendError` if it fails one.
+    `name` identifies the plugin in messages. The plugin is validated like an installed one, and a failed
+    check raises `BackendError`.
     """
     from shardkeep.registry.plugins import registry
 

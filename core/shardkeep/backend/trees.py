@@ -1,6 +1,6 @@
-"""Nested Python objects to catalog entries and back, for formats that store such objects themselves.
+"""Converting nested Python objects to catalog entries and back, for formats that store such objects.
 
-Most of these import torch when they are called.
+Most of these functions import torch when they are called.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,9 @@ from shardkeep.planner.keys import Path as KeyPath
 def flatten_tree(
     tree: Mapping[Any, Any], *, allow_pickle: bool = False
 ) -> tuple[Catalog, dict[KeyPath, Any]]:
-    """The catalog of nested containers, and for each entry its tensor or its encoded value.
+    """Return the catalog of a nested state, and each entry's tensor or encoded value by path.
 
-    Tensors may be on the meta device. Raises `CheckpointError` for what a state may not hold.
+    Tensors may be on the meta device. Raises `CheckpointError` for an object that cannot be saved.
     """
     from shardkeep.state.plain import flatten
 
@@ -27,9 +27,10 @@ def flatten_tree(
 def build_tree(
     catalog: Catalog, leaves: Mapping[KeyPath, Any], *, allow_pickle: bool = False
 ) -> dict[Any, Any]:
-    """Nested containers from each entry's leaf: encoded bytes for a value, and any object for a tensor.
+    """Rebuild the nested state from `leaves`: encoded bytes for each value, any object for each tensor.
 
-    Optimizers get torch's own layout, by parameter name, which `Optimizer.load_state_dict` takes.
+    An optimizer's state comes out keyed by parameter name, in the layout that `Optimizer.load_state_dict`
+    takes.
     """
     from shardkeep.state.plain import build
 
@@ -37,9 +38,10 @@ def build_tree(
 
 
 def encode_value(value: Any, path: KeyPath, *, allow_pickle: bool = False, opaque: bool = False) -> bytes:
-    """One value's encoded bytes. Tensors inside it are copied in. `path` is for messages.
+    """Encode one Python value, including any tensors inside it. `path` names it in error messages.
 
-    With `opaque`, `value` is bytes that somebody else serialized: a load refuses them, by key.
+    With `opaque`, `value` is bytes that other code serialized. Loading that key raises an error that names
+    it.
     """
     from shardkeep.state import values
 
@@ -47,7 +49,7 @@ def encode_value(value: Any, path: KeyPath, *, allow_pickle: bool = False, opaqu
 
 
 def decode_value(data: bytes, path: KeyPath, *, allow_pickle: bool = False) -> tuple[Any, bool]:
-    """The inverse of `encode_value`: the value, and whether it is opaque."""
+    """Decode bytes from `encode_value`. Return the value, and whether it is opaque."""
     from shardkeep.state import values
 
     value = values.decode(data, path, allow_pickle=allow_pickle, allow_opaque=True)
@@ -61,12 +63,12 @@ def to_dcp_keys(
     *,
     allow_pickle: bool = False,
 ) -> dict[str, tuple[KeyPath, Any]]:
-    """The path and leaf under each key that torch.distributed.checkpoint would give this state.
+    """Map each flat key that torch.distributed.checkpoint (DCP) would give this state to its path and leaf.
 
-    Each tensor is the `Entry` that has its bytes, also inside a leaf such as a tuple. Per-rank state is
-    left out. Optimizers get both of `get_state_dict`'s layouts; `groups` may give, by key, the size and the
-    `param_names` of each of their groups. `values` are the encoded values. A catalog that is `flattened`
-    already needs none: its values stay entries too.
+    `values` holds the encoded values by path. In the result, each tensor is represented by the `Entry` that
+    stores it, even inside a leaf such as a tuple. Per-rank state is left out. Optimizers appear in both
+    layouts of `get_state_dict`; `groups` may give the size and `param_names` of each parameter group, by the
+    optimizer's key. A `flattened` catalog needs no `values`, and its values stay entries too.
     """
     from shardkeep.state import flattening
 
@@ -74,5 +76,5 @@ def to_dcp_keys(
 
 
 def from_dcp_keys(entries: Sequence[Entry], planner_data: object) -> Catalog:
-    """A catalog of entries whose paths are such flat keys, `(key,)`, nested as DCP's `planner_data` says."""
+    """Build a catalog from entries whose paths are flat DCP keys, `(key,)`, nested as `planner_data` says."""
     return nested_catalog(entries, planner_data)

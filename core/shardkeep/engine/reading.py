@@ -1,8 +1,8 @@
-"""Filling tensors from stored chunks, with as few and as direct reads as the layout allows.
+"""Filling tensors from stored chunks, with as few reads and copies as the layout allows.
 
-Where a range of an object is also a range of the destination, the store reads straight into the
-destination. Anything else goes through a scratch buffer. With checksums, ranges grow to
-whole blocks, and a block is hashed right after it is read.
+If a stored range is also contiguous in the destination tensor, the store reads straight into the tensor.
+Everything else goes through a scratch buffer. When checksums are verified, ranges are widened to whole
+blocks, and each block is hashed right after it is read.
 """
 
 import threading
@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from math import prod
-from operator import attrgetter
 
 import torch
 from msgspec import Struct
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
+from shardkeep.engine.ranges import Range, coalesce, missing_data_error
 from shardkeep.errors import CorruptCheckpointError
 from shardkeep.interfaces.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
 from shardkeep.interfaces.store import ObjectNotFoundError, ObjectTooShortError, Store
@@ -39,22 +39,23 @@ _MAX_BUFFERS = 1024
 _ALIGN = 16
 _SMALL = 32 << 10
 _FILE_REQUEST = 32 << 20
-"""Direct reads of a local file. Short ones from several threads defeat the kernel's readahead."""
+"""The size of a direct read from a local file. Short reads from several threads defeat the readahead."""
 _NOWHERE = torch.empty(0, device="meta")
+"""The destination of reads that only verify checksums."""
 
 
 class Fill(Struct, gc=False):
-    """A box of a saved tensor, and the tensor of that size to put it in."""
+    """A box of a saved tensor, and the destination tensor, which has the shape of that box."""
 
     entry: Entry
     box: Box
     tensor: Tensor
     pending: int = 0
-    """Reads that have yet to finish."""
+    """The number of reads for this fill that have not finished."""
 
 
 class _Move(Struct, gc=False):
-    """A box that goes from the scratch buffer to its place. `first` counts from the chunk's first element."""
+    """A strided copy from the scratch buffer to `target`, starting at the chunk's element `first`."""
 
     target: Tensor
     sizes: Shape
@@ -62,19 +63,14 @@ class _Move(Struct, gc=False):
     first: int
 
 
-class _Span(Struct, gc=False):
-    """Bytes `start` to `start + size` of a chunk."""
+class _Span(Range):
+    """Bytes `start` to `start + size` of a chunk, and the fills that need them."""
 
-    key: str
-    offset: int
-    size: int
     chunk: RawChunk
     start: int
     fills: Sequence[Fill]
-    into: memoryview | None
-    """None when it goes through the scratch buffer."""
     moves: Sequence[_Move] = ()
-    """Worked out beforehand: after a read has flushed the caches, Python is several times slower."""
+    """Computed before the read, because Python is several times slower once a read flushes the CPU caches."""
 
 
 class Loader:
@@ -84,7 +80,7 @@ class Loader:
         self._store = store
         self._workers = workers
         self._verify = verify
-        # Only what goes through the scratch buffer takes memory, so a direct read may be larger.
+        # Direct reads need no extra memory, so only the scratch size is limited by the memory budget.
         self._request = store.request_size
         self._scratch = min(store.request_size, workers.slab)
         self._one_at_a_time = threading.Lock()
@@ -95,7 +91,7 @@ class Loader:
         self._workers.run(self.tasks(fills, reader.locate([(fill.entry, fill.box) for fill in fills])))
 
     def read_box(self, reader: Reader, entry: Entry, box: Box, dtype: str) -> Tensor:
-        """A box of a saved tensor, as a new CPU tensor."""
+        """Read a box of a saved tensor into a new CPU tensor."""
         return self.read_boxes(reader, [(entry, box, dtype)])[0]
 
     def read_boxes(self, reader: Reader, wanted: Sequence[tuple[Entry, Box, str]]) -> list[Tensor]:
@@ -104,7 +100,7 @@ class Loader:
         return [fill.tensor for fill in fills]
 
     def read_values(self, reader: Reader, entries: Sequence[Entry]) -> list[bytes]:
-        """The encoded bytes of these values."""
+        """Return the encoded bytes of these value entries."""
         found = reader.values(entries) if entries else []
         stored = [
             (entry, chunk) for entry, chunk in zip(entries, found, strict=True) if isinstance(chunk, RawChunk)
@@ -120,9 +116,10 @@ class Loader:
         located: Sequence[Sequence[Chunk]],
         done: Callable[[Sequence[Fill]], None] | None = None,
     ) -> list[Callable[[], None]]:
-        """The reads that complete `fills`, none of them empty, from each one's chunks.
+        """Return the read tasks that complete `fills` from the chunks in `located`. No fill may be empty.
 
-        With `done`, each fill's `pending` counts its reads, and each read passes on the fills it served.
+        With `done`, each fill's `pending` is raised by its number of reads, and each task ends by calling
+        `done` with the fills that it wrote to.
         """
         users: dict[tuple[str, int], tuple[RawChunk, list[Fill]]] = {}
         work: list[tuple[Callable[[], None], Sequence[Fill]]] = []
@@ -132,10 +129,11 @@ class Loader:
             if len(chunks) != 1 or chunks[0].box != fill.box:
                 self._require_cover(fill, chunks)
             elif isinstance(chunk := chunks[0], RawChunk) and fill.tensor.dtype is DTYPES[fill.entry.dtype]:
-                # Most chunks are their fill, byte for byte, and with many small ones this loop is the cost.
+                # Fast path: the chunk matches the destination byte for byte. With many small tensors, this
+                # loop dominates the load time.
                 view = tensor_bytes(fill.tensor, space)
                 if view is not None and (size := len(view)) <= self._request:
-                    spans.append(_Span(chunk.key, chunk.offset, size, chunk, 0, (fill,), view))
+                    spans.append(_Span(chunk.key, chunk.offset, size, view, chunk, 0, (fill,)))
                     continue
             for chunk in chunks:
                 if isinstance(chunk, RawChunk):
@@ -157,7 +155,7 @@ class Loader:
         return [partial(_then, task, done, served) for task, served in work]
 
     def checks(self, chunks: Sequence[tuple[Entry, RawChunk]]) -> list[tuple[str, Callable[[], None]]]:
-        """Reads that verify whole chunks and keep nothing, each with the object that it reads."""
+        """Return tasks that verify whole chunks' checksums, each with the key of the object it reads."""
         spans: list[_Span] = []
         for entry, chunk in chunks:
             self._add_spans(spans, chunk, [Fill(entry, chunk.box, _NOWHERE)])
@@ -178,6 +176,7 @@ class Loader:
             )
 
     def _add_spans(self, spans: list[_Span], chunk: RawChunk, fills: list[Fill]) -> None:
+        """Append the spans that copy `chunk` to `fills`, directly if possible and else through scratch."""
         fill = fills[0]
         direct = len(fills) == 1 and fill.tensor.is_cpu and fill.tensor.dtype == DTYPES[fill.entry.dtype]
         itemsize = ITEMSIZE[fill.entry.dtype]
@@ -207,7 +206,7 @@ class Loader:
                     if fill.tensor is not _NOWHERE
                 ]
                 spans.append(
-                    _Span(chunk.key, chunk.offset + first, last - first, chunk, first, fills, None, moves)
+                    _Span(chunk.key, chunk.offset + first, last - first, None, chunk, first, fills, moves)
                 )
 
         edges = [box.span(chunk.box) for _, box in needed]
@@ -223,28 +222,21 @@ class Loader:
             add_windows(low, inner_low)
         for start in range(inner_low, inner_high, step):
             into = view[start - low : min(start + step, inner_high) - low]
-            spans.append(_Span(chunk.key, chunk.offset + start, len(into), chunk, start, fills, into))
+            spans.append(_Span(chunk.key, chunk.offset + start, len(into), into, chunk, start, fills))
         if inner_high < high:
             add_windows(inner_high, high)
 
     def _coalesce(self, spans: list[_Span]) -> list[list[_Span]]:
-        spans.sort(key=attrgetter("key", "offset"))
-        batches: list[list[_Span]] = []
-        key, start, end, scratch, request, max_gap = None, 0, 0, 0, 0, self._store.max_gap
-        for span in spans:
-            near = span.key == key and 0 <= span.offset - end <= max_gap
-            indirect = span.size if span.into is None else 0
-            scratch += span.offset - end + indirect
-            end = span.offset + span.size
-            fits = end - start <= request and scratch <= self._scratch
-            if near and fits and len(batches[-1]) < _MAX_BUFFERS:
-                batches[-1].append(span)
-            else:
-                batches.append([span])
-                key, start, scratch, request = span.key, span.offset, indirect, self._request_for(span.key)
-        return batches
+        return coalesce(
+            spans,
+            max_gap=self._store.max_gap,
+            max_request=self._request_for,
+            max_scratch=self._scratch,
+            max_count=_MAX_BUFFERS,
+        )
 
     def _read_batch(self, spans: list[_Span]) -> None:
+        """Read a batch of spans with one request, verify the checksums, and copy out of scratch."""
         buffers: list[memoryview] = []
         views: list[memoryview] = []
         scratch = borrowed = None
@@ -265,11 +257,9 @@ class Loader:
         try:
             self._store.read_into(spans[0].key, spans[0].offset, buffers)
         except (ObjectNotFoundError, ObjectTooShortError) as error:
-            raise CorruptCheckpointError(
-                f"{error} It holds {dotted(spans[0].fills[0].entry.path)}. The checkpoint is damaged, or "
-                "was replaced or removed during the read."
-            ) from None
-        # Each hash lets go of the GIL. With small spans, threads would do little but hand it around.
+            raise missing_data_error(error, dotted(spans[0].fills[0].entry.path)) from None
+        # Each hash releases the GIL. For small spans, contention for the GIL would cost more than the
+        # hashing, so one thread at a time handles those.
         with self._one_at_a_time if position - spans[0].offset < len(spans) * _SMALL else nullcontext():
             for span, view in zip(spans, views, strict=True):
                 if self._verify and (checksums := span.chunk.checksums) is not None:

@@ -1,4 +1,4 @@
-"""What a site package declares: default options, and short names for its locations."""
+"""The configuration that a plugin can declare: default options, and short names for locations."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Defaults:
-    """Options for some URIs. A call's options and `SHARDKEEP_*` variables beat them."""
+    """Default options for matching URIs. A call's options and `SHARDKEEP_*` variables override them."""
 
     match: str
     """`"*"` for all, a format or layer (`"hf+"`), a scheme (`"s3"`), or a prefix (`"s3://bucket/team"`)."""

@@ -1,7 +1,7 @@
 """The dequantizer interface: how one quantization scheme stores its weights.
 
-A dequantizer names the stored tensors of each weight, and does the arithmetic on one small tile. The
-format checks those tensors, reads what a shard needs of them, runs the threads, crops and rounds.
+A dequantizer names the stored tensors of each weight, and decodes one small tile at a time. The format
+validates those tensors, reads the parts that a shard needs, runs the threads, and crops and casts the result.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StoredPart:
-    """One of the tensors that a weight is stored as: its codes, say, or its scales."""
+    """One of the stored tensors of a quantized weight, such as its integer codes or its scales."""
 
     name: str
     dtypes: Collection[str]
-    """The dtypes that it may have."""
+    """The dtypes that the stored tensor may have."""
     covers: Shape
     """How much of the weight one element stands for, along each of the weight's dimensions.
 
@@ -36,7 +36,7 @@ class StoredPart:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A tensor of the model, and how to compute it."""
+    """One weight of the model, and how to compute it from its stored parts."""
 
     name: str
     shape: Shape
@@ -44,20 +44,21 @@ class QuantizedWeight:
     """What `inspect` shows, such as "int4 group 128"."""
     parts: Sequence[StoredPart]
     decode: Callable[[Box, Sequence[Tensor], Tensor], None]
-    """`decode(tile, parts, out)` fills `out`, contiguous and float32, with that box of the weight.
+    """`decode(tile, parts, out)` writes the box `tile` of the weight to `out`, which is contiguous float32.
 
-    `parts` has the elements of each grid that the tile touches, with any strides, and not to be changed.
-    It is called from several threads at once.
+    `parts` holds, for each stored part, the elements that the tile needs. They may have any strides, and must
+    not be modified. Several threads call `decode` at once.
     """
     block: Shape | None = None
-    """Tiles start at multiples of this, and end at one or at the weight's edge. None allows any tile."""
+    """Tiles start at a multiple of this shape, and end at one or at the weight's edge. None allows any tile.
+    """
     transposed: bool = False
     """Whether the grids are stored, and given to `decode`, with their last two dimensions swapped."""
 
 
 @dataclass(frozen=True)
 class DequantizerContext:
-    """What a dequantizer is told of a checkpoint."""
+    """The information about a checkpoint that `DequantizerBackend.weights` receives."""
 
     config: Mapping[str, Any]
     """The `quantization_config`."""
@@ -65,9 +66,9 @@ class DequantizerContext:
     """Every stored tensor by name, with its `dtype` and `shape`."""
     options: Mapping[str, Any]
     read: Callable[[Sequence[str]], list[bytes]]
-    """The bytes of small tensors that describe others, such as stored shapes. Ask for all at once."""
+    """Returns the bytes of small tensors, such as stored shapes. One call for all names saves requests."""
     omit: Callable[[str], None]
-    """Hide a stored tensor that means nothing to the dequantized model."""
+    """Hides a stored tensor that the dequantized model does not need."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,6 @@ class DequantizerBackend:
     """A quantization scheme."""
 
     name: str
-    """Its `quant_method`. With `/` and a `format` or `quant_algo` added, it takes over that variant alone."""
+    """The `quant_method` to handle. Append `/` and a `format` or `quant_algo` to handle only that variant."""
     weights: Callable[[DequantizerContext], Iterable[QuantizedWeight]]
-    """Finds the quantized weights, without importing torch. All other tensors pass through."""
+    """Finds the quantized weights, without importing torch. All other tensors are loaded unchanged."""

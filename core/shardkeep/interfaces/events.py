@@ -1,4 +1,4 @@
-"""What a `Checkpointer` tells its observers."""
+"""The events that a `Checkpointer` sends to its observers."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,15 +12,15 @@ class Event:
 
     kind: Kind
     action: Literal["save", "restore", "prune"]
-    """What was going on. For "failed", this is what failed."""
+    """The action that produced the event. For "failed", the action that failed."""
     step: int | None
-    """None for a failure that concerns no one step, such as a listing's."""
+    """None if a failure is not about a single step, as when listing the root fails."""
     uri: str
-    """The step's, or the root's when there is no step."""
+    """The URI of the step, or of the root if `step` is None."""
     tier: Literal["main", "durable"]
     rank: int
     bytes: int = 0
-    """What this rank copied, wrote or read. For "pruned", the size of the whole step."""
+    """The bytes that this rank copied, wrote or read. For "pruned", the size of the whole step."""
     seconds: float = 0.0
     """For "staged", how long training paused. For "committed", the time since `save` was called."""
     error: BaseException | None = None

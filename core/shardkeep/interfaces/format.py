@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from msgspec import Struct
 
@@ -30,13 +30,16 @@ class Workers(Protocol):
     """Bytes that one task may hold in a temporary buffer. It may hold two such buffers at once."""
 
     def run(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
-        """Run the tasks, started in order, and return their results. The first error stops the rest."""
+        """Run the tasks on the threads and return their results in order. The first error stops the rest."""
 
     def tick(self) -> None:
-        """Report progress. Raises if the operation has failed elsewhere. Store calls do this too."""
+        """Report progress, which restarts the timeout. Raises if the operation has failed elsewhere."""
 
     def clean_up(self, task: Callable[[], object]) -> None:
-        """Run a task whose failure is its own, even after the operation has failed. It must not use `run`."""
+        """Run a clean-up task, even if the operation has failed. The task must not call `run`.
+
+        An error in the task is raised to the caller, and does not fail the operation.
+        """
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,12 @@ class FormatContext:
     options: Mapping[str, Any]
     workers: Workers
     extensions: Callable[[type[Any]], Sequence[Any]]
-    """All that plugins have registered of one type, such as dequantizers."""
+    """Returns every declaration of one type that plugins have registered, such as all dequantizers."""
     open_store: Callable[[str], Store]
-    """The store at another URI, such as one that an option names. The caller closes it."""
+    """Opens the store at another URI, such as one that an option names. The caller must close it."""
 
     def absent_plugins(self) -> list[str]:
-        """A sentence on each plugin that failed to load or is disabled, for when an extension is missing."""
+        """Return a sentence on each broken or disabled plugin, to explain why an extension is missing."""
         return []
 
 
@@ -71,13 +74,14 @@ class RawChunk(Struct, frozen=True, gc=False):
 
 
 class DecodedChunk(Struct, frozen=True):
-    """A box of a tensor that the format produces itself."""
+    """A box of a tensor whose elements the format computes, because they are not stored as plain bytes."""
 
     box: Box
     decode: Callable[[Box, Tensor], None]
-    """Fill a CPU tensor, of any strides and of the dtype that is wanted, with a part of `box`.
+    """`decode(part, out)` writes a part of `box` to `out`, a CPU tensor of the destination's dtype.
 
-    It is called from several threads, with parts of at most `Workers.slab` bytes.
+    `out` may have any strides. Several threads call `decode` at once, with parts of at most `Workers.slab`
+    bytes.
     """
 
 
@@ -85,46 +89,52 @@ Chunk = RawChunk | DecodedChunk
 
 
 class Reader(ABC):
-    """An open checkpoint. It needs no torch until something is decoded."""
+    """An open checkpoint. Opening one should not import torch."""
 
     catalog: Catalog
 
     @abstractmethod
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
-        """For each box of a tensor, disjoint chunks that together cover it. No entry is an alias.
+        """Return, for each requested box, disjoint chunks that together cover it. No entry is an alias.
 
-        This is the place to read headers: only those that are needed, and through `Workers.run`.
+        A format with headers should read the necessary ones here, through `Workers.run`.
         """
 
     def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
-        """For each value entry, its encoded bytes or where they are."""
+        """Return, for each value entry, its encoded bytes or the chunk that holds them."""
         raise NotImplementedError
 
     def own(self, rank: int) -> Reader:
-        """What `rank` saved under the catalog's `own` entries."""
+        """Return a reader for the per-rank state that `rank` saved under the catalog's `own` entries."""
         raise NotImplementedError
 
     def check(self) -> list[str]:
-        """Damage that reading every entry would not show, as one sentence for each object."""
+        """Look for damage that reading every entry would not reveal. Return a sentence per damaged object."""
         return []
 
     def tied(self, path: KeyPath) -> bool:
-        """Whether a tensor absent from the catalog may be left to a twin that shares its memory."""
+        """Return whether the tensor at `path`, which the catalog lacks, was omitted as a tied weight.
+
+        A load then accepts its absence if the target shares its memory with a tensor that is loaded.
+        """
         return False
 
     def confirm(self) -> None:  # noqa: B027
-        """After the last read: raise if the objects were replaced meanwhile, where no checksum would tell."""
+        """After the last read: raise if the objects were replaced and no checksum would show that."""
 
     def attachments(self) -> Mapping[str, Any]:
-        """What `Format.describe` would have taken from the live state, for a conversion's writer."""
+        """Return what `Format.describe` would take from a live state, for a conversion's writer."""
         return {}
 
     def details(self) -> Mapping[str, Any]:
-        """Facts about the checkpoint for `inspect`, as JSON values."""
+        """Return facts about the checkpoint as JSON values. `inspect` shows them.
+
+        Core uses the keys "id", "created", "stored_bytes" and "notes", which docs/backend-api.md describes.
+        """
         return {}
 
     def close(self) -> None:  # noqa: B027
-        """Release maps and files."""
+        """Release memory maps and files."""
 
 
 class WriteItem(Struct, gc=False):
@@ -137,12 +147,12 @@ class WriteItem(Struct, gc=False):
     data: Any
     """The engine's handle on the bytes. Formats pass the item to `SaveJob.stream` or `SaveJob.tensor`."""
     index: int
-    """The position in the job's catalog of the entry, or of the `own` entry above it."""
+    """The entry's position in the job's catalog. For per-rank state, that of the enclosing `own` entry."""
 
 
 @dataclass(frozen=True)
 class OwnState:
-    """What one rank keeps for itself, for formats with `Format.per_rank`."""
+    """The per-rank state of one rank. Only formats with `Format.per_rank` receive it."""
 
     rank: int
     catalog: Catalog
@@ -158,88 +168,143 @@ class SaveJob(Protocol):
     catalog: Catalog
     """The whole checkpoint. The same on every rank."""
     items: Sequence[WriteItem]
-    """This rank's share, in the catalog's order. Over all ranks, each byte is in one item."""
+    """The pieces that this rank writes, in the catalog's order. Each byte belongs to one item of one rank."""
     own: Sequence[OwnState]
     overwrite: bool
     attachments: Mapping[str, Any]
-    """What the format's `describe` took from the live state. A conversion adds `source`, its store, and
-    `subtree`."""
+    """The result of `Format.describe`, or in a conversion of `Reader.attachments`.
+
+    A conversion adds "source", the store that it reads, and "subtree".
+    """
     notes: Mapping[str, Any]
-    """JSON values from the `Checkpointer`. A format with `holdings` commits them with the checkpoint,
-    and returns them as "notes" in `Reader.details`."""
+    """JSON values to commit with the checkpoint. See `SupportsStoredObjects`."""
 
     def stream(
         self, items: Sequence[WriteItem], checksums: list[int] | None = None, block: int = 0
     ) -> Iterator[Buffer]:
-        """The items' bytes one after the other, ready for `Store.put`, within the memory budget.
+        """Yield the items' bytes one after the other, ready for `Store.put`, within the memory budget.
 
-        If `checksums` is given, the XXH3-64 of each `block` bytes of each item is appended to it.
+        If `checksums` is given, the XXH3-64 of each `block` bytes of each item is appended to that list.
         """
 
     def tensor(self, item: WriteItem, box: Box) -> Tensor:
-        """A part of one of this rank's items as a contiguous CPU tensor, not to be changed."""
+        """Return a part of one of this rank's items as a contiguous CPU tensor. Do not modify it."""
 
     def fetch(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Tensor]:
-        """Any boxes of any tensors, from whichever ranks hold them, as contiguous CPU tensors.
+        """Return boxes of any tensors as contiguous CPU tensors, fetched from the ranks that hold them.
 
-        Only with `Format.gathers`. Keep one call within `Workers.slab` bytes, and change no result.
+        Requires `Format.gathers`. Keep one call within `Workers.slab` bytes, and do not modify the results.
         """
 
     def fetch_value(self, entry: Entry) -> bytes:
-        """Any value's encoded bytes. Only with `Format.gathers`."""
+        """Return the encoded bytes of a value from any rank. Requires `Format.gathers`."""
+
+
+def _alias_methods(cls: type, base: type, names: tuple[str, str]) -> None:
+    """Make both `names` of a method refer to the most derived definition under either name.
+
+    The default methods of `base` are not aliased, so the protocols match only a real implementation.
+    """
+    for owner in cls.__mro__[: cls.__mro__.index(base)]:
+        if defined := [name for name in names if name in vars(owner)]:
+            for name in set(names).difference(defined):
+                setattr(cls, name, vars(owner)[defined[0]])
+            return
 
 
 class Writer(ABC):
-    """One save, in three steps. The engine runs the collectives between them."""
+    """The format's part of one save: prepare, write and commit. Core runs the collectives between them."""
 
     might_be_committed: bool = True
-    """Read when `commit` has raised. Only if it is False do the ranks `discard` what they wrote."""
+    """Whether a `commit` that raised may still have taken effect. The ranks call `discard` only if not."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _alias_methods(cls, Writer, ("remove_replaced", "tidy"))
 
     def propose(self) -> bytes:
-        """On every rank, first: a small note of what only this rank knows. No I/O happens here."""
+        """First, on every rank: return a small message for rank 0's `consider`. Do no I/O here."""
         return b""
 
     def consider(self, proposals: Sequence[bytes]) -> None:  # noqa: B027
-        """On rank 0, before `prepare`: every rank's proposal."""
+        """On rank 0, before `prepare`: receive every rank's result of `propose`."""
 
     @abstractmethod
     def prepare(self) -> bytes:
-        """On rank 0, before anything is written. Every rank's `write` gets the result."""
+        """On rank 0, before anything is written: return the ticket that every rank's `write` receives."""
 
     @abstractmethod
     def write(self, ticket: bytes) -> bytes:
-        """On every rank: write its objects, and return a small receipt."""
+        """On every rank: write this rank's objects, and return a small receipt for `commit`."""
 
     @abstractmethod
     def commit(self, receipts: Sequence[bytes]) -> None:
         """On rank 0, once every rank has written: make the checkpoint visible."""
 
+    def remove_replaced(self) -> None:  # noqa: B027
+        """On rank 0 after the commit: delete the replaced checkpoint's objects. A failure only warns."""
+
     def tidy(self) -> None:  # noqa: B027
-        """On rank 0 after the commit: remove what was replaced. A failure is only a warning."""
+        """An alias of `remove_replaced`. A subclass may override or call either name."""
 
     def discard(self) -> None:  # noqa: B027
         """On every rank, once it is certain that nothing will commit: remove what `write` stored."""
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """The objects at a location that a format's saves wrote. Anything else there is foreign."""
+class StoredObjects:
+    """The objects at a location that a format's saves wrote. Core never deletes any other object there."""
 
     markers: Sequence[str]
-    """What commits the checkpoint. These are deleted first."""
+    """The keys whose presence commits the checkpoint. These are deleted first."""
     data: Sequence[str]
     """The committed checkpoint's other objects."""
     leftovers: Sequence[Sequence[ObjectInfo]]
-    """The objects of each save that is not the committed one: it is abandoned, or still in progress."""
+    """The objects of each other save, which was abandoned or is still in progress."""
+
+
+Holdings = StoredObjects
+"""An alias of `StoredObjects`."""
+
+
+@runtime_checkable
+class SupportsStoredObjects(Protocol):
+    """A format that can list its own objects. A `Checkpointer` needs this to prune.
+
+    Such a format must also commit `SaveJob.notes`, and return them as "notes" in `Reader.details`.
+    """
+
+    def stored_objects(self) -> StoredObjects:
+        """Return the objects that this format's saves wrote here, even if the checkpoint is damaged."""
+
+
+@runtime_checkable
+class SupportsSavePart(Protocol):
+    """A format that can save with `collective=False`, where the ranks do not communicate."""
+
+    def save_part(self, job: SaveJob, save_id: str, summary: bytes) -> bool:
+        """Store this rank's part of the save `save_id`, and return whether the checkpoint is now committed.
+
+        `job.catalog` describes this rank's state alone. The rank that finds all parts stored passes their
+        summaries to `Format.join_parts` to get the whole catalog, and commits.
+        """
 
 
 class Format(ABC):
-    """A way to lay a state out in one store."""
+    """A way to lay out a state as objects in one store.
+
+    A subclass may also implement `SupportsStoredObjects` and `SupportsSavePart`.
+    """
 
     gathers: bool = False
     """Whether writers use `SaveJob.fetch`, to write tensors that other ranks hold."""
     per_rank: bool = False
     """Whether state that differs between ranks can be stored."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _alias_methods(cls, Format, ("stored_objects", "holdings"))
+        _alias_methods(cls, Format, ("save_part", "write_part"))
 
     def __init__(self, context: FormatContext) -> None:
         self.context = context
@@ -250,36 +315,32 @@ class Format(ABC):
 
     @abstractmethod
     def writer(self, job: SaveJob) -> Writer:
-        """Start a save. No I/O happens here."""
+        """Return the writer for a save. Do no I/O here."""
 
     def describe(self, state: object) -> Mapping[str, Any]:
-        """Plain data that a writer needs from the live state, such as a model's configuration."""
+        """Return plain data that the writer needs from the live state, such as a model's configuration."""
         return {}
 
-    def holdings(self) -> Holdings:
-        """What may be deleted here, even if it is damaged. A `Checkpointer` needs this of its format."""
+    def holdings(self) -> StoredObjects:
+        """An alias of `SupportsStoredObjects.stored_objects`. A subclass may define or call either name."""
         raise NotImplementedError
 
     def reaffirm(self, epoch: int) -> bool:
-        """Make the commit that is here outrank any put or delete that a lower epoch still has on its way.
+        """Protect the current commit against delayed puts and deletes from a writer with a lower epoch.
 
-        A `Checkpointer` calls this when it takes over a root. Returns False if the format cannot do that, or
-        the commit is not whole. The unfinished saves beside the commit are then left in place.
+        A `Checkpointer` calls this when it takes over a root. Return False if the format cannot do that, or
+        if the checkpoint is incomplete. The `Checkpointer` then keeps the unfinished saves at this location.
         """
         return False
 
     def write_part(self, job: SaveJob, save_id: str, summary: bytes) -> bool:
-        """Save one rank's part with no collective, and return whether that completed the checkpoint.
-
-        `job.catalog` is this rank's alone. The rank that finds every part of `save_id` present gives
-        their summaries to `join_parts` for the whole catalog, and commits.
-        """
+        """An alias of `SupportsSavePart.save_part`. A subclass may define or call either name."""
         raise NotImplementedError
 
     @staticmethod
     def join_parts(summaries: Sequence[bytes]) -> Catalog:
-        """The whole catalog, from the `summary` of every rank's `write_part`, in rank order.
+        """Merge the `summary` of every rank's `save_part`, in rank order, into the whole catalog.
 
-        Raises `CheckpointError` when what the ranks wrote does not add up to one state.
+        Raises `CheckpointError` if the ranks' parts do not form one consistent state.
         """
         return join_parts(summaries)

@@ -1,4 +1,4 @@
-"""The layer interface: extra copies, kept by wrapping a store."""
+"""The layer interface: a wrapper around a store that can communicate between ranks, as for replication."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -10,16 +10,17 @@ from shardkeep.interfaces.store import Buffer, Store, StoreWrapper
 
 
 class Channel(Protocol):
-    """Ordered messages between the two ends of one call, for one thread at each end.
+    """An ordered, two-way message stream between two ranks. Each end is used by one thread.
 
-    A `start_` method returns a function that waits for the message. Until then its buffer is in use.
+    Each `start_` method returns a function that waits for the transfer. Leave the buffer alone until that
+    function has returned.
     """
 
     def start_send(self, data: Buffer) -> Callable[[], None]:
         """Begin to send a message."""
 
     def start_receive(self, into: memoryview) -> Callable[[], None]:
-        """Begin to receive, in place, the next message, which has exactly this size."""
+        """Begin to receive the next message into `into`, which must have exactly the message's size."""
 
     def send(self, data: Buffer) -> None:
         self.start_send(data)()
@@ -29,18 +30,21 @@ class Channel(Protocol):
 
 
 Answer = Callable[[int, bytes, Channel], None]
-"""Takes a call, in a thread of its own, given the caller and its request. An error fails the operation."""
+"""Handles one call in its own thread, given the caller's rank, the request and the channel.
+
+An exception fails the operation.
+"""
 
 
 class Calls(Protocol):
-    """Calls to ranks that listen. Only ranks that call each other get connected."""
+    """Makes calls to ranks inside `RankGroup.listen`. Two ranks connect only if one calls the other."""
 
     def call(self, rank: int, request: bytes) -> AbstractContextManager[Channel]:
-        """A channel to `rank`'s `Answer`. Thread-safe. An exception in the block fails the operation."""
+        """Open a channel to `rank`'s `Answer`. Thread-safe. An error in the block fails the operation."""
 
 
-class Team(Protocol):
-    """The ranks of one save or load. Every wait is bounded by the call's timeout."""
+class RankGroup(Protocol):
+    """The ranks of one save or load. The operation's timeout bounds every wait."""
 
     rank: int
     size: int
@@ -49,7 +53,15 @@ class Team(Protocol):
         """Collective: rank 0 passes every rank's message to `decide`, and all get the result."""
 
     def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
-        """Collective: take calls and make them. An `agree` must come between the last call and the end."""
+        """Collective: serve calls with `answer` during the block, and yield an object that makes calls.
+
+        Call `agree` after the last call and before leaving the block, so that no rank stops serving too
+        early.
+        """
+
+
+Team = RankGroup
+"""An alias of `RankGroup`."""
 
 
 @dataclass(frozen=True)
@@ -59,14 +71,21 @@ class LayerContext:
     store: Store
     options: Mapping[str, Any]
     workers: Workers
-    team: Team
+    team: RankGroup
+    """An alias of `group`."""
+
+    @property
+    def group(self) -> RankGroup:
+        """The ranks that take part in this save or load."""
+        return self.team
 
 
 class Layer(StoreWrapper):
-    """A store with collective steps. Each is called on every rank, in the same order.
+    """A store wrapper with hooks that core calls on every rank, in the same order.
 
-    Until the first step it shows this rank's location as it is. `close` follows the last, even a failed one.
-    A step blocks only inside `workers` or `team`, where the timeout can see it.
+    Before the first hook, the layer must show this rank's location unchanged. `close` is called last, even
+    after a failure. A hook may block only inside `context.workers` or `context.group`, where the timeout
+    applies.
     """
 
     def __init__(self, context: LayerContext) -> None:
@@ -80,13 +99,13 @@ class Layer(StoreWrapper):
         """After this rank has written its objects. The save commits only if this returns everywhere."""
 
     def after_commit(self) -> None:
-        """After rank 0 has committed and tidied. A layer that has held that commit back completes it here."""
+        """After rank 0 has committed and cleaned up. A layer that deferred the commit completes it here."""
 
     def before_read(self, whole: bool = True) -> None:
-        """Before the checkpoint is opened. Without `whole`, a part of it may be all that is needed."""
+        """Before the checkpoint is opened. If `whole` is False, the caller may read only a part of it."""
 
     def after_read(self) -> None:
         """After every rank of a load has read what it needs."""
 
     def remove(self) -> None:
-        """Not collective: delete what the layer keeps at this rank's location, its commit first."""
+        """Delete the layer's objects at this rank's location, the commit marker first. Not collective."""

@@ -14,9 +14,9 @@ from shardkeep.interfaces.layer import Layer, LayerContext
 from shardkeep.interfaces.store import ObjectInfo, Store, StoreContext
 
 API_VERSION = 1
-"""The version of `shardkeep.backend`. It changes only when plugins for the one before would break.
+"""The version of `shardkeep.backend`. It changes only when existing plugins would break.
 
-A plugin names the version that it was written for in `SHARDKEEP_API_VERSION`. Without that it asks for 1.
+A plugin states the version that it was written for in `SHARDKEEP_API_VERSION`. The default is 1.
 """
 
 hookimpl = pluggy.HookimplMarker("shardkeep")
@@ -25,11 +25,11 @@ hookimpl = pluggy.HookimplMarker("shardkeep")
 
 @dataclass(frozen=True)
 class Option:
-    """A name that `options` may hold."""
+    """Declares one key that callers may pass in `options`."""
 
     name: str
     parse: Callable[[Any], Any]
-    """Returns the value to use, or raises `ValueError` with what it expects."""
+    """Returns the value to use, or raises `ValueError` with a description of the values that it accepts."""
     default: Any
     help: str
 
@@ -42,7 +42,7 @@ class StoreBackend:
     factory: Callable[[StoreContext], Store]
     options: Sequence[Option] = ()
     accepts: Callable[[str], bool] | None = None
-    """Offered any scheme that no store names."""
+    """Called with a scheme that no store lists in `schemes`. Returns whether this store handles it."""
     read_only: bool = False
     in_process: bool = False
     """Whether the objects live in this process's memory, where no other process can see them."""
@@ -55,7 +55,7 @@ class FormatBackend:
     name: str
     factory: Callable[[FormatContext], Format]
     detect: Callable[[Store, Mapping[str, ObjectInfo]], bool]
-    """Whether the location holds this format, given its top level by key (`""` for a single file)."""
+    """Returns whether the location holds this format, given its top-level listing (key `""` for one file)."""
     options: Sequence[Option] = ()
     priority: int = 0
     """Detection tries higher priorities first."""
@@ -79,35 +79,35 @@ Backend = StoreBackend | FormatBackend | LayerBackend | DequantizerBackend | Ali
 
 
 def parse_flag(value: Any) -> bool:
-    """An option that is True or False."""
+    """Accept True or False."""
     if not isinstance(value, bool):
         raise ValueError("True or False")
     return value
 
 
 def parse_count(value: Any) -> int:
-    """An option that is a whole number, 1 or more."""
+    """Accept a whole number, 1 or more."""
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ValueError("a whole number, 1 or more")
     return value
 
 
 def parse_seconds(value: Any) -> float:
-    """An option that is a time in seconds."""
+    """Accept a number of seconds above 0."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise ValueError("a number of seconds above 0")
     return float(value)
 
 
 def parse_text(value: Any) -> str:
-    """An option that is a string."""
+    """Accept a string that is not empty."""
     if not isinstance(value, str) or not value:
         raise ValueError("a string that is not empty")
     return value
 
 
 def parse_size(value: Any) -> int:
-    """An option that is a size: bytes, or text such as "5GB" (powers of 1000) or "256MiB" (of 1024)."""
+    """Accept a number of bytes, or text such as "5GB" (powers of 1000) or "256MiB" (powers of 1024)."""
     if isinstance(value, str) and (
         found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", value.lower())
     ):

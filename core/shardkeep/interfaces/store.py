@@ -26,7 +26,7 @@ class ObjectExistsError(CheckpointExistsError):
 
 
 class ObjectNotStoredError(BackendError):
-    """A `put` failed, and it is certain that the key is as it was and will stay so."""
+    """A `put` failed, and it is certain that the put has not taken effect and never will."""
 
 
 class ObjectTooShortError(CorruptCheckpointError):
@@ -35,14 +35,14 @@ class ObjectTooShortError(CorruptCheckpointError):
 
 @dataclass(frozen=True, slots=True)
 class ObjectInfo:
-    """One line of a listing. A folder's key ends in `/`, and its size and time are 0."""
+    """One object or folder in a listing. A folder's key ends in `/`, and its size and time are 0."""
 
     key: str
     size: int
     modified: float
     """Seconds since the epoch."""
     version: str = ""
-    """Differs when the content does, such as an ETag. For a store whose times are too coarse to show that."""
+    """A token that changes with the content, such as an ETag. Needed if `modified` is too coarse for that."""
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ class StoreContext:
     memory: int
     """Bytes that the store may hold in buffers of its own, over all threads."""
     progress: Callable[[], None] = lambda: None
-    """Tells the timeout that a long call is alive. It raises once the operation has failed elsewhere."""
+    """Call this during a long request to restart the timeout. It raises if the operation has failed."""
 
 
 class Store(ABC):
-    """Objects under one location. Synchronous, thread-safe and free of torch.
+    """The objects under one location. All methods are synchronous and thread-safe, and need no torch.
 
-    Keys are relative, with `/` between their parts. The empty key is the object at the location
-    itself, for formats that are a single file. A failure of the storage is a `BackendError`.
+    Keys are relative, with `/` between their parts. The empty key is the object at the location itself, for
+    formats that are a single file. A failure of the storage raises `BackendError`.
     """
 
     uri: str
@@ -78,7 +78,7 @@ class Store(ABC):
     max_gap: int = 0
     """Two ranges at most this far apart are cheaper to read as one."""
     shared: bool = True
-    """Whether each rank is meant to see what the others put."""
+    """Whether every rank should see the objects that other ranks put."""
 
     @abstractmethod
     def put(
@@ -86,12 +86,12 @@ class Store(ABC):
     ) -> None:
         """Store the buffers as one object: atomically, and durably by the time this returns.
 
-        A buffer is valid only until the next is asked for. `size` is the total, when it is known.
-        If `data` raises, nothing is stored and that exception passes through. With `exclusive`, a
-        key that is taken raises `ObjectExistsError`. When `data` is also an `os.PathLike`, it is a
-        complete local file, which may be read more than once, or by its path.
+        Each buffer is valid only until the next is requested. `size` is the total, if known. If `data`
+        raises, store nothing and let the exception propagate. With `exclusive`, raise `ObjectExistsError` if
+        the key exists. If `data` is also an `os.PathLike`, it is a complete local file, which the store may
+        iterate again or open by its path.
 
-        After any other failure the object may be there, unless the error is `ObjectNotStoredError`.
+        After a failure, callers assume that the object may exist, unless the error is `ObjectNotStoredError`.
         """
 
     @contextmanager
@@ -117,21 +117,21 @@ class Store(ABC):
 
     @abstractmethod
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterable[ObjectInfo]:
-        """The objects under `folder` (empty, or ending in `/`), with keys relative to the location.
+        """List the objects under `folder` (empty, or ending in `/`), with keys relative to the location.
 
-        Without `recursive`, only its own objects and subfolders. An absent folder is empty.
+        Without `recursive`, list only the folder's own objects and subfolders. A missing folder is empty.
         """
 
     @abstractmethod
     def delete(self, keys: Sequence[str]) -> None:
-        """Remove these objects. One that is already gone is no error."""
+        """Remove these objects. Keys that do not exist are ignored."""
 
     @abstractmethod
     def stat(self, key: str) -> ObjectInfo | None:
-        """The object's size and time, or None when there is no such object."""
+        """Return the object's size and time, or None if there is no such object."""
 
     def read(self, key: str, *, limit: int) -> bytearray:
-        """A whole small object. One larger than `limit` raises `CorruptCheckpointError`."""
+        """Return a whole object. Raises `CorruptCheckpointError` if it is larger than `limit` bytes."""
         info = self.stat(key)
         if info is None:
             raise ObjectNotFoundError(f"{self.where(key)} does not exist.")
@@ -140,17 +140,17 @@ class Store(ABC):
         return self.read_range(key, 0, info.size)
 
     def read_range(self, key: str, offset: int, length: int) -> bytearray:
-        """`length` bytes from `offset` on, in a new buffer."""
+        """Return `length` bytes from `offset` on, in a new buffer."""
         data = bytearray(length)
         self.read_into(key, offset, [memoryview(data)])
         return data
 
     def local_path(self, key: str) -> str | None:
-        """The object's file, if it is one on this machine, so that a format may map it."""
+        """Return the object's path if it is a file on this machine, so that a format can memory-map it."""
         return None
 
     def where(self, key: str) -> str:
-        """The object's name for a message."""
+        """Return the object's full name, for use in messages."""
         return f"{self.uri.removesuffix('/')}/{key}" if key else self.uri
 
     def close(self) -> None:  # noqa: B027
@@ -158,7 +158,7 @@ class Store(ABC):
 
 
 class StoreWrapper(Store):
-    """A store that passes everything to another. Override what should differ."""
+    """A store that forwards every call to `inner`. Subclasses override the calls that should differ."""
 
     def __init__(self, inner: Store) -> None:
         self.inner = inner

@@ -7,12 +7,12 @@ from shardkeep.backend import (
     Backend,
     Format,
     FormatBackend,
-    Holdings,
     ObjectInfo,
     Option,
     Reader,
     SaveJob,
     Store,
+    StoredObjects,
     Writer,
     hookimpl,
     parse_seconds,
@@ -27,13 +27,13 @@ class DcpFormat(Format):
         index = metadata.read(self.context)
         from shardkeep_backends.formats.dcp.reader import ExtendedReader, StockReader
 
-        exact = extended_index.of(index, self.context.store)
-        return ExtendedReader(self.context, index, exact) if exact else StockReader(self.context, index)
+        extended = extended_index.validated(index, self.context.store)
+        return ExtendedReader(self.context, index, extended) if extended else StockReader(self.context, index)
 
     def writer(self, job: SaveJob) -> Writer:
         from shardkeep_backends.formats.dcp.writer import DcpWriter
 
-        # Only a state that has yet to be flattened must come together on one rank.
+        # A catalog that DCP has already flattened can be written without fetching values from other ranks.
         self.gathers = not job.catalog.flattened
         return DcpWriter(self.context, job)
 
@@ -42,8 +42,8 @@ class DcpFormat(Format):
 
         return describe(state)
 
-    def holdings(self) -> Holdings:
-        return folder.holdings(self.context)
+    def stored_objects(self) -> StoredObjects:
+        return folder.stored_objects(self.context)
 
 
 def _detect(store: Store, listing: Mapping[str, ObjectInfo]) -> bool:

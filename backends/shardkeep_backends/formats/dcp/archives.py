@@ -1,8 +1,7 @@
 """The `torch.save` archives in DCP's data files: one for each shard, and one for each value."""
 
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import torch
@@ -15,10 +14,10 @@ from shardkeep.backend import (
     CorruptCheckpointError,
     Entry,
     FormatContext,
-    ObjectNotFoundError,
-    ObjectTooShortError,
     dotted,
     encode_value,
+    missing_as_corrupt,
+    read_ranges,
 )
 from shardkeep_backends.formats.dcp.metadata import ArchiveRange, damaged
 from shardkeep_backends.formats.torch_save import LEGACY_MAGIC, ZIP_MAGIC
@@ -27,157 +26,136 @@ from shardkeep_backends.formats.torch_save.validation import storage_offset_of
 from shardkeep_backends.formats.torch_save.window import Window
 
 _HEAD = 1024
-"""Enough for all that stands before the data in the archive of one tensor."""
-_NEAR = 4096
+"""Enough bytes to cover everything before the tensor data in a one-tensor archive."""
+_MIN_GAP = 4096
 _FIRST_RECORD = b"archive/data/0FB"
 _ZIP_END = b"PK\x05\x06"
 
 
 class Archives:
+    """Locates tensor shards and decodes values in the archives of one checkpoint, caching what it parses."""
+
     def __init__(self, context: FormatContext) -> None:
         self._context = context
         self._store = context.store
         self._tensors: dict[ArchiveRange, Tensor] = {}
-        self._forms: dict[tuple[bytes, int], Tensor] = {}
+        self._by_signature: dict[tuple[bytes, int], Tensor] = {}
 
-    def chunks(self, asks: Sequence[tuple[Entry, Box, ArchiveRange]]) -> list[Chunk]:
-        """Where the elements of each shard lie."""
-        heads = self._read({place for _, _, place in asks if place not in self._tensors}, _HEAD)
-        # Shards of one dtype and shape differ only in their data, so one of each is opened, not all.
+    def chunks(self, requests: Sequence[tuple[Entry, Box, ArchiveRange]]) -> list[Chunk]:
+        """Return the chunk that holds the elements of each requested shard."""
+        heads = self._read({extent for _, _, extent in requests if extent not in self._tensors}, _HEAD)
+        # Archives of shards with the same dtype and shape differ only in their data, so only one of each kind
+        # is parsed.
         alike: dict[tuple[bytes, int] | ArchiveRange, list[ArchiveRange]] = {}
-        for place, head in heads.items():
-            form = _form(head, place)
-            if form in self._forms:
-                self._tensors[place] = self._forms[form]
+        for extent, head in heads.items():
+            signature = _signature(head, extent)
+            if signature in self._by_signature:
+                self._tensors[extent] = self._by_signature[signature]
             else:
-                alike.setdefault(form or place, []).append(place)
+                alike.setdefault(signature or extent, []).append(extent)
         self._context.workers.run([partial(self._open, *pair) for pair in alike.items()])
-        return [self._chunk(*ask) for ask in asks]
+        return [self._chunk(*request) for request in requests]
 
-    def values(self, asks: Sequence[tuple[Entry, ArchiveRange]]) -> list[bytes]:
-        """Each value in our encoding."""
-        blobs = self._read({place for _, place in asks}, None)
-        # Hyperparameters are often saved once for each parameter.
+    def values(self, requests: Sequence[tuple[Entry, ArchiveRange]]) -> list[bytes]:
+        """Return each requested value, converted to Shardkeep's encoding."""
+        blobs = self._read({extent for _, extent in requests}, None)
+        # Equal archives are converted once. Hyperparameters are often repeated for each parameter.
         encoded: dict[bytes, bytes] = {}
-        for entry, place in asks:
-            if blobs[place] not in encoded:
+        for entry, extent in requests:
+            if blobs[extent] not in encoded:
                 self._context.workers.tick()
-                encoded[blobs[place]] = self._value(entry, place, blobs[place])
-        return [encoded[blobs[place]] for _, place in asks]
+                encoded[blobs[extent]] = self._value(entry, extent, blobs[extent])
+        return [encoded[blobs[extent]] for _, extent in requests]
 
-    def damage(self, places: Collection[ArchiveRange]) -> list[str]:
-        """The first failed CRC in each file."""
+    def damage(self, extents: Collection[ArchiveRange]) -> list[str]:
+        """Verify the archives' CRCs, and return a message for the first failure in each file."""
         by_file: dict[str, list[ArchiveRange]] = {}
-        for place in sorted(places):
-            by_file.setdefault(place.key, []).append(place)
+        for extent in sorted(extents):
+            by_file.setdefault(extent.key, []).append(extent)
         found = self._context.workers.run([partial(self._damage, its) for its in by_file.values()])
         return [finding for finding in found if finding]
 
-    def _open(self, form: tuple[bytes, int] | ArchiveRange, places: list[ArchiveRange]) -> None:
-        for place in places:
-            if isinstance(form, ArchiveRange) or (tensor := self._forms.get(form)) is None:
-                with _present():
-                    tensor = load_archive(self._context, place.key, place.offset, place.length)
+    def _open(self, signature: tuple[bytes, int] | ArchiveRange, extents: list[ArchiveRange]) -> None:
+        """Parse these archives into meta tensors, reusing the result for archives of equal signature."""
+        for extent in extents:
+            if isinstance(signature, ArchiveRange) or (tensor := self._by_signature.get(signature)) is None:
+                with missing_as_corrupt():
+                    tensor = load_archive(self._context, extent.key, extent.offset, extent.length)
                 if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
-                    raise damaged(self._where(place), "it is not a dense tensor")
+                    raise damaged(self._where(extent), "it is not a dense tensor")
                 start = storage_offset_of(tensor)
-                if start is not None and start + tensor.untyped_storage().nbytes() > place.length:
-                    raise damaged(self._where(place), "its tensor is larger than it is")
-                if not isinstance(form, ArchiveRange) and start == len(form[0]):
-                    self._forms[form] = tensor
-            self._tensors[place] = tensor
+                if start is not None and start + tensor.untyped_storage().nbytes() > extent.length:
+                    raise damaged(self._where(extent), "its tensor is larger than it is")
+                if not isinstance(signature, ArchiveRange) and start == len(signature[0]):
+                    self._by_signature[signature] = tensor
+            self._tensors[extent] = tensor
 
-    def _chunk(self, entry: Entry, box: Box, place: ArchiveRange) -> Chunk:
-        tensor = self._tensors[place]
+    def _chunk(self, entry: Entry, box: Box, extent: ArchiveRange) -> Chunk:
+        tensor = self._tensors[extent]
         if tuple(tensor.shape) != box.sizes:
             raise damaged(
-                self._where(place),
+                self._where(extent),
                 f"it has shape {tuple(tensor.shape)}, for {box.sizes} of {dotted(entry.path)}",
             )
         # A planner may convert what it writes, and leave the old dtype in the metadata.
         cast = tensor.dtype != getattr(torch, entry.dtype)
-        return chunk_of(self._context, place.key, place.offset, tensor, box, cast=cast)
+        return chunk_of(self._context, extent.key, extent.offset, tensor, box, cast=cast)
 
-    def _value(self, entry: Entry, place: ArchiveRange, blob: bytes) -> bytes:
+    def _value(self, entry: Entry, extent: ArchiveRange, blob: bytes) -> bytes:
         allow_pickle = self._context.options["allow_pickle"]
         if not _is_archive(blob):
             return encode_value(blob, entry.path, opaque=True)
-        where = f"{dotted(entry.path)} in {self._store.where(place.key)}"
+        where = f"{dotted(entry.path)} in {self._store.where(extent.key)}"
         value = load_bytes(blob, where, allow_pickle=allow_pickle)
         return encode_value(value, entry.path, allow_pickle=allow_pickle)
 
-    def _damage(self, places: list[ArchiveRange]) -> str | None:
-        for place in places:
-            window = Window(self._store, place.key, place.offset, place.length)
+    def _damage(self, extents: list[ArchiveRange]) -> str | None:
+        for extent in extents:
+            window = Window(self._store, extent.key, extent.offset, extent.length)
             try:
-                with _present():
+                with missing_as_corrupt():
                     if window.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
                         continue
                     failing = failing_records(window, self._context.workers.slab)
             except CorruptCheckpointError as error:
                 return str(error)
             except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
-                return str(damaged(self._where(place), str(error)))
+                return str(damaged(self._where(extent), str(error)))
             if failing:
-                return str(damaged(self._where(place), f"its record {failing[0]} fails its checksum"))
+                return str(damaged(self._where(extent), f"its record {failing[0]} fails its checksum"))
         return None
 
-    def _read(self, places: Collection[ArchiveRange], limit: int | None) -> dict[ArchiveRange, bytes]:
-        """The first `limit` bytes of each place, with neighbours read together."""
-
-        def end(place: ArchiveRange) -> int:
-            return place.offset + min(place.length, limit or place.length)
-
-        def read(batch: list[ArchiveRange]) -> list[bytes]:
-            key, start, stop = batch[0].key, batch[0].offset, max(map(end, batch))
-            with _present():
-                # A damaged length must not size a buffer.
-                if stop - start > largest and stop > getattr(self._store.stat(key), "size", 0):
-                    raise ObjectTooShortError(f"{self._store.where(key)} ends before byte {stop}.")
-                data = memoryview(self._store.read_range(key, start, stop - start))
-            return [bytes(data[place.offset - start : end(place) - start]) for place in batch]
-
-        gap, largest = max(self._store.max_gap, _NEAR), self._context.workers.slab
-        batches: list[list[ArchiveRange]] = []
-        for place in sorted(places):
-            if place.transforms:
+    def _read(self, extents: Collection[ArchiveRange], limit: int | None) -> dict[ArchiveRange, bytes]:
+        """Return the first `limit` bytes of each extent, or all of its bytes if `limit` is None."""
+        ordered = sorted(extents)
+        for extent in ordered:
+            if extent.transforms:
                 raise CheckpointError(
-                    f"{self._store.where(place.key)} was written through DCP's experimental extension "
-                    f"{place.transforms[0]}, which is not supported. Save it again without _extensions."
+                    f"{self._store.where(extent.key)} was written through DCP's experimental extension "
+                    f"{extent.transforms[0]}, which is not supported. Save it again without _extensions."
                 )
-            last = batches[-1] if batches else []
-            near = last and last[0].key == place.key and place.offset - end(last[-1]) <= gap
-            if near and end(place) - last[0].offset <= largest:
-                last.append(place)
-            else:
-                batches.append([place])
-        found = self._context.workers.run([partial(read, batch) for batch in batches])
-        return {p: data for pair in zip(batches, found, strict=True) for p, data in zip(*pair, strict=True)}
+        ranges = [
+            (extent.key, extent.offset, min(extent.length, limit or extent.length)) for extent in ordered
+        ]
+        gap = max(self._store.max_gap, _MIN_GAP)
+        return dict(
+            zip(ordered, read_ranges(self._store, self._context.workers, ranges, max_gap=gap), strict=True)
+        )
 
-    def _where(self, place: ArchiveRange) -> str:
-        return f"The archive at byte {place.offset} of {self._store.where(place.key)}"
+    def _where(self, extent: ArchiveRange) -> str:
+        return f"The archive at byte {extent.offset} of {self._store.where(extent.key)}"
 
 
-def _form(head: bytes, place: ArchiveRange) -> tuple[bytes, int] | None:
-    """All that decides how an archive of one tensor is read: what precedes its data, and its length."""
+def _signature(head: bytes, extent: ArchiveRange) -> tuple[bytes, int] | None:
+    """Return the bytes before a one-tensor archive's data, and its length. Equal signatures parse alike."""
     name = head.find(_FIRST_RECORD)
     if name < 2:
         return None
     start = name + len(_FIRST_RECORD) - len(b"FB") + int.from_bytes(head[name - 2 : name], "little")
-    return (head[:start], place.length) if start <= len(head) else None
+    return (head[:start], extent.length) if start <= len(head) else None
 
 
 def _is_archive(blob: bytes) -> bool:
-    """Whether `torch.save` wrote this, as opposed to a custom planner. One that is damaged counts."""
+    """Return whether `blob` is `torch.save` data, possibly damaged, and not a custom planner's own bytes."""
     zeroed = len(blob) > 256 and not any(blob)
     return blob.startswith((ZIP_MAGIC, LEGACY_MAGIC)) or blob[-22:].startswith(_ZIP_END) or zeroed
-
-
-@contextmanager
-def _present() -> Iterator[None]:
-    try:
-        yield
-    except (ObjectNotFoundError, ObjectTooShortError) as error:
-        raise CorruptCheckpointError(
-            f"{error} The checkpoint is damaged, or was replaced or removed during the read."
-        ) from None

@@ -1,4 +1,4 @@
-"""Writing one data file: archives where DCP looks for them, and checksummed chunks for the extended."""
+"""Writing one data file: `torch.save` archives for DCP, and the checksums for the extended index."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -15,18 +15,18 @@ _SMALL = 64 << 10
 _BATCH = 1 << 20
 
 Blob = tuple[list[str], Callable[[], Iterable[Buffer]]]
-"""The flat keys that have one value, and how to produce its archive."""
+"""The flat keys that share one value, and a function that produces the value's archive."""
 
 
 class DataFile(Struct, array_like=True):
-    """What a file holds. It is filled in while `content` is consumed."""
+    """The record of what one file holds. It is filled in while `content` is consumed."""
 
     key: str
     size: int = 0
     shards: list[tuple[int, RawChunk, ArchiveRange]] = field(default_factory=list)
-    """Each with the position of its entry in the catalog."""
+    """For each shard: its entry's position in the catalog, its raw bytes, and the archive around them."""
     values: list[tuple[int, RawChunk]] = field(default_factory=list)
-    """In our encoding, in bytes that DCP's index does not name."""
+    """Values in Shardkeep's encoding, stored in byte ranges that DCP's index does not mention."""
     blobs: list[tuple[list[str], ArchiveRange]] = field(default_factory=list)
 
     def content(
@@ -36,7 +36,7 @@ class DataFile(Struct, array_like=True):
         values: Sequence[tuple[int, bytes]],
         blobs: Sequence[Blob],
     ) -> Iterator[Buffer]:
-        """The file's bytes, with the many small pieces of its archives joined."""
+        """Yield the file's bytes, joining small pieces into larger buffers."""
         batch = bytearray()
         for buffer in self._pieces(job, items, values, blobs):
             self.size += len(buffer)

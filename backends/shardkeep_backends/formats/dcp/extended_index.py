@@ -1,7 +1,7 @@
-"""What we add to a `.metadata` that we write: the state's exact form, and checksums of its bytes.
+"""The extended index that Shardkeep adds to `.metadata`: the state's exact structure, and checksums.
 
-DCP's own index loses key types and empty dicts, and has no checksums. Inside the same pickle, the extended
-commits with it.
+DCP's own index loses key types and empty dicts, and has no checksums. The extended index is stored in the
+same pickle, so one put commits both.
 """
 
 import logging
@@ -13,8 +13,7 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from shardkeep.backend import ITEMSIZE, Box, Catalog, Entry, RawChunk, Store
-from shardkeep_backends.checked_json import newer
+from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, RawChunk, Store
 from shardkeep_backends.formats.dcp.metadata import KEY, ArchiveRange, StockIndex, damaged
 from shardkeep_backends.limits import MAX_DIMENSIONS, stays_inside
 
@@ -27,16 +26,16 @@ _DIGEST = 8
 
 class ExtendedIndex(Struct, frozen=True):
     describes: bytes
-    """The `digest` of the index that it was written with."""
+    """The `digest` of DCP's index as it was saved, which shows whether another tool has edited it."""
     created: float
     catalog: Catalog
     chunks: list[list[RawChunk]]
-    """For each entry of the catalog."""
+    """The chunks of each entry, in the catalog's order."""
     notes: dict[str, Any]
 
 
-def digest(entries: Iterable[Entry], places: Mapping[str, Sequence[tuple[Box, ArchiveRange]]]) -> bytes:
-    listing = [(e.path, e.dtype, e.shape, places[str(e.path[0])]) for e in entries]
+def digest(entries: Iterable[Entry], extents: Mapping[str, Sequence[tuple[Box, ArchiveRange]]]) -> bytes:
+    listing = [(e.path, e.dtype, e.shape, extents[str(e.path[0])]) for e in entries]
     return xxhash.xxh3_128_digest(msgspec.msgpack.encode(listing))
 
 
@@ -46,13 +45,17 @@ def seal(extended: ExtendedIndex) -> bytes:
 
 
 def unseal(index: StockIndex, store: Store) -> ExtendedIndex | None:
+    """Verify and decode the extended index inside `index`. Return None if there is none."""
     if index.extended is None:
         return None
     where, body = store.where(KEY), index.extended[_DIGEST:]
     intact = xxhash.xxh3_64_digest(bytes([_VERSION]) + body[1:]) == index.extended[:_DIGEST]
-    # A body that is intact under our own number shows that only the number has been damaged.
+    # The checksum covers the version. If it matches the known version, the stored number is damaged.
     if body and body[0] > _VERSION and not intact:
-        raise newer(where, body[0], _VERSION)
+        raise CheckpointError(
+            f"{where} has format version {body[0]}, and this release reads up to version {_VERSION}. "
+            "Upgrade Shardkeep."
+        )
     if not body or body[0] != _VERSION or not intact:
         raise damaged(where, "it fails its checksum")
     try:
@@ -65,12 +68,12 @@ def unseal(index: StockIndex, store: Store) -> ExtendedIndex | None:
     return extended
 
 
-def of(index: StockIndex, store: Store) -> ExtendedIndex | None:
-    """The index's extended, if it has one that still describes it."""
+def validated(index: StockIndex, store: Store) -> ExtendedIndex | None:
+    """Return the extended index with its chunks validated, or None if it is absent or out of date."""
     extended = unseal(index, store)
     if extended is None:
         return None
-    if extended.describes != digest(index.entries, index.places):
+    if extended.describes != digest(index.entries, index.extents):
         logger.warning(
             "%s has been changed since Shardkeep wrote it. It is read as DCP reads it, with no checksums.",
             store.where(KEY),
@@ -91,6 +94,7 @@ def of(index: StockIndex, store: Store) -> ExtendedIndex | None:
 
 
 def _fit(entry: Entry, chunks: Sequence[RawChunk]) -> bool:
+    """Return whether `chunks` are well-formed, disjoint and inside `entry`."""
     storable = entry.kind == "tensor" or (entry.kind == "value" and len(chunks) == 1)
     if not storable or len(entry.shape) > MAX_DIMENSIONS:
         return False

@@ -1,6 +1,6 @@
 """Reading `.metadata`, the pickle that indexes and commits a DCP folder.
 
-Every name that the pickle may use stands for an inert record, so that no code runs and torch is not needed.
+The unpickler replaces each of DCP's classes with an inert stand-in, so no code runs and torch is not needed.
 """
 
 import collections
@@ -18,20 +18,20 @@ from shardkeep.backend import (
     ITEMSIZE,
     Box,
     CheckpointError,
-    CheckpointNotFoundError,
     CorruptCheckpointError,
     Entry,
     FormatContext,
     ObjectNotFoundError,
     Shape,
 )
-from shardkeep_backends.formats.pickles import screen
+from shardkeep_backends.formats.common import not_committed
+from shardkeep_backends.formats.pickles import validate_pickle
 from shardkeep_backends.limits import MAX_DIMENSIONS, MAX_METADATA, stays_inside
 
 KEY = ".metadata"
 RANK_LOCAL_KEY = "__0.metadata"
 EXTENDED_INDEX = "shardkeep"
-"""The attribute of the pickled `Metadata` that holds our extended. DCP passes it over."""
+"""The attribute of the pickled `Metadata` that holds Shardkeep's extended index. DCP ignores it."""
 
 _VERSION = re.compile(r"(\d{1,9})(\.\d{1,9}){0,2}")
 _DCP = "torch.distributed.checkpoint"
@@ -47,7 +47,7 @@ _RECORDS = {
         "_MEM_FORMAT_ENCODING",
     ),
     f"{_DCP}.filesystem": ("_StorageInfo",),
-    # Where these were before torch 2.3.
+    # The location of these classes before torch 2.3.
     "torch.distributed._shard.sharded_tensor.metadata": ("TensorProperties", "MEM_FORMAT_ENCODING"),
     "torch.serialization": ("_get_layout",),
 }
@@ -70,12 +70,12 @@ class ArchiveRange(Struct, frozen=True, order=True, array_like=True, gc=False):
 
 @dataclass(frozen=True)
 class StockIndex:
-    """All that `.metadata` says."""
+    """The contents of `.metadata`."""
 
     entries: list[Entry]
-    """With DCP's flat key as the whole path."""
-    places: dict[str, list[tuple[Box, ArchiveRange]]]
-    """By flat key. Empty shards are left out, and a value has one box of no dimensions."""
+    """Each entry's path is `(key,)`, with DCP's flat key."""
+    extents: dict[str, list[tuple[Box, ArchiveRange]]]
+    """Each shard's box and archive, by flat key. Empty shards are omitted. A value has one 0-d box."""
     files: list[str]
     planner_data: Any
     version: str | None
@@ -93,17 +93,14 @@ def read(context: FormatContext) -> StockIndex:
                 f"{store.uri} was saved with use_collectives=False, and nothing in it says whether every "
                 "rank finished. Load it with stock dcp.load on the same ranks, and save it again."
             ) from None
-        raise CheckpointNotFoundError(
-            f"There is no committed checkpoint at {store.uri}: it has no {KEY}. "
-            "Check the URI, and that the save finished."
-        ) from None
+        raise not_committed(store, KEY) from None
     return parse(data, store.where(KEY), allow_pickle=context.options["allow_pickle"])
 
 
 def parse(data: bytes | bytearray, where: str, *, allow_pickle: bool) -> StockIndex:
     try:
         if not allow_pickle:
-            screen(data)
+            validate_pickle(data)
         return _index(_Unpickler(data, allow_pickle).load())
     except _Newer as version:
         raise CheckpointError(
@@ -148,7 +145,8 @@ class _Unpickler(pickle.Unpickler):
         self._allow_pickle = allow_pickle
 
     def find_class(self, module: str, name: str) -> Any:
-        # A pickle can set attributes on what it names, so it gets nothing that outlives it and takes them.
+        # A pickle can set attributes on any class or function that it names, so each lookup returns a fresh
+        # or an immutable object.
         if name in _RECORDS.get(module, ()):
             return type(name, (_PickledObject,), {})
         if module in ("pathlib", "pathlib._local") and name in _PATHS:
@@ -167,23 +165,23 @@ def _index(root: Any) -> StockIndex:
     if (found := _VERSION.match(_typed(fields.get("version"), str | None) or "")) and int(found[1]) > 1:
         raise _Newer(found[0])
     stored = {
-        (index.state["fqn"], index.state.get("offset")): _place(info.state)
+        (index.state["fqn"], index.state.get("offset")): _extent(info.state)
         for index, info in fields["storage_data"].items()
     }
-    files = sorted({place.key for place in stored.values()})
+    files = sorted({extent.key for extent in stored.values()})
     if outside := [key for key in files if not stays_inside(key)]:
         raise ValueError(f"the file {outside[0]!r} lies outside the checkpoint")
-    # Tied keys may share an archive. Any other sharing would let few bytes stand for very many.
+    # Tied keys may share a whole archive. Partial overlaps would let a small file describe a huge state.
     for one, other in pairwise(sorted(set(stored.values()))):
         if one.key == other.key and one.offset + one.length > other.offset:
             raise ValueError(f"two archives overlap at byte {other.offset} of {one.key}")
-    entries, places = [], {}
+    entries, extents = [], {}
     for key, item in fields["state_dict_metadata"].items():
         if not _typed(key, str).isascii():
             key.encode()
         if type(item).__name__ == "BytesStorageMetadata":
             entries.append(Entry((key,), kind="value"))
-            places[key] = [(Box.whole(()), stored[key, None])]
+            extents[key] = [(Box.whole(()), stored[key, None])]
             continue
         shape, properties = _shape(item.state["size"]), item.state["properties"].state
         dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
@@ -192,13 +190,13 @@ def _index(root: Any) -> StockIndex:
         if dtype not in ITEMSIZE or any(Box.whole(shape).intersect(box) != box for box in boxes):
             raise ValueError(f"{key} has an impossible dtype or chunk")
         entries.append(Entry((key,), dtype, shape))
-        places[key] = [(box, stored[key, box.offsets]) for box in boxes]
-        if len(boxes) > 1 and len({place for _, place in places[key]}) < len(boxes):
+        extents[key] = [(box, stored[key, box.offsets]) for box in boxes]
+        if len(boxes) > 1 and len({extent for _, extent in extents[key]}) < len(boxes):
             raise ValueError(f"the chunks of {key} overlap, or share an archive")
     about = getattr(fields.get("storage_meta"), "state", None) or {}
     return StockIndex(
         entries,
-        places,
+        extents,
         files,
         fields.get("planner_data"),
         _typed(fields.get("version"), str | None),
@@ -207,7 +205,7 @@ def _index(root: Any) -> StockIndex:
     )
 
 
-def _place(info: dict[str, Any]) -> ArchiveRange:
+def _extent(info: dict[str, Any]) -> ArchiveRange:
     key = _typed(info["relative_path"], str)
     offset, length, _ = _shape((info["offset"], info["length"], info["offset"] + info["length"]))
     return ArchiveRange(

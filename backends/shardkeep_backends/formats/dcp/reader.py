@@ -1,4 +1,4 @@
-"""Reading a DCP folder: by our extended if we wrote it, and otherwise through its `torch.save` archives."""
+"""Reading a DCP folder: through the extended index if Shardkeep wrote it, or else through its archives."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -34,7 +34,9 @@ class _DcpReader(Reader):
         return Archives(self._context)
 
     def check(self) -> list[str]:
-        return self._archives.damage({place for pairs in self._index.places.values() for _, place in pairs})
+        return self._archives.damage(
+            {extent for pairs in self._index.extents.values() for _, extent in pairs}
+        )
 
     def details(self) -> Mapping[str, Any]:
         return {"version": self._index.version, "id": self._index.save_id}
@@ -65,18 +67,20 @@ class StockReader(_DcpReader):
         self._seen = context.store.stat(KEY)
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
-        asks = []
+        requests = []
         for entry, box in wanted:
-            places = self._index.places[key := dotted(entry.path)]
-            if key not in self._disjoint and Box.any_overlap(held for held, _ in places):
+            extents = self._index.extents[key := dotted(entry.path)]
+            if key not in self._disjoint and Box.any_overlap(held for held, _ in extents):
                 raise damaged(self._context.store.where(KEY), f"the chunks of {key} overlap")
             self._disjoint.add(key)
-            asks.append([(entry, held, place) for held, place in places if held.intersect(box)])
-        chunks = iter(self._archives.chunks([ask for its_asks in asks for ask in its_asks]))
-        return [[next(chunks) for _ in its_asks] for its_asks in asks]
+            requests.append([(entry, held, extent) for held, extent in extents if held.intersect(box)])
+        chunks = iter(
+            self._archives.chunks([request for its_requests in requests for request in its_requests])
+        )
+        return [[next(chunks) for _ in its_requests] for its_requests in requests]
 
     def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
-        return [*self._archives.values([(e, self._index.places[dotted(e.path)][0][1]) for e in entries])]
+        return [*self._archives.values([(e, self._index.extents[dotted(e.path)][0][1]) for e in entries])]
 
     def confirm(self) -> None:
         store = self._context.store

@@ -23,19 +23,18 @@ from shardkeep.backend import (
     SaveJob,
     WriteItem,
     Writer,
+    commit_by_put,
     decode_value,
     dotted,
     to_dcp_keys,
 )
-from shardkeep_backends.committing import commit_by_put
+from shardkeep_backends.formats.common import first_missing, target_object_size
 from shardkeep_backends.formats.dcp import extended_index, folder, metadata
 from shardkeep_backends.formats.dcp.data_files import Blob, DataFile
 from shardkeep_backends.formats.dcp.metadata import ArchiveRange
 from shardkeep_backends.formats.torch_save.streaming import pickle_tree, stream_tree
 from shardkeep_backends.limits import MAX_METADATA, require_readable
 
-_MIN_FILE = 32 << 20
-_MAX_FILE = 2 << 30
 _DCP_VERSION = "1.0.0"
 
 ArchiveRanges = dict[str, list[tuple[Box, ArchiveRange]]]
@@ -44,7 +43,7 @@ _decode_receipt = msgspec.msgpack.Decoder(list[DataFile]).decode
 
 
 def describe(state: object) -> Mapping[str, Any]:
-    """How the optimizers' parameters are grouped, which DCP's keys show and a catalog does not."""
+    """Return each optimizer's parameter groups, which DCP's keys depend on and a catalog does not record."""
 
     def find(node: object, path: KeyPath) -> Iterator[tuple[str, Any]]:
         if isinstance(node, torch.optim.Optimizer):
@@ -69,7 +68,7 @@ class DcpWriter(Writer):
         self._files: list[DataFile] = []
         self._replaced: list[str] = []
         self._leaves: dict[str, tuple[KeyPath, Any]] = {}
-        """On rank 0: the state under DCP's keys."""
+        """On rank 0: the path and leaf under each of DCP's flat keys."""
 
     def prepare(self) -> bytes:
         return secrets.token_hex(16).encode()
@@ -89,7 +88,7 @@ class DcpWriter(Writer):
         return msgspec.msgpack.encode(self._files)
 
     def _flattened_values(self) -> tuple[list[tuple[int, bytes]], list[Blob]]:
-        """Each value is one of DCP's leaves already, so the rank that has it writes it."""
+        """Return this rank's encoded values and their archives, for a catalog that DCP has flattened."""
         job = self._job
         if job.rank == 0:
             self._leaves = to_dcp_keys(job.catalog, {})
@@ -107,7 +106,10 @@ class DcpWriter(Writer):
         return values, list(blobs.values())
 
     def _whole_values(self) -> tuple[list[tuple[int, bytes]], list[Blob]]:
-        """DCP cuts values up in its own way, across entries, so rank 0 takes them all."""
+        """Return all encoded values and their archives on rank 0, and nothing on other ranks.
+
+        DCP's leaves do not line up with the catalog's entries, so one rank must flatten all the values.
+        """
         job = self._job
         if job.rank != 0:
             return [], []
@@ -136,24 +138,27 @@ class DcpWriter(Writer):
         data = pickle.dumps(self._metadata(files), protocol=4)
         require_readable(len(data), MAX_METADATA, store.where(metadata.KEY))
         if "planner_data" in job.attachments or max(map(len, self._leaves), default=0) > 1000:
-            # What a custom planner adds, or a very long key, must not make a checkpoint that we then refuse.
+            # A custom planner's data or a very long key could make a load refuse the index, so parse it now.
             metadata.parse(data, store.where(metadata.KEY), allow_pickle=self._allow_pickle)
         if job.overwrite and (old := folder.committed(self._context)):
             self._replaced = old[1]
         commit_by_put(self, store, metadata.KEY, data, overwrite=job.overwrite, is_ours=self._is_committed)
         if store.shared and self._is_committed():
-            # Checked again, so that nothing older is deleted if a file went between the check and the put.
+            # A file may have been deleted between the first check and the put. Raising here keeps the old
+            # save's files from being deleted.
             self._require_visible(files)
 
-    def tidy(self) -> None:
+    def remove_replaced(self) -> None:
         self._store.delete(self._replaced)
-        if self._has_company():
-            self._remove_spare_saves()
-        if self._has_company():
-            # A job that overwrites at the same time may replace this save without having seen it. An empty
-            # data file says that a save has committed: either that job finds it, or we find that job's index.
+        if self._has_other_saves():
+            self._remove_other_saves()
+        if self._has_other_saves():
+            # A concurrent overwrite may replace this save without ever reading its index. So this save writes
+            # an empty data file as a marker that it has committed, and then reads the index again. Either the
+            # other job finds the marker and deletes this save, or this save finds the other job's index and
+            # deletes itself.
             self._store.put(folder.data_key(self._id, self._job.world_size, 0), [], size=0)
-            self._remove_spare_saves()
+            self._remove_other_saves()
 
     def discard(self) -> None:
         self._store.delete([file.key for file in self._files])
@@ -161,63 +166,60 @@ class DcpWriter(Writer):
     def _is_committed(self) -> bool:
         return (winner := folder.committed(self._context)) is not None and winner[0] == self._id
 
-    def _has_company(self) -> bool:
-        """Whether another save has anything here."""
+    def _has_other_saves(self) -> bool:
+        """Return whether the folder has data files or temporary files of another save."""
         keys = (info.key for info in self._store.list(recursive=False))
         return any(key.endswith((".distcp", ".tmp")) and self._id not in key for key in keys)
 
-    def _remove_spare_saves(self) -> None:
-        """Those that were abandoned long ago, or have committed and been replaced."""
+    def _remove_other_saves(self) -> None:
+        """Delete the saves that were abandoned long ago, or that committed and have been replaced."""
         cutoff = time.time() - self._context.options["stale_after"]
-        found = folder.holdings(self._context)
+        found = folder.stored_objects(self._context)
         current = {key.split(".")[-2] for key in found.data}
         for save in found.leftovers:
-            said = {i.key.split(".")[-2] for i in save if i.key.endswith(".distcp") and not i.size}
-            if said - current or max(info.modified for info in save) < cutoff:
+            marked = {i.key.split(".")[-2] for i in save if i.key.endswith(".distcp") and not i.size}
+            if marked - current or max(info.modified for info in save) < cutoff:
                 self._store.delete([info.key for info in save])
 
     def _require_visible(self, files: Sequence[DataFile]) -> None:
-        sizes = {info.key: info.size for info in self._store.list(recursive=False)}
-        for file in files:
-            if file.size != sizes.get(file.key) and file.size != getattr(
-                self._store.stat(file.key), "size", -1
-            ):
-                raise BackendError(
-                    f"The rank that commits cannot see {self._store.where(file.key)}, which this save wrote. "
-                    "Either it was deleted during the save, or the ranks do not reach the same storage there."
-                )
+        sizes = {file.key: file.size for file in files}
+        if key := first_missing(self._store, self._store.list(recursive=False), sizes):
+            raise BackendError(
+                f"The rank that commits cannot see {self._store.where(key)}, which this save wrote. "
+                "Either it was deleted during the save, or the ranks do not reach the same storage there."
+            )
 
     def _metadata(self, files: Sequence[DataFile]) -> stock.Metadata:
         job = self._job
         chunks: list[list[RawChunk]] = [[] for _ in job.catalog.entries]
         shards: dict[KeyPath, list[tuple[Box, ArchiveRange]]] = {}
-        places: ArchiveRanges = {}
+        extents: ArchiveRanges = {}
         for file in files:
-            for index, chunk, place in file.shards:
+            for index, chunk, extent in file.shards:
                 chunks[index].append(chunk)
-                shards.setdefault(job.catalog.entries[index].path, []).append((chunk.box, place))
+                shards.setdefault(job.catalog.entries[index].path, []).append((chunk.box, extent))
             for index, chunk in file.values:
                 chunks[index].append(chunk)
-            places |= {key: [(Box.whole(()), place)] for keys, place in file.blobs for key in keys}
+            extents |= {key: [(Box.whole(()), extent)] for keys, extent in file.blobs for key in keys}
         entries = []
         for key, (_, leaf) in self._leaves.items():
-            if key in places:
+            if key in extents:
                 entries.append(Entry((key,), kind="value"))
             else:
                 entries.append(Entry((key,), leaf.dtype, leaf.shape))
-                places[key] = shards.get(leaf.path, [])
-        result = _stock_metadata(entries, places)
+                extents[key] = shards.get(leaf.path, [])
+        result = _stock_metadata(entries, extents)
         paths = {key: path for key, (path, _) in self._leaves.items()}
         result.planner_data = job.attachments.get("planner_data", paths)
         result.storage_meta = stock.StorageMeta(save_id=self._id)
-        exact = extended_index.ExtendedIndex(
-            extended_index.digest(entries, places), time.time(), job.catalog, chunks, dict(job.notes)
+        extended = extended_index.ExtendedIndex(
+            extended_index.digest(entries, extents), time.time(), job.catalog, chunks, dict(job.notes)
         )
-        setattr(result, metadata.EXTENDED_INDEX, extended_index.seal(exact))
+        setattr(result, metadata.EXTENDED_INDEX, extended_index.seal(extended))
         return result
 
 
-def _stock_metadata(entries: Sequence[Entry], places: ArchiveRanges) -> stock.Metadata:
+def _stock_metadata(entries: Sequence[Entry], extents: ArchiveRanges) -> stock.Metadata:
     result = stock.Metadata({}, storage_data={}, version=_DCP_VERSION)
     for entry in entries:
         key = str(entry.path[0])
@@ -229,23 +231,23 @@ def _stock_metadata(entries: Sequence[Entry], places: ArchiveRanges) -> stock.Me
                 torch.Size(entry.shape),
                 [
                     stock.ChunkStorageMetadata(torch.Size(b.offsets), torch.Size(b.sizes))
-                    for b, _ in places[key]
+                    for b, _ in extents[key]
                 ],
             )
-        for number, (box, place) in enumerate(places[key]):
+        for number, (box, extent) in enumerate(extents[key]):
             index = (
                 stock.MetadataIndex(key)
                 if entry.kind == "value"
                 else stock.MetadataIndex(key, box.offsets, number)
             )
-            # The class is private, but its name is part of the format: every `.metadata` spells it.
-            result.storage_data[index] = filesystem._StorageInfo(place.key, place.offset, place.length)
+            # The class is private, but it is part of the format: every `.metadata` pickle names it.
+            result.storage_data[index] = filesystem._StorageInfo(extent.key, extent.offset, extent.length)
     return result
 
 
 def _split(items: Sequence[WriteItem], threads: int) -> list[list[WriteItem]]:
-    """The items of each file: at least one file, and enough to keep the threads busy."""
-    target = min(max(sum(item.nbytes for item in items) // threads, _MIN_FILE), _MAX_FILE)
+    """Divide items, in order, among at least one file, and enough files to keep the threads busy."""
+    target = target_object_size(items, threads)
     files: list[list[WriteItem]] = [[]]
     size = 0
     for item in items:

@@ -9,12 +9,12 @@ from shardkeep.backend import (
     Backend,
     Format,
     FormatBackend,
-    Holdings,
     ObjectInfo,
     Option,
     Reader,
     SaveJob,
     Store,
+    StoredObjects,
     Writer,
     hookimpl,
     parse_seconds,
@@ -33,11 +33,11 @@ class NativeFormat(Format):
     def writer(self, job: SaveJob) -> Writer:
         return NativeWriter(self.context, job)
 
-    def write_part(self, job: SaveJob, save_id: str, summary: bytes) -> bool:
-        return parts.write_part(self.context, job, save_id, summary)
+    def save_part(self, job: SaveJob, save_id: str, summary: bytes) -> bool:
+        return parts.save_part(self.context, job, save_id, summary)
 
-    def holdings(self) -> Holdings:
-        return removal.holdings(self.context.store)
+    def stored_objects(self) -> StoredObjects:
+        return removal.stored_objects(self.context.store)
 
     def reaffirm(self, epoch: int) -> bool:
         store = self.context.store

@@ -1,15 +1,14 @@
-"""Sharing one rank's items among data objects."""
+"""Dividing one rank's write items among data objects."""
 
 import re
 from collections.abc import Sequence
 from itertools import groupby
 
 from shardkeep.backend import WriteItem
+from shardkeep_backends.formats.common import target_object_size
 
 _TINY = 1 << 20
-"""A subtree smaller than this shares an object with its like."""
-_MIN_OBJECT = 32 << 20
-_MAX_OBJECT = 2 << 30
+"""Top-level subtrees smaller than this are stored together, under the label "state"."""
 _MAX_ITEMS = 50_000
 
 Bundle = tuple[str, list[WriteItem]]
@@ -17,8 +16,8 @@ Bundle = tuple[str, list[WriteItem]]
 
 
 def bundle(items: Sequence[WriteItem], threads: int) -> list[Bundle]:
-    """Objects that keep top-level subtrees apart, and are enough to keep the threads busy."""
-    target = min(max(sum(item.nbytes for item in items) // threads, _MIN_OBJECT), _MAX_OBJECT)
+    """Group items into objects: separate ones for each large top-level subtree, enough for all threads."""
+    target = target_object_size(items, threads)
     loose: list[WriteItem] = []
     subtrees: list[Bundle] = []
     for top, run in groupby(items, key=lambda item: item.entry.path[:-1][:1]):
@@ -27,13 +26,14 @@ def bundle(items: Sequence[WriteItem], threads: int) -> list[Bundle]:
             subtrees.append((re.sub(r"[^A-Za-z0-9_]", "_", str(top[0]))[:32] or "_", members))
         else:
             loose += members
-    # The loose items go first, since a rank's own catalog is looked for in its first object.
+    # The "state" objects come first, because readers look for a rank's own catalog in its first object.
     return [
         (label, part) for label, members in [("state", loose), *subtrees] for part in _split(members, target)
     ]
 
 
 def _split(items: list[WriteItem], target: int) -> list[list[WriteItem]]:
+    """Split items, in order, into parts of similar size near `target` bytes."""
     total = sum(item.nbytes for item in items)
     count = max(round(total / target), 1)
     parts: list[list[WriteItem]] = []

@@ -1,9 +1,9 @@
-"""Which manifest commits a checkpoint: `shardkeep.json`, unless an epoch copy outranks it.
+"""Choosing the manifest that commits a checkpoint: `shardkeep.json`, or a copy with a higher epoch.
 
-A store cannot recall a request. So a `Checkpointer` that froze just before it replaced or deleted
-`shardkeep.json` may still do that after another has taken over. Where that can happen, the new writer also
-stores the manifest under a name that has its own, higher epoch. No older writer touches that name, and
-readers take the highest epoch.
+A store request cannot be cancelled. A `Checkpointer` that froze just before it replaced or deleted
+`shardkeep.json` may therefore still do so after another has taken over. Where that can happen, the new
+`Checkpointer` also stores the manifest under a key that contains its own, higher epoch (an "epoch copy").
+Older writers never touch that key, and readers choose the manifest with the highest epoch.
 """
 
 import re
@@ -22,19 +22,19 @@ def copy_key(save_id: str, epoch: int) -> str:
 
 
 def epoch_of(committed: Manifest) -> int:
-    """The epoch of the `Checkpointer` that wrote it, and 0 for any other save."""
+    """Return the epoch of the `Checkpointer` that wrote the manifest, or 0 for any other save."""
     epoch = committed.notes.get("epoch")
     return epoch if isinstance(epoch, int) else 0
 
 
 def copies(store: Store, top_level: Iterable[str]) -> list[str]:
-    """The keys of the epoch copies in the save folders among `top_level`."""
+    """Return the keys of the epoch copies in those save folders that `top_level` names."""
     folders = [f"{key}epochs/" for key in top_level if manifest.FOLDER.fullmatch(key)]
     return [info.key for folder in folders for info in store.list(folder) if COPY.fullmatch(info.key)]
 
 
 def read(store: Store) -> Manifest:
-    """Raises `CheckpointNotFoundError` when nothing is committed."""
+    """Return the committed manifest. Raises `CheckpointNotFoundError` if there is none."""
     try:
         found = manifest.read(store)
     except (CheckpointNotFoundError, CorruptCheckpointError):
@@ -46,7 +46,7 @@ def read(store: Store) -> Manifest:
 
 
 def committed(store: Store) -> Manifest | None:
-    """The manifest that is there, unless none is, or it is too damaged to say what belongs to it."""
+    """Return the committed manifest, or None if it is missing or damaged."""
     try:
         return read(store)
     except (CheckpointNotFoundError, CorruptCheckpointError):
@@ -54,11 +54,12 @@ def committed(store: Store) -> Manifest | None:
 
 
 def _best_copy(store: Store, found: Manifest | None) -> Manifest | None:
-    """The copy that outranks `found` and all other copies, if there is one."""
+    """Return the epoch copy with the highest epoch, if that is higher than the epoch of `found`."""
     folders = {info.key for info in store.list(recursive=False) if manifest.FOLDER.fullmatch(info.key)}
     if found and folders <= {manifest.folder(found.id)}:
         return None
-    # One epoch may copy the manifest that it found and then commit its own, which must win.
+    # Copies are ordered by the epoch in their key, then by the epoch that wrote the manifest. A
+    # `Checkpointer` may copy an older manifest and later commit its own, and its own must win.
     best, best_rank = None, (epoch_of(found),) * 2 if found else (0, 0)
     for key in copies(store, sorted(folders)):
         with suppress(ObjectNotFoundError, CorruptCheckpointError):

@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct, field
 
 from shardkeep.backend import (
     Catalog,
-    CheckpointNotFoundError,
     CorruptCheckpointError,
+    KeyPath,
     ObjectNotFoundError,
     Store,
+    decode_checked_json,
+    encode_checked_json,
 )
-from shardkeep_backends import checked_json
+from shardkeep_backends.formats.common import not_committed
 from shardkeep_backends.limits import MAX_MANIFEST, require_readable
 from shardkeep_backends.safetensors_header import Count
 
@@ -28,7 +29,7 @@ T = TypeVar("T")
 
 
 class DataObject(Struct, array_like=True, frozen=True, gc=False):
-    """One safetensors file."""
+    """The manifest's record of one safetensors file."""
 
     rank: Count
     label: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_]{1,32}\Z")]
@@ -36,10 +37,10 @@ class DataObject(Struct, array_like=True, frozen=True, gc=False):
     header: Count
     """The bytes before the data, the length prefix included."""
     checksum: str
-    """Of the header and then the table of block checksums."""
+    """The checksum of the header followed by the table of block checksums."""
     first: Count
     last: Count
-    """It holds chunks of no entry outside this range of positions in the catalog."""
+    """The object holds chunks only of entries at catalog positions `first` to `last`, inclusive."""
 
 
 class Manifest(Struct, frozen=True):
@@ -50,10 +51,21 @@ class Manifest(Struct, frozen=True):
     notes: dict[str, Any] = field(default_factory=dict)
 
     def keyed(self) -> Iterator[tuple[str, DataObject]]:
+        """Yield each data object's key and record."""
         counts: dict[int, int] = {}
         for item in self.objects:
             number = counts[item.rank] = counts.get(item.rank, -1) + 1
             yield object_key(self.id, item.rank, number, item.label), item
+
+
+class Positions(dict[KeyPath, int]):
+    """Maps a path to its position in the catalog, or to that of its enclosing `own` entry, or else to -1."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__((entry.path, position) for position, entry in enumerate(catalog.entries))
+
+    def __missing__(self, path: KeyPath) -> int:
+        return next((self[path[:n]] for n in range(1, len(path)) if path[:n] in self), -1)
 
 
 def folder(save_id: str) -> str:
@@ -71,36 +83,30 @@ def damaged(store: Store, key: str, reason: object) -> CorruptCheckpointError:
 
 
 def seal(body: Struct) -> bytes:
-    """`body` as JSON, in a versioned and checksummed envelope."""
+    """Encode `body` as JSON with a format version and a checksum."""
     if isinstance(body, Manifest) and (lost := [record for record in body.objects if record.first < 0]):
         raise CorruptCheckpointError(f"The part of rank {lost[0].rank} lists a key that its catalog lacks.")
-    encoded = msgspec.json.encode(body)
-    checksum = checked_json.checksum(VERSION, encoded)
-    sealed = msgspec.json.encode(
-        {"format": "shardkeep", "version": VERSION, "checksum": checksum, "body": msgspec.Raw(encoded)}
-    )
+    sealed = encode_checked_json(body, version=VERSION, format="shardkeep")
     require_readable(len(sealed), MAX_MANIFEST, "The manifest")
     return sealed
 
 
 def unseal(store: Store, key: str, kind: type[T]) -> T:
-    """The inverse of `seal`, for a stored object."""
+    """Read the object `key`, verify it, and decode it as `kind`."""
     data = store.read(key, limit=MAX_MANIFEST)
     try:
-        body = checked_json.unwrap(data, "body", VERSION, store.where(key), format="shardkeep")
-        return msgspec.json.decode(body, type=kind)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        return decode_checked_json(data, kind, version=VERSION, where=store.where(key), format="shardkeep")
+    except ValueError as error:
         raise damaged(store, key, error) from None
 
 
 def read(store: Store) -> Manifest:
+    """Read `shardkeep.json`, ignoring epoch copies."""
     try:
-        # On some stores, an overwrite between asking for the size and reading looks like damage, once.
+        # Some stores fetch the size and the bytes in separate requests. An overwrite between the two looks
+        # like damage, so the read is tried twice.
         with suppress(CorruptCheckpointError):
             return unseal(store, KEY, Manifest)
         return unseal(store, KEY, Manifest)
     except ObjectNotFoundError:
-        raise CheckpointNotFoundError(
-            f"There is no committed checkpoint at {store.uri}: it has no {KEY}. "
-            "Check the URI, and that the save finished."
-        ) from None
+        raise not_committed(store, KEY) from None

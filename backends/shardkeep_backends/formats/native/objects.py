@@ -11,15 +11,13 @@ from shardkeep.backend import (
     Box,
     Buffer,
     CheckpointError,
-    CorruptCheckpointError,
     KeyPath,
-    ObjectNotFoundError,
-    ObjectTooShortError,
     RawChunk,
     SaveJob,
     Store,
     WriteItem,
     dotted,
+    missing_as_corrupt,
 )
 from shardkeep_backends.formats.native.manifest import DataObject, damaged
 from shardkeep_backends.limits import MAX_HEADER
@@ -39,19 +37,19 @@ _TABLE = "__checksums__"
 _CHUNKS = "shardkeep.chunks"
 _BLOCK = "shardkeep.block"
 
-_decode_places = msgspec.json.Decoder(list[tuple[KeyPath, tuple[Count, ...]]]).decode
+_decode_chunk_list = msgspec.json.Decoder(list[tuple[KeyPath, tuple[Count, ...]]]).decode
 
 Contents = dict[KeyPath, list[tuple[RawChunk, int]]]
 """The chunks of each path in one object, each with its size in bytes."""
 
 
 def header_of(items: Sequence[WriteItem]) -> tuple[bytes, int]:
-    """The header of an object that holds these items, and the size of the whole object."""
+    """Return the header of an object that holds these items, and the size of the whole object."""
     slots: dict[str, Slot] = {}
     position = blocks = 0
     for item in items:
         box, dtype = item.box, item.entry.dtype or "uint8"
-        # Names are for people who open the file with other tools. Readers go by the metadata.
+        # Tensor names are only for people who open the file with other tools. Readers use the metadata.
         name = dotted(item.entry.path) or "__own__"
         if any(box.offsets):
             name += f"@{','.join(map(str, box.offsets))}"
@@ -62,8 +60,8 @@ def header_of(items: Sequence[WriteItem]) -> tuple[bytes, int]:
         slots[name] = Slot(code, box.sizes, span) if code else Slot("U8", (*box.sizes, ITEMSIZE[dtype]), span)
         blocks += -(-item.nbytes // BLOCK)
     slots[_TABLE] = Slot("U8", (8 * blocks,), (position, position + 8 * blocks))
-    places = msgspec.json.encode([(item.entry.path, item.box.offsets) for item in items]).decode()
-    header = encode_header(slots, {"format": "pt", _BLOCK: str(BLOCK), _CHUNKS: places})
+    chunk_list = msgspec.json.encode([(item.entry.path, item.box.offsets) for item in items]).decode()
+    header = encode_header(slots, {"format": "pt", _BLOCK: str(BLOCK), _CHUNKS: chunk_list})
     if len(header) > MAX_HEADER:
         raise CheckpointError(f"The keys near {dotted(items[0].entry.path)[:200]} are too long to be stored.")
     return header, len(header) + position + 8 * blocks
@@ -89,26 +87,24 @@ def write_object(
 
 
 def read_contents(store: Store, key: str, record: DataObject) -> Contents:
-    """Read and check an object's header and checksum table."""
+    """Read and verify an object's header and checksum table, and return its chunks."""
     try:
         if not PREFIX < record.header <= min(record.size, MAX_HEADER + PREFIX):
             raise ValueError("its header has an impossible size")
-        header = store.read_range(key, 0, record.header)
+        with missing_as_corrupt():
+            header = store.read_range(key, 0, record.header)
         slots, metadata = decode_header(memoryview(header)[PREFIX:])
         start, stop = slots.pop(_TABLE).data_offsets
         if record.header + stop != record.size or not 0 <= stop - start <= min(8 * start, MAX_HEADER):
             raise ValueError("its header does not match its size")
-        table = store.read_range(key, record.header + start, stop - start)
+        with missing_as_corrupt():
+            table = store.read_range(key, record.header + start, stop - start)
         if xxhash.xxh3_64_hexdigest(header + table) != record.checksum:
             raise ValueError("its header or its table of checksums fails the checksum")
-        # The table was there to be read, so chunks that end where it starts are there too.
+        # Reading the table succeeded, so the file really contains all chunks that end before the table.
         if start != sum(slot.data_offsets[1] - slot.data_offsets[0] for slot in slots.values()):
             raise ValueError("its tensors do not add up to its size")
         return _contents(key, record.header, slots, metadata, struct.unpack(f"<{len(table) // 8}Q", table))
-    except (ObjectNotFoundError, ObjectTooShortError) as error:
-        raise CorruptCheckpointError(
-            f"{error} The checkpoint is damaged, or was replaced or removed during the read."
-        ) from None
     except (ValueError, KeyError, struct.error, msgspec.DecodeError, RecursionError) as error:
         raise damaged(
             store, key, f"its header lacks {error}" if isinstance(error, KeyError) else error
@@ -123,7 +119,7 @@ def _contents(
         raise ValueError(f"its block size is {block}")
     contents: Contents = {}
     used = position = 0
-    for slot, (path, offsets) in zip(slots.values(), _decode_places(metadata[_CHUNKS]), strict=True):
+    for slot, (path, offsets) in zip(slots.values(), _decode_chunk_list(metadata[_CHUNKS]), strict=True):
         begin, end = slot.data_offsets
         if not position == begin < end or len(offsets) > len(slot.shape):
             raise ValueError(f"the offsets of {dotted(path)[:200]} do not fit its shape and its neighbours")

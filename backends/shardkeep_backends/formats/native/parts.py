@@ -1,4 +1,4 @@
-"""Saves with `collective=False`. Each rank leaves a part, and whoever finds all of them commits."""
+"""Saves with `collective=False`: each rank stores a part file, and a rank that finds all parts commits."""
 
 import logging
 import time
@@ -21,8 +21,7 @@ from shardkeep.backend import (
     SaveJob,
 )
 from shardkeep_backends.formats.native import commit, manifest, removal
-from shardkeep_backends.formats.native.manifest import DataObject, Manifest
-from shardkeep_backends.formats.native.positions import Positions
+from shardkeep_backends.formats.native.manifest import DataObject, Manifest, Positions
 from shardkeep_backends.formats.native.writer import NativeWriter
 
 logger = logging.getLogger("shardkeep")
@@ -31,12 +30,13 @@ logger = logging.getLogger("shardkeep")
 class _Part(Struct):
     summary: bytes
     objects: list[tuple[DataObject, list[KeyPath]]]
-    """With the paths that each holds: their positions in the whole catalog are not known yet."""
+    """Each object with the paths that it holds. Their positions in the whole catalog are not known yet."""
 
 
-def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: bytes) -> bool:
+def save_part(context: FormatContext, job: SaveJob, save_id: str, summary: bytes) -> bool:
     store = context.store
-    # The world size is part of the id, so a relaunch on other ranks can't complete an old attempt.
+    # The id includes the world size, so a relaunch with another number of ranks cannot complete an old
+    # attempt.
     attempt = xxhash.xxh3_128_hexdigest(f"{job.world_size}:{save_id}".encode(errors="backslashreplace"))
     folder = f"{manifest.folder(attempt)}parts/"
     keys = [f"{folder}{rank:05}-of-{job.world_size:05}.json" for rank in range(job.world_size)]
@@ -50,7 +50,7 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
             "Each attempt needs its own."
         )
     writer = NativeWriter(context, job)
-    offered = False
+    put_started = False
     try:
         writer.write(attempt.encode())
         objects = [
@@ -58,21 +58,21 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
             for record, items in writer.written
         ]
         data = manifest.seal(_Part(summary, objects))
-        offered = True
+        put_started = True
         store.put(keys[job.rank], [data], size=len(data), exclusive=True)
     except BaseException as error:
-        if not offered or isinstance(error, ObjectNotStoredError):
+        if not put_started or isinstance(error, ObjectNotStoredError):
             with suppress(CheckpointError):
                 context.workers.clean_up(writer.discard_own)
         raise
 
-    # Of the ranks that finish at about the same time, at least the last sees all. Several may.
-    # A part that the listing lacks is looked up by name, since a network file system may list it late.
+    # Each rank lists after its own put, so the last rank to finish sees all parts, and others may too. A part
+    # that the listing lacks is looked up by name, since a network file system may list it late.
     listed = {info.key for info in store.list(folder)}
     if not all(key in listed or store.stat(key) for key in keys):
         return is_committed()
-    # One of them is elected by an exclusive put. A second put of the manifest could arrive after the next
-    # save has replaced this one, and would then name deleted objects.
+    # An exclusive put elects one committer. If two ranks put the manifest, the slower put could arrive after
+    # the next save has replaced this one, and would then name deleted objects.
     elected = f"{folder}committer"
     try:
         store.put(elected, [], size=0, exclusive=True)
@@ -80,7 +80,7 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
     except ObjectExistsError:
         return is_committed()
     except ObjectNotFoundError:
-        # Another rank has committed, and has deleted the parts and then its own election.
+        # Another rank has already committed, and has deleted the parts and then its `committer` object.
         store.delete([elected])
         return is_committed()
     try:
@@ -92,7 +92,7 @@ def write_part(context: FormatContext, job: SaveJob, save_id: str, summary: byte
     try:
         store.delete(keys)
         store.delete([elected])
-        writer.tidy()
+        writer.remove_replaced()
     except CheckpointError as error:
         logger.warning("%s is saved, but what it replaces could not all be removed: %s", store.uri, error)
     return True

@@ -1,4 +1,4 @@
-"""Reading a native checkpoint. The manifest says which rank wrote a box; that rank's headers say where."""
+"""Reading a native checkpoint. The manifest names each box's writer, whose headers give the offsets."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -16,23 +16,21 @@ from shardkeep.backend import (
     CorruptCheckpointError,
     Entry,
     FormatContext,
-    ObjectNotFoundError,
-    ObjectTooShortError,
     RawChunk,
     Reader,
     dotted,
+    missing_as_corrupt,
 )
-from shardkeep_backends.formats.native.manifest import KEY, VERSION, DataObject, Manifest, damaged
+from shardkeep_backends.formats.native.manifest import KEY, VERSION, DataObject, Manifest, Positions, damaged
 from shardkeep_backends.formats.native.objects import Contents, read_contents
-from shardkeep_backends.formats.native.positions import Positions
 
 Source = tuple[Box | None, int]
-"""A box and the rank that wrote it. None is all that the rank wrote of an entry."""
+"""A box and the rank that wrote it. A box of None means everything that the rank wrote of the entry."""
 
-_STRETCH = 32
-"""Entries whose objects are listed together."""
+_BUCKET = 32
+"""A rank's objects are indexed in buckets of this many consecutive catalog positions."""
 _WIDE = -1
-"""Lists the objects that span many stretches."""
+"""The bucket for objects that span too many positions to be listed in each of their buckets."""
 _BATCH = 1 << 16
 
 
@@ -48,20 +46,20 @@ class NativeReader(Reader):
             self._objects.setdefault(record.rank, []).append((key, record))
         self._contents: dict[str, Contents | CorruptCheckpointError] = {}
         self._own: dict[int, Reader] = {}
-        self._nearby: dict[int, dict[int, list[tuple[str, DataObject]]]] = {}
+        self._buckets: dict[int, dict[int, list[tuple[str, DataObject]]]] = {}
         self._disjoint: set[tuple[Box, ...]] = set()
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
         catalog = self.catalog
-        # One rank with the whole of each tensor is common, and worth sparing the geometry.
+        # Fast path: if a single rank held the whole tensor, no boxes need to be intersected.
         sole: dict[int, Sequence[Source] | None] = {
-            index: None if (rank := catalog.layouts[index].sole_holder) is None else [(None, rank)]
-            for index in {entry.layout for entry, _ in wanted}
+            layout: None if (rank := catalog.sole_holder(entry)) is None else [(None, rank)]
+            for layout, entry in {entry.layout: entry for entry, _ in wanted}.items()
         }
         return [*self.find([(e, sole[e.layout] or catalog.pieces(e, box)) for e, box in wanted])]
 
     def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
-        return self.one_each([(entry, self.catalog.writer(entry)) for entry in entries])
+        return self.value_chunks([(entry, self.catalog.writer(entry)) for entry in entries])
 
     def own(self, rank: int) -> Reader:
         if rank not in self._own:
@@ -90,80 +88,83 @@ class NativeReader(Reader):
             "notes": manifest.notes,
         }
 
-    def one_each(self, asks: Sequence[tuple[Entry, int]]) -> list[RawChunk | bytes]:
-        """The chunk of each value, given the rank that wrote it."""
-        found = self.find([(entry, [(None, rank)]) for entry, rank in asks])
-        for (entry, _), chunks in zip(asks, found, strict=True):
+    def value_chunks(self, requests: Sequence[tuple[Entry, int]]) -> list[RawChunk | bytes]:
+        """Return the chunk of each value entry, given the rank that wrote it."""
+        found = self.find([(entry, [(None, rank)]) for entry, rank in requests])
+        for (entry, _), chunks in zip(requests, found, strict=True):
             if len(chunks) != 1:
                 raise CorruptCheckpointError(f"{self._store.uri} lacks the value of {dotted(entry.path)}.")
         return [chunks[0] for chunks in found]
 
-    def find(self, asks: Sequence[tuple[Entry, Iterable[Source]]]) -> list[list[RawChunk]]:
-        """The chunks of each entry that come from its sources. They are disjoint, and lie within it."""
-        results: list[list[RawChunk]] = [[] for _ in asks]
-        places: list[tuple[int, str, Box | None]] = []
+    def find(self, requests: Sequence[tuple[Entry, Iterable[Source]]]) -> list[list[RawChunk]]:
+        """Return the chunks that each entry's sources wrote, verified to be disjoint and inside the entry."""
+        results: list[list[RawChunk]] = [[] for _ in requests]
+        pending: list[tuple[int, str, Box | None]] = []
         needed: dict[str, DataObject] = {}
 
-        def settle() -> int:
+        def resolve() -> int:
             contents, found = self._load(needed), 0
-            for number, key, box in places:
-                entry = asks[number][0]
+            for number, key, box in pending:
+                entry = requests[number][0]
                 for chunk, size in contents[key].get(entry.path, ()):
                     if box is None or chunk.box == box:
                         if not _fits(entry, chunk.box, size):
                             raise damaged(self._store, key, f"it has the wrong size for {dotted(entry.path)}")
                         results[number].append(chunk)
                         found += 1
-            places.clear()
+            pending.clear()
             needed.clear()
             return found
 
         pieces = 0
-        for number, (entry, sources) in enumerate(asks):
+        for number, (entry, sources) in enumerate(requests):
             position = self._positions[entry.path]
             for box, rank in sources:
-                for key, record in self._near(rank, position, entry):
+                for key, record in self._candidates(rank, position, entry):
                     if record.first <= position <= record.last:
-                        places.append((number, key, box))
+                        pending.append((number, key, box))
                         needed[key] = record
                 pieces += box is not None
-                # A few bytes of layout can stand for millions of pieces, so the headers must keep up.
-                if pieces >= _BATCH or len(places) >= _BATCH:
-                    if settle() < pieces:
+                # A damaged layout of a few bytes can describe millions of pieces. Checking each batch against
+                # the headers detects that before the list fills the memory.
+                if pieces >= _BATCH or len(pending) >= _BATCH:
+                    if resolve() < pieces:
                         raise damaged(self._store, KEY, f"pieces near {dotted(entry.path)} are absent")
                     pieces = 0
-        settle()
-        for (entry, _), chunks in zip(asks, results, strict=True):
+        resolve()
+        for (entry, _), chunks in zip(requests, results, strict=True):
             if len(chunks) > 1:
                 self._require_disjoint(entry, tuple(chunk.box for chunk in chunks))
         return results
 
-    def _near(self, rank: int, position: int, entry: Entry) -> Sequence[tuple[str, DataObject]]:
-        """Those of a rank's objects that may hold the entry at `position`."""
+    def _candidates(self, rank: int, position: int, entry: Entry) -> Sequence[tuple[str, DataObject]]:
+        """Return those of a rank's objects that may hold the entry at `position`."""
         objects = self._objects.get(rank)
         if objects is None:
             raise damaged(self._store, KEY, f"rank {rank} has no object to hold {dotted(entry.path)}")
-        if len(objects) <= _STRETCH:
+        if len(objects) <= _BUCKET:
             return objects
-        if rank not in self._nearby:
-            # A state with thousands of top-level subtrees has as many objects.
-            stretches: dict[int, list[tuple[str, DataObject]]] = {}
+        if rank not in self._buckets:
+            # A state with thousands of top-level subtrees has as many objects, too many to scan for each
+            # entry.
+            buckets: dict[int, list[tuple[str, DataObject]]] = {}
             for key, record in objects:
-                first, last = record.first // _STRETCH, record.last // _STRETCH
-                for stretch in range(first, last + 1) if last - first < _STRETCH else [_WIDE]:
-                    stretches.setdefault(stretch, []).append((key, record))
-            self._nearby[rank] = stretches
-        nearby = self._nearby[rank]
-        return [*nearby.get(_WIDE, ()), *(nearby.get(position // _STRETCH, ()) if position >= 0 else ())]
+                first, last = record.first // _BUCKET, record.last // _BUCKET
+                for bucket in range(first, last + 1) if last - first < _BUCKET else [_WIDE]:
+                    buckets.setdefault(bucket, []).append((key, record))
+            self._buckets[rank] = buckets
+        buckets = self._buckets[rank]
+        return [*buckets.get(_WIDE, ()), *(buckets.get(position // _BUCKET, ()) if position >= 0 else ())]
 
     def _require_disjoint(self, entry: Entry, boxes: tuple[Box, ...]) -> None:
-        """Pieces that overlap could add up to the tensor's size, and leave a part of it unread."""
+        """Reject overlapping pieces, whose sizes could add up to the tensor's while leaving a part unread."""
         if boxes not in self._disjoint:
             if Box.any_overlap(boxes):
                 raise damaged(self._store, KEY, f"the pieces of {dotted(entry.path)} overlap")
             self._disjoint.add(boxes)
 
     def _read(self, key: str, record: DataObject) -> Contents | CorruptCheckpointError:
+        """Return an object's chunks, or the error if it is damaged. Both results are cached."""
         if key not in self._contents:
             try:
                 self._contents[key] = read_contents(self._store, key, record)
@@ -191,7 +192,8 @@ class NativeReader(Reader):
             raise CorruptCheckpointError(f"{self._store.uri} lacks the per-rank state of rank {rank}.")
         chunk, size = listed[0]
         try:
-            data = self._store.read_range(chunk.key, chunk.offset, size)
+            with missing_as_corrupt():
+                data = self._store.read_range(chunk.key, chunk.offset, size)
             blocks = (data[start : start + chunk.block] for start in range(0, size, chunk.block))
             if tuple(map(xxhash.xxh3_64_intdigest, blocks)) != chunk.checksums:
                 raise ValueError("a failed checksum")
@@ -200,16 +202,13 @@ class NativeReader(Reader):
                 raise ValueError(problem)
             if any(entry.kind == "own" for entry in catalog.entries):
                 raise ValueError("per-rank state within per-rank state")
-        except (ObjectNotFoundError, ObjectTooShortError) as error:
-            raise CorruptCheckpointError(
-                f"{error} The checkpoint is damaged, or was replaced or removed during the read."
-            ) from None
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise damaged(self._store, chunk.key, f"the catalog of rank {rank} gives {error}") from None
         return _OwnReader(self, rank, catalog)
 
 
 def _fits(entry: Entry, box: Box, size: int) -> bool:
+    """Return whether a chunk's box lies inside `entry` and matches the chunk's size in bytes."""
     if not entry.dtype:
         return box.sizes == (size,) and box.offsets == (0,)
     if box.sizes == entry.shape:
@@ -228,4 +227,4 @@ class _OwnReader(Reader):
         return [*self._parent.find([(entry, [(None, self._rank)]) for entry, _ in wanted])]
 
     def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
-        return self._parent.one_each([(entry, self._rank) for entry in entries])
+        return self._parent.value_chunks([(entry, self._rank) for entry in entries])

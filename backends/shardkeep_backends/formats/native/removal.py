@@ -1,39 +1,44 @@
-"""Telling what the native format wrote from what it must leave alone, and what of that can go."""
+"""Listing the objects that native saves wrote, and deleting saves that were replaced or abandoned."""
 
 import re
 
-from shardkeep.backend import Holdings, ObjectInfo, Store
+from shardkeep.backend import ObjectInfo, Store, StoredObjects
 from shardkeep_backends.formats.native import commit, manifest
 
-_ONCE_COMMITTED = "committed"
-"""An empty object in a save's folder. If the manifest names another save, this one has been replaced."""
+_COMMITTED_MARKER = "committed"
+"""An empty object in the folder of a save that has committed.
+
+If the manifest names another save, the marked save has been replaced and can be deleted.
+"""
 _OURS = re.compile(
     manifest.FOLDER.pattern
     + r"(\d{5,}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|epochs/\d+\.json"
-    + rf"|parts/committer|{_ONCE_COMMITTED}"
-    + rf"|(parts/|epochs/)?\.(\d|committer|{_ONCE_COMMITTED})[\w.-]*\.tmp)"
+    + rf"|parts/committer|{_COMMITTED_MARKER}"
+    + rf"|(parts/|epochs/)?\.(\d|committer|{_COMMITTED_MARKER})[\w.-]*\.tmp)"
 )
-"""All that a save can leave in its folder, the temporary files of a killed one included."""
+"""Matches every key that a save can leave in its folder, including the temporary files of a killed save."""
 _HALF_WRITTEN_MANIFEST = re.compile(rf"\.{re.escape(manifest.KEY)}\.\w+\.tmp")
 
 
-def holdings(store: Store) -> Holdings:
-    """Objects are known by their names, so a checkpoint whose manifest is damaged can be removed too."""
+def stored_objects(store: Store) -> StoredObjects:
+    """Classify the format's objects. They are recognized by name, so a damaged manifest is no obstacle."""
     listing = list(store.list(recursive=False))
     markers = [top.key for top in listing if top.key == manifest.KEY]
     saves = _saves(store, listing)
     data: list[str] = []
     copies = [info.key for found in saves.values() for info in found if commit.COPY.fullmatch(info.key)]
     if committed := commit.committed(store):
-        # It may have been committed since the listing.
+        # The manifest may have been committed after the listing.
         markers = [manifest.KEY]
         listed = [info.key for info in saves.pop(manifest.folder(committed.id), [])]
         # A listing may lag, so the objects that the manifest names are added.
         data = [*dict.fromkeys([*listed, *(key for key, _ in committed.keyed())])]
     elif markers or copies:
-        # Nothing says which save a damaged manifest belongs to.
+        # The manifest is damaged, so any of the saves may be the committed one.
         data, saves = [info.key for found in saves.values() for info in found], {}
-    return Holdings([*markers, *copies], [key for key in data if key not in copies], list(saves.values()))
+    return StoredObjects(
+        [*markers, *copies], [key for key in data if key not in copies], list(saves.values())
+    )
 
 
 def remove_save(store: Store, save_id: str) -> None:
@@ -41,30 +46,31 @@ def remove_save(store: Store, save_id: str) -> None:
 
 
 def remove_other_saves(store: Store, save_id: str, stale_before: float) -> None:
-    """After the commit of `save_id`: delete the saves that were replaced, or were abandoned long ago.
+    """After `save_id` has committed, delete the saves that were replaced or abandoned long ago.
 
-    A job that overwrites at the same time may replace this save without ever having seen it. So if there is
-    one, this save says that it has committed and then looks at the manifest again. Either that job finds
-    the word, or this one finds that job's manifest.
+    A concurrent overwrite may replace this save without ever reading its manifest, which would leak this
+    save's objects. So if another save's folder remains, this function writes a `committed` marker and then
+    reads the manifest again. If the other job commits after that read, it finds the marker and deletes this
+    save. If it committed before, the read shows that, and this save deletes itself.
     """
     own = manifest.folder(save_id)
-    rivals = False
+    concurrent = False
     for top, found in _saves(store, [top for top in store.list(recursive=False) if top.key != own]).items():
-        replaced = any(info.key == top + _ONCE_COMMITTED for info in found)
-        spare = replaced or max(info.modified for info in found) < stale_before
-        # Another job may have committed since we did.
-        if spare and top != manifest.folder(commit.read(store).id):
+        replaced = any(info.key == top + _COMMITTED_MARKER for info in found)
+        removable = replaced or max(info.modified for info in found) < stale_before
+        # The manifest is read again, because another job may have committed since this save did.
+        if removable and top != manifest.folder(commit.read(store).id):
             store.delete([info.key for info in found])
         elif manifest.FOLDER.fullmatch(top):
-            rivals = True
-    if rivals:
-        store.put(own + _ONCE_COMMITTED, [], size=0)
+            concurrent = True
+    if concurrent:
+        store.put(own + _COMMITTED_MARKER, [], size=0)
         if commit.read(store).id != save_id:
             remove_save(store, save_id)
 
 
 def _saves(store: Store, listing: list[ObjectInfo]) -> dict[str, list[ObjectInfo]]:
-    """The objects of each save that has any, by its key at the top."""
+    """Return the objects of each non-empty save, by the save's top-level key."""
     saves = {top.key: [top] for top in listing if _HALF_WRITTEN_MANIFEST.fullmatch(top.key)}
     for top in listing:
         if manifest.FOLDER.fullmatch(top.key) and (found := _objects_in(store, top.key)):

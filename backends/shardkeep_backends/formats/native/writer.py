@@ -16,8 +16,9 @@ from shardkeep.backend import (
     Store,
     WriteItem,
     Writer,
+    commit_by_put,
 )
-from shardkeep_backends.committing import commit_by_put
+from shardkeep_backends.formats.common import first_missing
 from shardkeep_backends.formats.native import commit, manifest, removal
 from shardkeep_backends.formats.native.bundles import bundle
 from shardkeep_backends.formats.native.manifest import DataObject, Manifest
@@ -70,6 +71,7 @@ class NativeWriter(Writer):
         self.publish(Manifest(self._id, time.time(), self._job.catalog, objects, dict(self._job.notes)))
 
     def publish(self, new: Manifest) -> None:
+        """Put the manifest, checking before and after the put that all the objects it names exist."""
         store, overwrite = self._store, self._job.overwrite
         if store.shared and (missing := missing_object(store, new)):
             raise BackendError(f"{missing} Nothing was committed.")
@@ -87,8 +89,9 @@ class NativeWriter(Writer):
         if store.shared and (missing := missing_object(store, new)) and self._is_current(new):
             self._withdraw(new, old)
             raise BackendError(f"{missing} The commit was withdrawn.")
-        # Not left to `tidy`, whose failure is only a warning: a step that was copied from another root may
-        # have a higher epoch than this save.
+        # The old epoch copies are deleted here because a failure in `remove_replaced` only warns. A step that
+        # was copied from another root may have a higher epoch than this save, and readers would prefer its
+        # copy.
         store.delete(old_copies)
 
     def _is_current(self, new: Manifest) -> bool:
@@ -104,14 +107,14 @@ class NativeWriter(Writer):
             self._store.delete([manifest.KEY])
         self.might_be_committed = False
 
-    def tidy(self) -> None:
+    def remove_replaced(self) -> None:
         self._store.delete(self._replaced)
         removal.remove_other_saves(self._store, self._id, time.time() - self._context.options["stale_after"])
 
     def discard(self) -> None:
         self.discard_own()
         if self._id and self._job.rank == 0 and self._job.world_size > 1:
-            # For the ranks that have died.
+            # Rank 0 also deletes the objects of ranks that have died and cannot delete their own.
             removal.remove_save(self._store, self._id)
 
     def discard_own(self) -> None:
@@ -119,14 +122,13 @@ class NativeWriter(Writer):
 
 
 def missing_object(store: Store, named: Manifest) -> str | None:
-    """A sentence on the first object that the manifest names and the store lacks, if there is one."""
-    sizes = {info.key: info.size for info in store.list(manifest.folder(named.id))}
-    for key, record in named.keyed():
-        # A network file system may list late what it finds by name.
-        if sizes.get(key) != record.size and (not (info := store.stat(key)) or info.size != record.size):
-            return (
-                f"Rank {record.rank} wrote {store.where(key)}, but the rank that commits cannot see it. "
-                "Either it was deleted during the save, as by a prune with a short stale_after, or the ranks "
-                "do not reach the same storage at this URI."
-            )
-    return None
+    """Return an error message for the first object that the manifest names and the store lacks, or None."""
+    records = dict(named.keyed())
+    sizes = {key: record.size for key, record in records.items()}
+    if (key := first_missing(store, store.list(manifest.folder(named.id)), sizes)) is None:
+        return None
+    return (
+        f"Rank {records[key].rank} wrote {store.where(key)}, but the rank that commits cannot see it. "
+        "Either it was deleted during the save, as by a prune with a short stale_after, or the ranks "
+        "do not reach the same storage at this URI."
+    )

@@ -1,7 +1,6 @@
 """Reading boxes of stored tensors, as bytes."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,25 +8,24 @@ from numpy.typing import NDArray
 from shardkeep.backend import (
     ITEMSIZE,
     Box,
-    CorruptCheckpointError,
-    ObjectNotFoundError,
-    ObjectTooShortError,
     RawChunk,
     Store,
     Workers,
+    missing_as_corrupt,
+    read_ranges,
 )
 from shardkeep_backends.formats.hf.folder import Folder
 
 Bytes = NDArray[np.uint8]
 
 _MIN_GAP = 32 << 10
-"""Even from the page cache, reading through this much costs less than another call."""
+"""Reading and discarding a gap of this size costs less than another call, even from the page cache."""
 
 
 def read_box(store: Store, name: str, chunks: Sequence[RawChunk], box: Box, into: Bytes, window: int) -> None:
-    """Fill `into`, shaped as the box with one more dimension for the bytes of an element.
+    """Read `box` from `chunks` into `into`, shaped as the box plus a dimension for an element's bytes.
 
-    What is read only to be skipped goes through a buffer of at most `window` bytes.
+    Reads that include gaps go through a temporary buffer of at most `window` bytes.
     """
     itemsize = into.shape[-1]
     gap, most = max(store.max_gap, _MIN_GAP) // itemsize, window // itemsize
@@ -38,14 +36,15 @@ def read_box(store: Store, name: str, chunks: Sequence[RawChunk], box: Box, into
             target = into[piece.within(box)]
             direct = stop - start == piece.numel and target.flags.c_contiguous
             buffer = target.reshape(-1) if direct else np.empty((stop - start) * itemsize, np.uint8)
-            _read(store, name, chunk.key, chunk.offset + start * itemsize, buffer)
+            with missing_as_corrupt(name):
+                store.read_into(chunk.key, chunk.offset + start * itemsize, [buffer.data])
             if not direct:
                 strides = [*(stride * itemsize for stride in _strides(chunk.box)), 1]
                 target[...] = np.ndarray(target.shape, np.uint8, buffer, strides=strides)
 
 
 def read_small(folder: Folder, workers: Workers, names: Sequence[str]) -> list[bytes]:
-    """Whole tensors. There may be one for each of many thousand weights, so neighbours share a request."""
+    """Return the bytes of whole tensors. Adjacent tensors share a request, since there may be thousands."""
     tensors = [folder.tensors[name] for name in names]
     results = [np.empty((*tensor.shape, ITEMSIZE[tensor.dtype]), np.uint8) for tensor in tensors]
     wanted = [
@@ -54,22 +53,10 @@ def read_small(folder: Folder, workers: Workers, names: Sequence[str]) -> list[b
         for chunk in tensor.chunks
         if chunk.box.numel
     ]
-    runs: list[list[tuple[RawChunk, str, Bytes]]] = []
-    end = None
-    for chunk, name, target in sorted(wanted, key=lambda item: (item[0].key, item[0].offset)):
-        if (chunk.key, chunk.offset) != end:
-            runs.append([])
-        runs[-1].append((chunk, name, target))
-        end = (chunk.key, chunk.offset + target.size)
-
-    def read_run(run: list[tuple[RawChunk, str, Bytes]]) -> None:
-        first, name, _ = run[0]
-        buffer = np.empty(sum(target.size for _, _, target in run), np.uint8)
-        _read(folder.store, name, first.key, first.offset, buffer)
-        for chunk, _, target in run:
-            target[...] = np.ndarray(target.shape, np.uint8, buffer, chunk.offset - first.offset)
-
-    workers.run([partial(read_run, run) for run in runs])
+    ranges = [(chunk.key, chunk.offset, target.size) for chunk, _, target in wanted]
+    found = read_ranges(folder.store, workers, ranges, max_gap=0, names=[name for _, name, _ in wanted])
+    for (_, _, target), data in zip(wanted, found, strict=True):
+        target[...] = np.ndarray(target.shape, np.uint8, data)
     return [result.tobytes() for result in results]
 
 
@@ -82,7 +69,7 @@ def _requests(box: Box, outer: Box, gap: int, most: int) -> Iterator[Box]:
         return
     dim, stride = cut[0], _strides(outer)[cut[0]]
     row = stop - start - (box.sizes[dim] - 1) * stride
-    # The holes between the outermost rows are the widest.
+    # The gaps between rows of the outermost dimension are the widest, so only those need checking.
     step = 1 if stride - row > gap else max((most - row) // stride + 1, 1)
     for first in range(0, box.sizes[dim], step):
         piece = box.narrow(dim, first, min(first + step, box.sizes[dim]))
@@ -94,12 +81,3 @@ def _strides(box: Box) -> list[int]:
     for size in box.sizes[:0:-1]:
         strides.insert(0, strides[0] * size)
     return strides
-
-
-def _read(store: Store, name: str, key: str, offset: int, buffer: Bytes) -> None:
-    try:
-        store.read_into(key, offset, [buffer.data])
-    except (ObjectNotFoundError, ObjectTooShortError) as error:
-        raise CorruptCheckpointError(
-            f"{error} It holds {name}. The checkpoint is damaged, or was replaced or removed during the read."
-        ) from None

@@ -25,38 +25,39 @@ from shardkeep.backend import (
 )
 from shardkeep_backends.formats.torch_save import ZIP_MAGIC
 from shardkeep_backends.formats.torch_save.validation import (
-    screen_archive,
-    screen_members,
-    screen_tensors,
     storage_offset_of,
+    validate_archive,
+    validate_members,
+    validate_tensors,
 )
 from shardkeep_backends.formats.torch_save.window import Window
 
-_OF_THE_SYSTEM = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO)
+_SYSTEM_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO)
 _CANNOT_MAP = ("unable to open file", "unable to mmap")
 
 
 def load_archive(context: FormatContext, key: str, start: int, size: int, *, path: str | None = None) -> Any:
-    """What was saved in a range of an object. Pass its tensors to `chunk_of`.
+    """Load the `torch.save` data in a range of an object. Pass the resulting tensors to `chunk_of`.
 
-    With the `path` of a local file they are mapped. Otherwise they are on the meta device, except in the
-    format from before torch 1.6, which can only be read whole.
+    Given the `path` of a local file, tensors are memory-mapped. Otherwise they are on the meta device.
+    Repacked archives and the format from before torch 1.6 are read whole.
     """
     window = Window(context.store, key, start, size)
     safe = not context.options["allow_pickle"]
     try:
         zipped = window.read(len(ZIP_MAGIC)) == ZIP_MAGIC
-        members = screen_archive(window, size, pickles=safe)
+        members = validate_archive(window, size, pickles=safe)
         if zipped:
             computed = any(member.filename.endswith("/.format_version") for member in members)
             repacked = any(
                 m.compress_type != zipfile.ZIP_STORED or (computed and m.create_system) for m in members
             )
             if repacked:
-                # Another tool has zipped it again, so its tensors are not where torch would look for them.
+                # Another tool has repacked the zip, so the offsets that torch computes for tensors would be
+                # wrong.
                 zipped = False
             elif not computed:
-                # torch will look at the header of each record, one after the other.
+                # torch reads each record's header in sequence, so the headers are prefetched in parallel.
                 context.workers.run([partial(window.prefetch, member.header_offset) for member in members])
         if zipped and path:
             tree = torch.load(path, "cpu", weights_only=safe, mmap=True)
@@ -64,7 +65,7 @@ def load_archive(context: FormatContext, key: str, start: int, size: int, *, pat
             window.seek(0)
             tree = torch.load(window, "meta" if zipped else "cpu", weights_only=safe)  # type: ignore[arg-type]
         if safe:
-            screen_tensors(tree, size, members)
+            validate_tensors(tree, size, members)
         return tree
     except (CheckpointError, MemoryError):
         raise
@@ -73,14 +74,14 @@ def load_archive(context: FormatContext, key: str, start: int, size: int, *, pat
 
 
 def load_bytes(data: bytes, where: str, *, allow_pickle: bool) -> Any:
-    """What was saved in a small archive that is in memory, with its checksums checked."""
+    """Load a small archive from memory, after verifying its CRCs."""
     try:
-        screen_archive(io.BytesIO(data), len(data), pickles=not allow_pickle)
+        validate_archive(io.BytesIO(data), len(data), pickles=not allow_pickle)
         if data.startswith(ZIP_MAGIC) and (failing := failing_records(io.BytesIO(data), len(data))):
             raise ValueError(f"its record {failing[0]} fails its checksum")
         tree = torch.load(io.BytesIO(data), "cpu", weights_only=not allow_pickle)
         if not allow_pickle:
-            screen_tensors(tree, len(data))
+            validate_tensors(tree, len(data))
         return tree
     except MemoryError:
         raise
@@ -89,10 +90,10 @@ def load_bytes(data: bytes, where: str, *, allow_pickle: bool) -> Any:
 
 
 def failing_records(file: Window | io.BytesIO, slab: int) -> list[str]:
-    """The records of an archive that don't match their CRCs, which `torch.load` never looks at."""
+    """Return the names of the records that fail their CRC. `torch.load` never checks CRCs."""
     failing = []
     with zipfile.ZipFile(file) as archive:
-        screen_members(archive.infolist(), file.seek(0, io.SEEK_END))
+        validate_members(archive.infolist(), file.seek(0, io.SEEK_END))
         # torch.save can be told to leave the CRCs at zero.
         for member in (member for member in archive.infolist() if member.CRC):
             try:
@@ -105,13 +106,14 @@ def failing_records(file: Window | io.BytesIO, slab: int) -> list[str]:
 
 
 def _explain(error: Exception, where: str) -> CheckpointError:
+    """Translate an error from `torch.load` into the matching Shardkeep error."""
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         return CheckpointError(
             f"{where} holds a {found[1]}, and unpickling that can run code. If you trust the file, "
             'pass options={"allow_pickle": True}.'
         )
     reason = str(error).partition("\n")[0][:300]
-    if getattr(error, "errno", None) in _OF_THE_SYSTEM or reason.startswith(_CANNOT_MAP):
+    if getattr(error, "errno", None) in _SYSTEM_ERRORS or reason.startswith(_CANNOT_MAP):
         return BackendError(f"Cannot read {where}: {reason}.")
     return CorruptCheckpointError(
         f"{where} is damaged, or is not from torch.save ({reason}). "
@@ -122,9 +124,9 @@ def _explain(error: Exception, where: str) -> CheckpointError:
 def chunk_of(
     context: FormatContext, key: str, start: int, tensor: Tensor, box: Box, *, cast: bool = False
 ) -> Chunk:
-    """The chunk for a tensor of `load_archive`, which holds `box` of its entry.
+    """Return the chunk for a tensor from `load_archive`, where the tensor holds `box` of its entry.
 
-    `cast` says that the entry has another dtype than the tensor.
+    `cast` says that the entry's dtype differs from the tensor's.
     """
     if not tensor.is_meta:
         return DecodedChunk(box, lambda part, out: _copy(out, tensor.detach()[part.within(box)]))
@@ -145,6 +147,7 @@ def _copy(out: Tensor, source: Tensor) -> None:
 
 
 def _read_strided(store: Store, key: str, offset: int, limit: int, view: Tensor, out: Tensor) -> None:
+    """Read the elements of the meta tensor `view` into `out`, in requests of at most `limit` bytes."""
     reach = [(size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True)]
     length = (sum(reach) + 1) * view.element_size()
     if length > limit:

@@ -15,8 +15,8 @@ from shardkeep.backend import (
     FormatContext,
     RawChunk,
     Reader,
-    _keep_mapping_from_forks,
     flatten_tree,
+    keep_mapping_from_forks,
 )
 from shardkeep_backends.formats.torch_save.archive import chunk_of, failing_records, load_archive
 from shardkeep_backends.formats.torch_save.window import Window
@@ -36,11 +36,12 @@ class TorchReader(Reader):
                 f"{store.uri} holds a {type(tree).__name__}, where a dict of state is expected."
             )
         self.catalog, self._leaves = flatten_tree(tree, allow_pickle=context.options["allow_pickle"])
-        # torch maps a local file once, and all storages are slices of that, so any one locates the mapping.
+        # Keep forked children from inheriting the memory map. torch maps the file once and all storages are
+        # slices of that map, so any one storage locates it.
         for leaf in self._leaves.values():
             plain = type(leaf) in (torch.Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
             if plain and leaf.is_cpu and leaf.numel():
-                _keep_mapping_from_forks(storage := leaf.untyped_storage(), storage.data_ptr())
+                keep_mapping_from_forks(storage := leaf.untyped_storage(), storage.data_ptr())
                 break
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:

@@ -1,4 +1,4 @@
-"""Producing `torch.save` data as a stream, with tensors whose bytes come later, a slab at a time."""
+"""Producing `torch.save` data as a stream, so that only one slab of a tensor is in memory at a time."""
 
 import io
 import pickle
@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from shardkeep.backend import ITEMSIZE, Box, Buffer, CheckpointError, Entry, SaveJob
-from shardkeep_backends.formats.pickles import screen
+from shardkeep_backends.formats.pickles import validate_pickle
 from shardkeep_backends.limits import MAX_MANIFEST, require_readable
 
 ALIGNMENT = 64
-"""Of each tensor in the archive, so that it can be mapped."""
+"""The alignment of each tensor in the archive, which lets readers memory-map it."""
 _LOCAL_HEADER = 30 + 20
-"""A zip record's fixed fields, and its zip64 sizes."""
+"""The bytes of a zip record's fixed header fields and its zip64 sizes."""
 
 
 def pickle_tree(tree: Any) -> tuple[bytes, list[Entry | Tensor]]:
-    """An archive's pickle, in which each `Entry` stands for a tensor, and the tensors that must follow it."""
+    """Pickle `tree`, treating each `Entry` as a tensor. Return the pickle and its tensors, in order."""
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=2)
     pickler.tensors = []
@@ -31,10 +31,10 @@ def pickle_tree(tree: Any) -> tuple[bytes, list[Entry | Tensor]]:
     return file.getvalue(), pickler.tensors
 
 
-def stream_tree(tree: Any, job: SaveJob, slab: int, *, screened: bool = False) -> Iterator[Buffer]:
-    """The archive of `tree`, whose entries are fetched from the ranks that hold them.
+def stream_tree(tree: Any, job: SaveJob, slab: int, *, validate: bool = False) -> Iterator[Buffer]:
+    """Yield the archive of `tree`, fetching each `Entry` from the ranks that hold it.
 
-    With `screened`, it is refused if a load without `allow_pickle` would refuse it.
+    With `validate`, raise if a load without `allow_pickle` would refuse the archive.
     """
 
     def bytes_of(tensor: Entry | Tensor) -> Iterator[Buffer]:
@@ -50,10 +50,10 @@ def stream_tree(tree: Any, job: SaveJob, slab: int, *, screened: bool = False) -
             yield part.detach().as_strided((part.numel(),), (1,)).view(torch.uint8).numpy().data
 
     pickled, tensors = pickle_tree(tree)
-    if screened:
+    if validate:
         require_readable(len(pickled), MAX_MANIFEST, "The pickle of the state")
         try:
-            screen(pickled)
+            validate_pickle(pickled)
         except ValueError as error:
             raise CheckpointError(f"Cannot save this state, which would not load again: {error}.") from None
     return stream_archive(pickled, map(bytes_of, tensors))
@@ -62,7 +62,7 @@ def stream_tree(tree: Any, job: SaveJob, slab: int, *, screened: bool = False) -
 def stream_archive(
     pickled: bytes, tensors: Iterable[Iterable[Buffer]], offsets: list[int] | None = None
 ) -> Iterator[Buffer]:
-    """An archive from a `pickle_tree` and each tensor's bytes. `offsets` is told where those start."""
+    """Yield a zip archive of a pickle and its tensors' bytes. Append each tensor's offset to `offsets`."""
     records: list[tuple[str, Iterable[Buffer]]] = [("data.pkl", [pickled]), ("byteorder", [b"little"])]
     records += [(f"data/{number}", buffers) for number, buffers in enumerate(tensors)]
     records.append(("version", [b"3\n"]))
@@ -112,7 +112,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Sink(io.RawIOBase):
-    """A file that can't seek, and hands on what is written to it."""
+    """An unseekable file that collects the buffers written to it until `drain` takes them."""
 
     def __init__(self) -> None:
         self._buffers: list[Buffer] = []

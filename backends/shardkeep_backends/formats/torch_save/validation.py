@@ -1,4 +1,4 @@
-"""Refusing `torch.save` data that stands for far more than it holds. Each function raises `ValueError`."""
+"""Rejecting `torch.save` data that would expand far beyond its size. The checks raise `ValueError`."""
 
 import copy
 import io
@@ -10,41 +10,42 @@ from typing import Any
 from torch import Tensor, strided
 from torch.nn import Parameter
 
-from shardkeep_backends.formats.pickles import screen
+from shardkeep_backends.formats.pickles import validate_pickle
 from shardkeep_backends.formats.torch_save import ZIP_MAGIC
 from shardkeep_backends.formats.torch_save.window import Window
 from shardkeep_backends.limits import MAX_MANIFEST, most_expanded
 
 _LEGACY_PICKLES = 5
-"""Before torch 1.6: a magic number, a version, the system, the object, and its storages' keys."""
+"""The pickles in a file from before torch 1.6: magic number, version, system info, object and storage keys.
+"""
 
 
-def screen_archive(file: Window | io.BytesIO, size: int, *, pickles: bool) -> list[zipfile.ZipInfo]:
-    """Before `torch.load`. Returns the records, of which the format from before torch 1.6 has none."""
+def validate_archive(file: Window | io.BytesIO, size: int, *, pickles: bool) -> list[zipfile.ZipInfo]:
+    """Check an archive before `torch.load`, and return its zip records (none before torch 1.6)."""
     file.seek(0)
     if file.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
         if pickles:
             file.seek(0)
             data, position = file.read(min(size, MAX_MANIFEST)) or b"", 0
             for _ in range(_LEGACY_PICKLES):
-                position = screen(data, position)
+                position = validate_pickle(data, position)
         return []
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
-        screen_members(members, size)
-        # Python allows for data before an archive and torch does not, so they would see other records.
+        validate_members(members, size)
+        # zipfile skips data before an archive and torch does not, so the two would see different records.
         if min((member.header_offset for member in members), default=0):
             raise ValueError("it has something before its first record")
         # torch finds a record in any letter case.
         for member in (m for m in members if pickles and m.filename.lower().endswith("data.pkl")):
             if member.file_size > MAX_MANIFEST:
                 raise ValueError(f"its pickle has {member.file_size} bytes; the limit is {MAX_MANIFEST}")
-            screen(archive.read(member if member.CRC else _unchecked(member)))
+            validate_pickle(archive.read(member if member.CRC else _unchecked(member)))
         return members
 
 
-def screen_members(members: Sequence[zipfile.ZipInfo], size: int) -> None:
-    """That unzipping the records takes time and memory in proportion to the archive."""
+def validate_members(members: Sequence[zipfile.ZipInfo], size: int) -> None:
+    """Check that unzipping the records takes time and memory in proportion to the archive's size."""
     if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
         raise ValueError("it is compressed in a way that torch does not read")
     if any(not 0 <= m.header_offset <= size - m.compress_size for m in members):
@@ -52,8 +53,8 @@ def screen_members(members: Sequence[zipfile.ZipInfo], size: int) -> None:
     _require_proportion(sum(max(m.file_size, m.compress_size) for m in members), size, "records")
 
 
-def screen_tensors(tree: Any, size: int, members: Sequence[zipfile.ZipInfo] = ()) -> None:
-    """After `torch.load`: views can repeat the same stored bytes any number of times, or reach past them."""
+def validate_tensors(tree: Any, size: int, members: Sequence[zipfile.ZipInfo] = ()) -> None:
+    """After `torch.load`, reject views that exceed their record or that repeat too many stored bytes."""
     records = sorted((member.header_offset, member.file_size) for member in members)
     views: dict[object, int] = {}
     seen: set[int] = set()
@@ -71,13 +72,13 @@ def screen_tensors(tree: Any, size: int, members: Sequence[zipfile.ZipInfo] = ()
 
 
 def storage_offset_of(tensor: Tensor) -> int | None:
-    """Where in its archive the storage of a meta tensor starts."""
+    """Return the offset in its archive at which a meta tensor's storage starts."""
     # torch's notes on serialization document this attribute, for just this use.
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if tensor.layout is strided else None
 
 
 def _identity(tensor: Tensor) -> object:
-    """Equal for tied tensors, which are read once."""
+    """Return a key that is equal for tied tensors, so that their bytes are counted once."""
     if type(tensor) not in (Tensor, Parameter) or tensor.layout is not strided or tensor.is_nested:
         return id(tensor)
     start = (
@@ -87,7 +88,7 @@ def _identity(tensor: Tensor) -> object:
 
 
 def _require_within_record(tensor: Tensor, size: int) -> None:
-    """On the meta device, torch lets a view be larger than its storage."""
+    """Reject a view that reaches beyond its record, which torch allows on the meta device."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = int(tensor.storage_offset()) + sum((length - 1) * stride for length, stride in steps)
     if min(tensor.storage_offset(), *tensor.stride(), 0) < 0 or (last + 1) * tensor.element_size() > size:
@@ -102,7 +103,7 @@ def _require_proportion(total: int, size: int, what: str) -> None:
 
 
 def _unchecked(member: zipfile.ZipInfo) -> zipfile.ZipInfo:
-    """torch.save can be told to leave the CRCs at zero, and zipfile checks any that a record has."""
+    """Return a copy of `member` that zipfile reads with no CRC check. torch.save can leave CRCs at zero."""
     member = copy.copy(member)
     del member.CRC
     return member

@@ -1,4 +1,4 @@
-"""A range of a stored object as a seekable file, for libraries that want one."""
+"""Presenting a range of a stored object as a seekable file, for zipfile and `torch.load`."""
 
 import io
 from typing import Any
@@ -9,7 +9,7 @@ _PAGE = 4096
 
 
 class Window(io.RawIOBase):
-    """Small reads are served from pages that are kept, since an archive's index is read in many."""
+    """A read-only file over a range of an object. It caches pages, as a zip index takes many small reads."""
 
     def __init__(self, store: Store, key: str, start: int, size: int) -> None:
         self._store = store
@@ -19,7 +19,7 @@ class Window(io.RawIOBase):
         self._position = 0
         self._pages: dict[int, bytearray] = {}
         self.error: Exception | None = None
-        """What the store raised. torch's reader reports that as a damaged file, or loses it."""
+        """The last error from the store. It is kept because torch's reader hides it or reports damage."""
 
     def readable(self) -> bool:
         return True

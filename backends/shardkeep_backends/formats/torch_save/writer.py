@@ -1,4 +1,4 @@
-"""Writing a `torch.save` file as one stream from rank 0, which never holds more than a slab of it."""
+"""Writing a `torch.save` file as one stream from rank 0, which holds one slab of tensor data at a time."""
 
 import io
 import pickle
@@ -41,9 +41,9 @@ class TorchWriter(Writer):
 
     def write(self, ticket: bytes) -> bytes:
         if self._job.rank == 0:
-            # The one put is the commit. It can't succeed unless every rank has sent all its pieces.
-            screened = not self._context.options["allow_pickle"]
-            archive = stream_tree(self._tree(), self._job, self._context.workers.slab, screened=screened)
+            # This put is also the commit. It cannot succeed unless every rank has sent all its pieces.
+            validate = not self._context.options["allow_pickle"]
+            archive = stream_tree(self._tree(), self._job, self._context.workers.slab, validate=validate)
             self._context.store.put("", archive, exclusive=not self._job.overwrite)
         return b""
 
@@ -68,6 +68,7 @@ class TorchWriter(Writer):
 
 
 def _require_weights_only(entry: Entry, encoded: bytes) -> None:
+    """Raise if `torch.load(weights_only=True)` would refuse this value."""
     file = io.BytesIO()
     torch.save(build_tree(Catalog([entry]), {entry.path: encoded}), file)
     try:
@@ -77,7 +78,7 @@ def _require_weights_only(entry: Entry, encoded: bytes) -> None:
 
 
 def _require_plain_nesting(catalog: Catalog) -> None:
-    """The same for the containers and the keys that tensors stand in."""
+    """Raise if `torch.load(weights_only=True)` would refuse one of the state's containers or keys."""
     for container in catalog.containers:
         if container.kind == "deque":
             raise _refusal(container.path)

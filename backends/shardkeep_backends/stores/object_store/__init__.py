@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from shardkeep.backend import Backend, BackendError, Store, StoreBackend, StoreContext, hookimpl
 
-# fsspec has protocols of these names, but they mean other stores here, even where those failed to load.
+# fsspec also has these protocols, but the schemes belong to other Shardkeep stores, even if those failed to
+# load.
 _NOT_FSSPEC = {"file", "memory", "hf"}
 
 

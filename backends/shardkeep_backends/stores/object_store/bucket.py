@@ -1,4 +1,4 @@
-"""What S3 and GCS have in common: a store on a prefix of a bucket."""
+"""The base class of the S3 and GCS stores: the objects under one prefix of a bucket."""
 
 import asyncio
 import secrets
@@ -24,7 +24,7 @@ from shardkeep_backends.stores.object_store.retry import RetryState, log
 T = TypeVar("T")
 
 WRITER = "shardkeep-put"
-"""The metadata field by which a put recognises its own object after a lost reply."""
+"""The object metadata field that holds a put's random id, so a retry can recognize its own object."""
 _MIB = 1 << 20
 _MAX_NAME_BYTES = 1024
 _ABORT_SECONDS = 20.0
@@ -46,28 +46,28 @@ class Head:
 
 
 class Upload(ABC):
-    """An object of several parts. Nothing of it is visible until it is complete."""
+    """A multipart upload. The object is not visible until the upload is complete."""
 
     window: int
-    """How many of its parts may be on their way at once."""
+    """How many parts may be in flight at once."""
 
     @abstractmethod
     async def begin(self) -> None: ...
 
     @abstractmethod
     async def send(self, part: Part) -> None:
-        """Started in the order of the parts."""
+        """Upload one part. Calls start in the order of the parts."""
 
     @abstractmethod
     async def finish(self) -> None: ...
 
     @abstractmethod
     async def abort(self, retry_state: RetryState) -> None:
-        """One attempt to drop whatever was sent."""
+        """Make one attempt to cancel the upload and discard its parts."""
 
 
 class BucketStore(Store):
-    """Subclasses make the requests. A method that is given a `RetryState` makes one attempt."""
+    """A store on a bucket. Subclasses make the requests. A method given a `RetryState` makes one attempt."""
 
     scheme: ClassVar[str]
     filesystem: ClassVar[Any]
@@ -86,21 +86,21 @@ class BucketStore(Store):
         self.bucket, self._root = parts[0], parts[1:]
         self._context = context
         self._given = apply_config(self.filesystem, context.options.get("storage_options") or {})
-        # The rest is for the connections' buffers, in both directions.
+        # The remaining quarter of the memory is for the connections' send and receive buffers.
         self.pool = BlockPool(context.memory * 3 // 4)
         self.concurrency = max(2, min(self.concurrency, context.memory // (2 * _MIB)))
         self.requests = Requests(context, self.uri, self._connect, self.classify)
 
     @abstractmethod
     def client_options(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The user's `storage_options`, with what this store needs."""
+        """Return the user's `storage_options`, with the settings that this store needs added."""
 
     @abstractmethod
     def classify(self, error: Exception) -> RequestFailure: ...
 
     @abstractmethod
     def part_size(self, size: int | None, number: int) -> int:
-        """For an object of `size` bytes, if that is known."""
+        """Return the size of part `number` of an object of `size` bytes (None if unknown)."""
 
     @abstractmethod
     async def put_whole(self, new: NewObject, part: Part) -> None: ...
@@ -110,7 +110,7 @@ class BucketStore(Store):
 
     @abstractmethod
     def get(self, name: str, byte_range: str | None) -> AbstractAsyncContextManager[Download]:
-        """One attempt."""
+        """Make one attempt to start a download. `byte_range` is a Range header, or None for everything."""
 
     @abstractmethod
     async def head(self, name: str, retry_state: RetryState) -> Head: ...
@@ -119,7 +119,7 @@ class BucketStore(Store):
     async def page(
         self, prefix: str, recursive: bool, token: str | None, retry_state: RetryState
     ) -> tuple[Sequence[ObjectInfo], str | None]:
-        """Part of a listing, with whole names as keys, and the token of the next page."""
+        """Return one page of a listing, with full object names as keys, and the token of the next page."""
 
     @abstractmethod
     async def remove_one(self, name: str, retry_state: RetryState) -> None: ...
@@ -153,7 +153,7 @@ class BucketStore(Store):
             raise BackendError(f"{self.uri} is a bucket. Add the name of the file to the URI.")
         spool_dir = self._context.options.get("spool_dir")
         parts = cut(data, size, partial(self.part_size, size), self.pool, spool_dir, self.requests.report)
-        with self._failing("write", key):
+        with self._translate_errors("write", key):
             first = next(parts)
             if not first.last:
                 self._put_parts(new, first, parts)
@@ -170,7 +170,7 @@ class BucketStore(Store):
             async with self.get(name, scatter.missing()) as download:
                 await scatter.receive(download, retry_state)
 
-        with self._failing("read", key):
+        with self._translate_errors("read", key):
             if not name or not scatter.size:
                 if self.stat(key) is None:
                     raise RequestFailure(Cause.NO_OBJECT, name)
@@ -178,7 +178,7 @@ class BucketStore(Store):
             self.requests.run(self._on_object(name, attempt))
 
     def read(self, key: str, *, limit: int) -> bytearray:
-        """In one request, so that an overwrite cannot come between the size and the bytes."""
+        """Read a whole object in one request, so an overwrite cannot come between its size and its bytes."""
         name = self._name(key)
         if not name:
             return super().read(key, limit=limit)
@@ -188,7 +188,7 @@ class BucketStore(Store):
             async with self.get(name, None) as download:
                 while (download.total or len(data)) <= limit and (chunk := await download.read(_MIB)):
                     data += chunk
-                    retry_state.moved()
+                    retry_state.record_activity()
             size = len(data) if download.total is None else download.total
             if size > limit:
                 raise CorruptCheckpointError(f"{self.where(key)} has {size} bytes; the limit is {limit}.")
@@ -196,14 +196,14 @@ class BucketStore(Store):
                 raise RequestFailure(Cause.TRANSIENT, f"the reply ended after {len(data)} of {size} bytes")
             return data
 
-        with self._failing("read", key):
+        with self._translate_errors("read", key):
             return self.requests.run(self._on_object(name, attempt))
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
         root = "".join(f"{part}/" for part in self._root)
         prefix, token = self._name(folder) if folder else root, None
         while True:
-            with self._failing("list", folder):
+            with self._translate_errors("list", folder):
                 found, token = self.requests.call(partial(self.page, prefix, recursive, token))
             self.requests.client.buckets.add(self.bucket)
             for info in found:
@@ -215,12 +215,12 @@ class BucketStore(Store):
 
     def delete(self, keys: Sequence[str]) -> None:
         if names := [name for name in map(self._name, keys) if name]:
-            with self._failing("delete from", ""):
+            with self._translate_errors("delete from", ""):
                 self.requests.run(self.remove(names))
 
     def stat(self, key: str) -> ObjectInfo | None:
         name = self._name(key)
-        with self._failing("look up", key):
+        with self._translate_errors("look up", key):
             head = self.requests.run(self.find(name)) if name else None
         return ObjectInfo(key, head.size, head.modified, head.version) if head else None
 
@@ -279,7 +279,11 @@ class BucketStore(Store):
             raise
 
     async def _publish(self, new: NewObject, step: Callable[[], Awaitable[None]]) -> None:
-        """Run the step that makes an object visible. It may be refused because it has already worked."""
+        """Run the request that makes an object visible.
+
+        A retry after a lost reply is refused because the first attempt succeeded. That counts as success if
+        the stored object carries this put's id.
+        """
         try:
             await step()
         except RequestFailure as failure:
@@ -304,10 +308,10 @@ class BucketStore(Store):
             return None
 
     async def _on_object(self, name: str, attempt: Callable[[RetryState], Awaitable[T]]) -> T:
-        """Retry a request for one object, and settle a doubtful refusal with a listing.
+        """Run a request for one object with retries, and resolve an ambiguous 403 or 404 with a listing.
 
-        A 404 may mean that the bucket is missing, and to one who may not list all of it, S3 reports
-        a missing object as a 403.
+        A 404 may mean that the bucket is missing. S3 reports a missing object as a 403 to a caller who may
+        not list the whole bucket.
         """
         try:
             return await self.requests.retry(attempt)
@@ -340,7 +344,7 @@ class BucketStore(Store):
             raise explain(self.classify(error), "open", self.uri, self._given) from None
 
     @contextmanager
-    def _failing(self, action: str, key: str) -> Iterator[None]:
+    def _translate_errors(self, action: str, key: str) -> Iterator[None]:
         try:
             yield
         except RequestFailure as failure:

@@ -1,6 +1,6 @@
-"""The process's asynchronous clients, and the event loop that they run on.
+"""The process's asynchronous S3 and GCS clients, and the event loop that they run on.
 
-Making a client costs a search for credentials and new connections, so stores share them.
+Stores share clients, because each new client searches for credentials and opens new connections.
 """
 
 import asyncio
@@ -17,13 +17,13 @@ from fsspec.utils import tokenize
 
 _SETTINGS = ("AWS_", "GOOGLE_", "GCSFS_", "CLOUDSDK_", "STORAGE_EMULATOR_")
 _MAX_AGE = 300.0
-"""SDKs read a credentials file once, and a long job outlives what is in it."""
+"""Seconds until a client is replaced. SDKs read a credentials file only once, and credentials expire."""
 
 
 class _Loop(asyncio.SelectorEventLoop):
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
-        # Python closes its thread pools as soon as the main thread ends. A save that is still running
-        # in the background needs to look up host names after that.
+        # Run each call in its own daemon thread. Python shuts its thread pools down when the main thread
+        # ends, and a background save may still need to resolve host names after that.
         future: Future[Any] = Future()
 
         def work() -> None:
@@ -44,7 +44,7 @@ class Client:
     answered: bool = False
     """Whether the endpoint has ever answered this process."""
     buckets: set[str] = field(default_factory=set)
-    """Those known to exist."""
+    """The buckets that are known to exist."""
     expires: float = field(default_factory=lambda: time.monotonic() + _MAX_AGE)
     pid: int = field(default_factory=os.getpid)
 
@@ -57,15 +57,15 @@ class _Clients:
         self.answered: set[str] = set()
 
 
-# One for each process in this line of forks. A child must neither use nor close what it inherited:
-# the sockets and the selector are still the parent's.
+# Each fork appends a fresh `_Clients`. A child keeps the inherited ones referenced, and neither uses nor
+# closes them, because their sockets and selector still belong to the parent.
 _generations = [_Clients()]
 with suppress(AttributeError):
     os.register_at_fork(after_in_child=lambda: _generations.append(_Clients()))
 
 
 def client_for(kind: Callable[..., Any], options: Mapping[str, Any]) -> Client:
-    """The shared fsspec file system of this kind, for these options and the present environment."""
+    """Return the shared client of the fsspec class `kind`, for these options and the current environment."""
     clients = _generations[-1]
     environment = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
     name = tokenize(kind, environment, **options)

@@ -35,6 +35,8 @@ class Download:
 
 
 class Scatter:
+    """Copies a downloaded range into a list of buffers, and tracks where a retry must resume."""
+
     def __init__(self, offset: int, buffers: Sequence[memoryview]) -> None:
         self._offset = offset
         self._buffers = [buffer.cast("B") for buffer in buffers if buffer.nbytes]
@@ -43,7 +45,7 @@ class Scatter:
         self._received = self._index = self._filled = 0
 
     def missing(self) -> str:
-        """The Range header for what has not arrived yet."""
+        """Return the Range header for the bytes that have not arrived yet."""
         return f"bytes={self._offset + self._received}-{self._offset + self.size - 1}"
 
     async def receive(self, download: Download, retry_state: RetryState) -> None:
@@ -62,7 +64,7 @@ class Scatter:
                     Cause.TRANSIENT, f"the reply ended after {self._received} of {self.size} bytes"
                 )
             self._place(memoryview(chunk))
-            retry_state.advanced()
+            retry_state.record_progress()
 
     def _place(self, chunk: memoryview) -> None:
         self._received += len(chunk)

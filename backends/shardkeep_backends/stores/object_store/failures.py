@@ -1,4 +1,4 @@
-"""Why a request failed, and how that is told to the user."""
+"""Classifying failed requests, and turning them into error messages that contain no secrets."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -41,7 +41,7 @@ class RequestFailure(Exception):
         self.detail = detail
         self.effort = ""
         self.refused = 400 <= status < 500
-        """Whether the service turned every attempt down, so that none has taken effect or ever will."""
+        """Whether the service rejected every attempt (4xx), so that none has taken effect or ever will."""
 
     @classmethod
     def of(cls, cause: Cause, error: BaseException) -> "RequestFailure":
@@ -64,7 +64,7 @@ def cause_of_status(status: int) -> Cause:
 def explain(
     failure: RequestFailure, action: str, where: str, storage_options: Mapping[str, Any]
 ) -> CheckpointError:
-    """The error for the user. Raise it `from None`: a client's own exception may hold a secret."""
+    """Return the error to show the user. Raise it `from None`: the client's exception may hold a secret."""
     detail = scrub(failure.detail, storage_options)
     head = f"Cannot {action} {where}:"
     options = 'options["storage_options"]'
@@ -95,7 +95,7 @@ def explain(
 
 
 def scrub(text: str, storage_options: Mapping[str, Any]) -> str:
-    """`text` on one line, without the secrets in the options or in any URL."""
+    """Return `text` on one line, without the secrets from the options or from any URL."""
     for secret in sorted(_secrets(storage_options, secret=False), key=len, reverse=True):
         text = text.replace(secret, "***")
     return " ".join(_URL_SECRETS.sub("", text).split())[:400].rstrip(".")
@@ -105,6 +105,6 @@ def _secrets(value: Any, *, secret: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _secrets(inner, secret=secret or bool(_SECRET_NAME.search(str(name))))
-    # Blanking a value of a letter or two would shred the message.
+    # Very short values are skipped, because masking them everywhere would make the message unreadable.
     elif secret and isinstance(value, str) and len(value) > 4:
         yield value

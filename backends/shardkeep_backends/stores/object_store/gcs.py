@@ -1,4 +1,4 @@
-"""The `gs` store. gcsfs supplies credentials, the endpoint and the session; the requests are ours.
+"""The `gs` store. gcsfs supplies credentials, the endpoint and the session; this module makes the requests.
 
 gcsfs's own calls buffer whole replies, and retry on a schedule that no timeout can bound.
 """
@@ -81,11 +81,12 @@ class GcsStore(BucketStore):
         headers: Mapping[str, str] | None = None,
         **body: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """One attempt. `missing` is what a 404 means."""
+        """Make one attempt at an HTTP request. `missing` is the cause to report for a 404."""
         fs = self.requests.client.fs
         session = await fs._set_session()
         if fs.credentials.credentials is not None:
-            # A refresh blocks, and must not keep the loop from timing it out.
+            # Refreshing credentials blocks, so it runs in a thread where the event loop can still time it
+            # out.
             await asyncio.to_thread(fs.credentials.maybe_refresh)
         async with session.request(
             method,
@@ -125,7 +126,7 @@ class GcsStore(BucketStore):
 
         async def body(retry_state: RetryState) -> AsyncIterator[Buffer]:
             yield start
-            async for piece in PartBody(part, retry_state.moved):
+            async for piece in PartBody(part, retry_state.record_activity):
                 yield piece
             yield end
 
@@ -178,7 +179,7 @@ class GcsStore(BucketStore):
 
 
 class _Resumable(Upload):
-    """GCS takes an object's chunks in order, so one is filled while the one before is sent."""
+    """A GCS resumable upload. Chunks must arrive in order, so one is filled while the previous is sent."""
 
     window = 2
 
@@ -204,13 +205,14 @@ class _Resumable(Upload):
     async def send(self, part: Part) -> None:
         async with self._turn:
             if self._stored != part.offset:
-                # The chunk before this one failed. Its error is the one to report, and ends in an abort.
+                # The previous chunk failed. Wait here until the abort cancels this task, so that the earlier
+                # error is the one reported.
                 await asyncio.Future()
             self._checksum = _extend(self._checksum, part)
             await self._store.requests.retry(partial(self._send_rest, part))
 
     async def finish(self) -> None:
-        """The last chunk has done it."""
+        """Do nothing: sending the last chunk has completed the upload."""
 
     async def abort(self, retry_state: RetryState) -> None:
         async with self._store.request("DELETE", self._session, headers={"Content-Length": "0"}):
@@ -228,23 +230,24 @@ class _Resumable(Upload):
                 raise RequestFailure(
                     Cause.OTHER, f"the upload holds {start} bytes, and should hold {part.offset}"
                 )
-            body = PartBody(part, retry_state.moved, start - part.offset)
+            body = PartBody(part, retry_state.record_activity, start - part.offset)
             stored, complete = await self._put(f"{start}-{end - 1}/{total}", end - start, final, body)
             if stored <= start and not complete:
                 raise RequestFailure(Cause.TRANSIENT, "the upload kept none of a chunk")
             start = stored
-            retry_state.advanced()
+            retry_state.record_progress()
         self._stored = end
 
     async def _put(self, extent: str, length: int, headers: Mapping[str, str], body: Any) -> tuple[int, bool]:
-        """Where to go on from, and whether the object is complete."""
+        """Send bytes or query the status. Return the offset to resume from, and whether all is stored."""
         headers = {**headers, "Content-Range": f"bytes {extent}", "Content-Length": str(length)}
         async with self._store.request(
             "PUT", self._session, missing=Cause.NO_UPLOAD, headers=headers, data=body
         ) as reply:
             await reply.read()
             stored = int(reply.headers["Range"].rpartition("-")[2]) + 1 if "Range" in reply.headers else 0
-            # Chunks must be whole units, and GCS ignores bytes that it already has.
+            # The offset is rounded down because chunks must be multiples of 256 KiB. GCS ignores bytes that
+            # it already has.
             return stored // _CHUNK_UNIT * _CHUNK_UNIT, reply.status != _INCOMPLETE
 
 

@@ -1,4 +1,4 @@
-"""The store for any other fsspec protocol, which promises only what its file system does."""
+"""The store for any other fsspec protocol. Its guarantees are only as strong as that file system's."""
 
 import os
 import posixpath
@@ -39,7 +39,8 @@ class FsspecStore(Store):
             raise BackendError(
                 f"{context.scheme}:// needs a package that is not installed. fsspec says: {error}"
             ) from error
-        # fsspec would parse these as URL syntax, and cut the path there. Here they are plain characters.
+        # fsspec would treat "?" and "#" as URL syntax and cut the path there, so they are masked during
+        # parsing.
         url = f"{context.scheme}://{context.location.translate(_HIDE)}"
         try:
             found = self._kind._get_kwargs_from_urls(url).items()
@@ -79,7 +80,8 @@ class FsspecStore(Store):
             try:
                 data = bytes(fs.cat_file(path, start=start, end=stop))
             finally:
-                # What is asked past the end comes back short from some clients, and as an error from others.
+                # For a range past the end, some clients return fewer bytes and others raise, so the size is
+                # looked up in both cases.
                 if len(data) != stop - start:
                     info = lookup(fs, path)
                     if info is None:
@@ -105,7 +107,7 @@ class FsspecStore(Store):
             self._context.progress()
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
-        # Not `find`, which takes a folder that it cannot list for an empty one.
+        # fsspec's `find` is avoided because it treats a folder that it cannot list as empty.
         path = self._path(folder.removesuffix("/"))
         for entry in self._retry("list", folder, partial(_children, path)):
             key = folder + posixpath.basename(entry["name"].rstrip("/"))
@@ -135,7 +137,8 @@ class FsspecStore(Store):
             self._context.progress()
         folders = {key[:end] for key in keys for end, letter in enumerate(key) if letter == "/"}
         for folder in sorted(folders, reverse=True):
-            # Only tidiness. The listing comes first because some clients' rmdir takes the contents along.
+            # Removing empty folders is best effort. The folder is listed first because some clients' rmdir is
+            # recursive.
             with suppress(Exception), self._borrow() as fs:
                 if not _children(self._path(folder), fs):
                     fs.rmdir(self._path(folder))
@@ -155,7 +158,7 @@ class FsspecStore(Store):
 
     @contextmanager
     def _borrow(self) -> Iterator[Any]:
-        """A client for this thread alone: many are one connection, and one that failed may be broken."""
+        """Lend this thread its own client, as many are not thread-safe. A client that fails is dropped."""
         try:
             pid, fs = self._idle.pop()
         except IndexError:
@@ -178,7 +181,8 @@ class FsspecStore(Store):
             except Exception as error:
                 failure = classify(error)
                 if action == "write":
-                    retry_state.moved()  # The time that a long upload ran for was not time without progress.
+                    # The duration of a long upload must not count towards the retry timeout.
+                    retry_state.record_activity()
             else:
                 self._answered = True
                 return result
@@ -200,7 +204,7 @@ def _children(path: str, fs: Any) -> Sequence[Mapping[str, Any]]:
             if lookup(fs, path):
                 return []
         raise
-    # A file's listing is the file itself, and some clients give it as if it were inside itself.
+    # Listing a file returns the file itself, and some clients report it as a child of its own path.
     if len(entries) == 1 and entries[0]["name"].endswith(posixpath.basename(path)) and lookup(fs, path):
         return []
     entries = [entry for entry in entries if entry["name"].strip("/") != path.strip("/")]

@@ -1,4 +1,4 @@
-"""Reading the exceptions of an unknown fsspec client."""
+"""Classifying the exceptions of an arbitrary fsspec client."""
 
 import errno
 import ftplib
@@ -9,12 +9,16 @@ from typing import Any
 from shardkeep_backends.stores.object_store.failures import Cause, RequestFailure, cause_of_status
 
 _NO_ROUTE = {errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.ENETUNREACH}
-_PASSING = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE}
+_TRANSIENT_ERRNOS = {errno.EIO, errno.EAGAIN, errno.EBUSY, errno.ESTALE}
 _BROKEN_NAMES = ("Connection", "Timeout", "Disconnected", "Payload", "IncompleteRead")
 
 
 def classify(error: Exception) -> RequestFailure:
-    """By the first cause that tells, since clients raise FileNotFoundError from outages and denials too."""
+    """Classify an error, looking through its `__cause__` chain first.
+
+    Some clients raise `FileNotFoundError` from an outage or a denial, which must not count as a missing
+    object.
+    """
     if isinstance(error, RequestFailure):
         return error
     link: BaseException | None = error
@@ -28,7 +32,7 @@ def classify(error: Exception) -> RequestFailure:
 
 
 def lookup(fs: Any, path: str) -> Mapping[str, Any] | None:
-    """fsspec's `info` on a file. Unlike `exists`, it never takes a failure for absence."""
+    """Return fsspec's `info` for a file, or None if absent. Unlike `exists`, raise on other failures."""
     try:
         info: Mapping[str, Any] = fs.info(path)
     except Exception as error:
@@ -51,8 +55,9 @@ def _cause(error: BaseException) -> Cause:
         for field in ("status", "status_code"):
             if isinstance(status := getattr(holder, field, None), int):
                 return cause_of_status(status)
-    # Each HTTP library has its own types for a broken connection, and only their names are alike.
+    # Each HTTP library has its own exception types for a broken connection, so they are matched by class
+    # name.
     named = any(word in kind.__name__ for kind in type(error).__mro__ for word in _BROKEN_NAMES)
-    if named or number in _PASSING or isinstance(error, EOFError | ftplib.error_temp):
+    if named or number in _TRANSIENT_ERRNOS or isinstance(error, EOFError | ftplib.error_temp):
         return Cause.TRANSIENT
     return Cause.OTHER

@@ -1,7 +1,8 @@
-"""Storing one object through an unknown fsspec client, so that no half of it is ever seen.
+"""Storing one object atomically through an arbitrary fsspec client.
 
-A file system with a rename of its own shows a file while it is written, so the object gets its name
-last. One without is an object store, where a file appears when it is committed.
+A file system that implements its own rename shows files while they are written, so the object is written
+under a temporary name and renamed. Any other is treated as an object store, where a file appears only when it
+is committed.
 """
 
 import inspect
@@ -22,14 +23,14 @@ from shardkeep_backends.stores.object_store.generic_errors import classify, look
 
 
 class SourceError(Exception):
-    """Carries an exception of the caller's stream past the code that retries the store's."""
+    """Wraps an exception from the caller's data stream, so that it is not retried as a store failure."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
 
 
 class Put:
-    """An object of up to `small` bytes, or one in a local file, can be sent again. A long stream cannot."""
+    """One put. It can be retried for a local file or up to `small` bytes, but not for a longer stream."""
 
     def __init__(
         self,
@@ -63,7 +64,8 @@ class Put:
 
     def attempt(self, fs: Any) -> None:
         with suppress(Exception):
-            # Another writer may be making it too, or there are no folders. If it matters, the write says so.
+            # Errors are ignored: another writer may create the folder, or the store may have no folders. A
+            # real problem fails the write below.
             fs.makedirs(posixpath.dirname(self._path), exist_ok=True)
         if type(fs).mv is not AbstractFileSystem.mv:
             self._write_and_rename(fs)
@@ -104,12 +106,12 @@ class Put:
     def _write(self, fs: Any, path: str, mode: dict[str, str]) -> None:
         repeated, self._sent = self._sent, True
         if self._file:
-            beat = Callback(hooks={"progress": lambda *_, **__: self._progress()})
-            fs.put_file(self._file, path, callback=beat, **mode)
+            callback = Callback(hooks={"progress": lambda *_, **__: self._progress()})
+            fs.put_file(self._file, path, callback=callback, **mode)
         elif self._rest is None:
             fs.pipe_file(path, bytes(self._start), **mode)
         elif not repeated:
-            # A stream's failure is final, so a second attempt only repeats the check below.
+            # A stream cannot be sent twice, so a second attempt only repeats the size check below.
             try:
                 self._stream(fs, path, self._rest)
             except (SourceError, FileExistsError):

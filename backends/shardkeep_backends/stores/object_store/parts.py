@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardkeep.backend import Buffer, _Descriptor
+from shardkeep.backend import Buffer, FileDescriptor
 from shardkeep_backends.stores.object_store.failures import Cause, RequestFailure
 
 BLOCK = 1 << 20
@@ -17,27 +17,31 @@ POLL_SECONDS = 0.1
 
 
 class BlockPool:
-    """A fixed number of blocks. They are reused, because touching fresh memory costs more than copying."""
+    """A fixed number of memory blocks. They are reused because page faults cost more than the copy."""
 
     def __init__(self, memory: int) -> None:
         self.capacity = max(1, memory // BLOCK)
-        self._unmade = self.capacity
+        self._unallocated = self.capacity
         self._free: list[memoryview] = []
         self._queue: deque[object] = deque()
         self._changed = threading.Condition()
 
     def take(self, count: int, waiting: Callable[[], None]) -> list[memoryview]:
-        """All at once, so that threads cannot deadlock on halves, and in turn, so that none starves."""
+        """Wait for `count` blocks, calling `waiting` meanwhile.
+
+        The blocks are taken all at once, so threads cannot deadlock while each holds some. Callers are served
+        in order of arrival, so none starves.
+        """
         turn = object()
         with self._changed:
             self._queue.append(turn)
             try:
-                while self._queue[0] is not turn or len(self._free) + self._unmade < count:
+                while self._queue[0] is not turn or len(self._free) + self._unallocated < count:
                     self._changed.wait(POLL_SECONDS)
                     waiting()
                 while len(self._free) < count:
                     self._free.append(memoryview(mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE)))
-                    self._unmade -= 1
+                    self._unallocated -= 1
                 return [self._free.pop() for _ in range(count)]
             finally:
                 self._queue.remove(turn)
@@ -50,7 +54,7 @@ class BlockPool:
 
     def clear(self) -> None:
         with self._changed:
-            self._unmade += len(self._free)
+            self._unallocated += len(self._free)
             self._free.clear()
 
 
@@ -58,7 +62,7 @@ class Part:
     """Consecutive bytes of an object: in blocks of the pool, or in a file if the pool is too small."""
 
     def __init__(
-        self, number: int, offset: int, pool: BlockPool, blocks: list[memoryview], file: _Descriptor | None
+        self, number: int, offset: int, pool: BlockPool, blocks: list[memoryview], file: FileDescriptor | None
     ) -> None:
         self.number = number
         self.offset = offset
@@ -81,7 +85,7 @@ class Part:
             data = data[count:]
 
     def piece(self, start: int, most: int) -> memoryview:
-        """Up to `most` bytes from `start` on, and none only at the end."""
+        """Return up to `most` bytes from `start` on. The result is empty only at the end of the part."""
         count = min(most, self.size - start)
         if count <= 0:
             return memoryview(b"")
@@ -100,9 +104,9 @@ class Part:
 class PartBody:
     """A part as a request's body. botocore reads it as a file, and aiohttp then sends it with no copy."""
 
-    def __init__(self, part: Part, moved: Callable[[], None], start: int = 0) -> None:
+    def __init__(self, part: Part, on_read: Callable[[], None], start: int = 0) -> None:
         self._part = part
-        self._moved = moved
+        self._on_read = on_read
         self._position = start
 
     def read(self, size: int | None = -1) -> Buffer:
@@ -110,7 +114,7 @@ class PartBody:
             return b"".join(iter(lambda: self.read(BLOCK), b""))
         piece = self._part.piece(self._position, size)
         self._position += piece.nbytes
-        self._moved()
+        self._on_read()
         return piece if piece.nbytes else b""
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -133,9 +137,10 @@ def cut(
     spool_dir: str | None,
     waiting: Callable[[], None],
 ) -> Iterator[Part]:
-    """The stream as one or more parts, which the caller releases. `part_size` maps numbers from 1 to sizes.
+    """Yield the stream as one or more parts, which the caller must release.
 
-    The last part comes only once the stream has ended well, so sending it may publish the object.
+    `part_size` maps a part's number, starting at 1, to its size. The last part is yielded only after the
+    stream has ended without error, so it is safe for sending that part to publish the object.
     """
     views = (memoryview(buffer).cast("B") for buffer in data if len(buffer))
     pending = next(views, None)
@@ -144,7 +149,8 @@ def cut(
         room = part_size(number) if size is None else min(part_size(number), size - offset)
         needed = -(-room // BLOCK)
         spills = needed > pool.capacity
-        # A part in a file holds blocks too, untouched, which limits how many such files there are.
+        # A part that spills to a file also reserves a third of the pool, which limits the number of such
+        # files.
         blocks = pool.take(-(-pool.capacity // 3) if spills else needed, waiting)
         part = Part(number, offset, pool, blocks, None)
         try:
@@ -167,7 +173,7 @@ def cut(
             return
 
 
-def _spill_file(folder: str | None) -> _Descriptor:
+def _spill_file(folder: str | None) -> FileDescriptor:
     with _spilling():
         if folder:
             folder = os.path.expanduser(folder)
@@ -176,7 +182,7 @@ def _spill_file(folder: str | None) -> _Descriptor:
             except FileNotFoundError:
                 raise OSError(f"{folder} is relative, and the working directory has been deleted") from None
             os.makedirs(folder, exist_ok=True)
-        return _Descriptor.temporary(folder)
+        return FileDescriptor.temporary(folder)
 
 
 @contextmanager

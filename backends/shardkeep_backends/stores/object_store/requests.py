@@ -14,7 +14,7 @@ from shardkeep_backends.stores.object_store.retry import RetryState
 
 T = TypeVar("T")
 
-_LAST_MOMENT = 3.0
+_GRACE_SECONDS = 3.0
 
 
 class Requests:
@@ -40,7 +40,9 @@ class Requests:
 
     async def retry(self, attempt: Callable[[RetryState], Awaitable[T]], timeout: float | None = None) -> T:
         """Repeat `attempt` until it succeeds, fails for good or runs out of time. Raises `RequestFailure`."""
-        retry_state = RetryState(timeout or self._context.timeout, f"A request to {self._uri}", self._pulse)
+        retry_state = RetryState(
+            timeout or self._context.timeout, f"A request to {self._uri}", self._record_activity
+        )
         client, refused = self.client, True
         while True:
             try:
@@ -61,14 +63,17 @@ class Requests:
         return asyncio.run_coroutine_threadsafe(work, self.client.loop)
 
     def run(self, work: Coroutine[Any, Any, T], *, creates: bool = False) -> T:
-        """Work that `creates` something gets a moment to end when the operation fails. A cancelled request
-        may land after the clean-up."""
+        """Run `work` on the event loop and return its result. Cancel it if the operation fails.
+
+        If the work `creates` an object or an upload, it first gets a grace period to finish, because a
+        cancelled request could still take effect after the clean-up.
+        """
         future = self.start(work)
         try:
             self.wait([future])
         except BaseException:
             if creates:
-                wait([future], min(_LAST_MOMENT, self._context.timeout / 5))
+                wait([future], min(_GRACE_SECONDS, self._context.timeout / 5))
             if future.cancel():
                 # Once the loop has seen the cancellation, nothing more is written to the caller's buffers.
                 self.start(asyncio.sleep(0)).result()
@@ -79,7 +84,7 @@ class Requests:
         return self.run(self.retry(attempt))
 
     def wait(self, futures: Iterable[Future[Any]]) -> None:
-        """Until all have succeeded. Raises the first failure at once."""
+        """Wait until all futures have succeeded. Raises the first failure at once."""
         pending = set(futures)
         while pending:
             done, pending = wait(pending, POLL_SECONDS, FIRST_EXCEPTION)
@@ -89,10 +94,10 @@ class Requests:
                 self.report()
 
     def report(self) -> None:
-        """Pass the loop's signs of life on, from a caller's thread, since that may raise."""
+        """Report the event loop's activity as progress. That may raise, so it runs in a caller's thread."""
         if self._alive:
             self._alive = False
             self._context.progress()
 
-    def _pulse(self) -> None:
+    def _record_activity(self) -> None:
         self._alive = True

@@ -1,6 +1,7 @@
-"""The `s3` store. s3fs makes the client, so its options and credentials apply; the requests are ours.
+"""The `s3` store. s3fs supplies the client, its options and credentials; this module makes the requests.
 
-s3fs's files would publish half an object on an error, send parts one at a time, and hide failed deletes.
+s3fs's file objects would publish half an object on an error, send parts one at a time, and hide failed
+deletes.
 """
 
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -67,7 +68,7 @@ _BROKEN = (
 
 
 def part_size(size: int | None, number: int, memory: int) -> int:
-    """Within S3's limits, and small enough for several parts to fit in `memory` where those allow."""
+    """Return a part size within S3's limits that, if possible, lets several parts fit in `memory`."""
     best = max(MIN_PART, min(_BEST_PART, memory // 6 // BLOCK * BLOCK))
     if size is None:
         return min(MAX_PART, best << (number - 1) // _PARTS_PER_DOUBLING)
@@ -79,7 +80,8 @@ class S3Store(BucketStore):
     filesystem = S3FileSystem
 
     def client_options(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        # Retries and stalls are handled here, against one deadline that botocore's own would overrun.
+        # botocore's retries and read timeout are off. `RetryState` handles both against one deadline, which
+        # botocore's would overrun.
         config = {"max_pool_connections": 128, "read_timeout": None, **(given.get("config_kwargs") or {})}
         config["retries"] = {"total_max_attempts": 1, "mode": "standard"}
         return {**given, "config_kwargs": config}
@@ -105,7 +107,7 @@ class S3Store(BucketStore):
         return part_size(size, number, self.pool.capacity * BLOCK)
 
     async def call(self, method: str, **parameters: Any) -> Any:
-        """One attempt at a request, with the user's `s3_additional_kwargs` where they apply."""
+        """Make one attempt at a request, with the user's `s3_additional_kwargs` where they apply."""
         fs = self.requests.client.fs
         await fs.set_session()
         client = await fs.get_s3(self.bucket)
@@ -117,11 +119,14 @@ class S3Store(BucketStore):
         return await getattr(client, method)(**{**extra, "Bucket": self.bucket, **parameters})
 
     async def publish(self, new: NewObject, method: str, part: Part | None, **parameters: Any) -> None:
+        """Make the request that creates the object, with `If-None-Match` if the put is exclusive."""
+
         async def attempt(condition: Mapping[str, str], retry_state: RetryState) -> None:
-            body = {"Body": PartBody(part, retry_state.moved) if part.size else b""} if part else {}
+            body = {"Body": PartBody(part, retry_state.record_activity) if part.size else b""} if part else {}
             reply = await self.call(method, Key=new.name, **parameters, **body, **condition)
             if "ETag" not in reply:
-                # A completion sends its status first, and its verdict at the end of the body.
+                # Completing a multipart upload sends status 200 first and the outcome at the end of the body,
+                # so only an ETag confirms it.
                 raise RequestFailure(Cause.TRANSIENT, "the reply did not confirm the object")
 
         try:
@@ -187,7 +192,7 @@ class S3Store(BucketStore):
         errors = [error for error in reply.get("Errors", ()) if error.get("Code") != "NoSuchKey"]
         if errors:
             if len(errors) < len(left):
-                retry_state.advanced()
+                retry_state.record_progress()
             failed = {error.get("Key") for error in errors}
             if failed <= left:
                 left &= failed
@@ -225,7 +230,7 @@ class _Multipart(Upload):
     async def send(self, part: Part) -> None:
         send = partial(self._store.call, "upload_part", Key=self._new.name, UploadId=self._id)
         reply = await self._store.requests.retry(
-            lambda retry_state: send(PartNumber=part.number, Body=PartBody(part, retry_state.moved))
+            lambda retry_state: send(PartNumber=part.number, Body=PartBody(part, retry_state.record_activity))
         )
         receipt = {field: reply[field] for field in ("ETag", self._checksum) if field and field in reply}
         self._receipts[part.number] = {"PartNumber": part.number, **receipt}

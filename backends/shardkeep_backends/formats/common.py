@@ -1,0 +1,30 @@
+"""Logic that the native and dcp formats share."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from shardkeep.backend import CheckpointNotFoundError, ObjectInfo, Store, WriteItem
+
+_MIN_OBJECT = 32 << 20
+_MAX_OBJECT = 2 << 30
+
+
+def target_object_size(items: Sequence[WriteItem], threads: int) -> int:
+    """Return the size of data object that gives each thread one to write, within fixed bounds."""
+    return min(max(sum(item.nbytes for item in items) // threads, _MIN_OBJECT), _MAX_OBJECT)
+
+
+def first_missing(store: Store, listing: Iterable[ObjectInfo], sizes: Mapping[str, int]) -> str | None:
+    """Return the first key of `sizes` that the store lacks or holds with another size, or None."""
+    listed = {info.key: info.size for info in listing}
+    for key, size in sizes.items():
+        # A network file system's listing can lag, so a mismatch is confirmed with a lookup by name.
+        if listed.get(key) != size and (not (info := store.stat(key)) or info.size != size):
+            return key
+    return None
+
+
+def not_committed(store: Store, index_key: str) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(
+        f"There is no committed checkpoint at {store.uri}: it has no {index_key}. "
+        "Check the URI, and that the save finished."
+    )
