@@ -15,6 +15,7 @@ from shardkeep.backend import (
     Backend,
     BackendError,
     Buffer,
+    FileDescriptor,
     ObjectExistsError,
     ObjectInfo,
     ObjectNotFoundError,
@@ -23,7 +24,6 @@ from shardkeep.backend import (
     Store,
     StoreBackend,
     StoreContext,
-    _Descriptor,
     hookimpl,
 )
 
@@ -205,7 +205,7 @@ class FileStore(Store):
                     "deleted or written. Remove the link, or put a copy in its place."
                 )
 
-    def _create(self, path: str) -> _Descriptor:
+    def _create(self, path: str) -> FileDescriptor:
         # Another writer's clean-up may remove a folder between our making it and using it.
         for _ in range(8):
             with suppress(FileNotFoundError):
@@ -278,9 +278,9 @@ class FileStore(Store):
         return kind(f"Cannot {action} {self.where(key)}: {error.strerror or error}. {advice}".rstrip())
 
 
-def _open(path: str, flags: int) -> _Descriptor:
+def _open(path: str, flags: int) -> FileDescriptor:
     """A file that forked children do not get: they would keep its space in use after it is deleted."""
-    return _Descriptor(lambda: os.open(path, flags, 0o666))
+    return FileDescriptor(lambda: os.open(path, flags, 0o666))
 
 
 def _remove_stale_temporaries(folder: str, name: str) -> None:

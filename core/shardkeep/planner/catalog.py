@@ -45,6 +45,10 @@ class Catalog(Struct, frozen=True, omit_defaults=True):
         """The ranks that had this entry."""
         return ((0, self.world_size),) if entry.holders is None else self.rank_sets[entry.holders]
 
+    def sole_holder(self, entry: Entry) -> int | None:
+        """Return the rank that had all of this entry if its layout has only that rank, and otherwise None."""
+        return self.layouts[entry.layout].sole_holder
+
     def holds(self, entry: Entry, rank: int) -> bool:
         return ranks.position(self.holders(entry), rank) is not None
 

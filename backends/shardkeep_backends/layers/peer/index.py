@@ -16,8 +16,13 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from shardkeep.backend import CheckpointError, CorruptCheckpointError, Store
-from shardkeep_backends import checked_json
+from shardkeep.backend import (
+    CheckpointError,
+    CorruptCheckpointError,
+    Store,
+    decode_checked_json,
+    encode_checked_json,
+)
 from shardkeep_backends.layers.peer.checksums import BLOCK, WIDTH
 from shardkeep_backends.limits import MAX_MANIFEST, require_readable, stays_inside
 
@@ -85,17 +90,14 @@ def sums_name(name: str) -> str:
 def encode(index: Index) -> bytes:
     if problem := _problem(index):
         raise CheckpointError(f"The save would not load again, so it is not committed: {problem}.")
-    body = msgspec.json.encode(index)
-    data = msgspec.json.encode(
-        {"version": VERSION, "checksum": checked_json.checksum(VERSION, body), "index": msgspec.Raw(body)}
-    )
+    data = encode_checked_json(index, version=VERSION, field="index")
     require_readable(len(data), MAX_SIZE, index_key(index.id))
     return data
 
 
 def decode(data: bytes, save_id: str, where: str) -> Index:
     try:
-        index = msgspec.json.decode(checked_json.unwrap(data, "index", VERSION, where), type=Index)
+        index = decode_checked_json(data, Index, version=VERSION, where=where, field="index")
         if problem := "it belongs to another save" if index.id != save_id else _problem(index):
             raise ValueError(problem)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
