@@ -169,7 +169,7 @@ def test_a_broken_format_is_rejected(flat, fault, test, tmp_path):
     suite.checksums = True
     backend = FormatBackend("suspect", Suspect, lambda _, listing: not fault or flat.INDEX in listing)
     with register_plugin(backend), plain_store() as storage, pytest.raises(REJECTED):
-        subject = format_contract.Subject("suspect", tmp_path / "checkpoint", {}, storage)
+        subject = format_contract.FormatUnderTest("suspect", tmp_path / "checkpoint", {}, storage)
         run(getattr(suite, f"test_{test}"), subject=subject, overwrite=True)
 
 
@@ -192,5 +192,5 @@ def test_a_broken_layer_is_rejected(twice, methods, test, tmp_path):
     suite.survives_a_lost_object = True
     backend = LayerBackend("suspect", type("Suspect", (twice.TwiceLayer,), methods))
     with register_plugin(backend), plain_store() as storage, pytest.raises(REJECTED):
-        subject = layer_contract.Subject("suspect", tmp_path, suite.layer_options, storage)
+        subject = layer_contract.LayerUnderTest("suspect", tmp_path, suite.layer_options, storage)
         run(getattr(suite, f"test_{test}"), subject=subject, victim=0)

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if traceback:
             raise
         if isinstance(error, CheckpointError):
-            complain("error", _in_our_terms(str(error)))
+            complain("error", _with_flag_names(str(error)))
         else:
             complain("error", f"{type(error).__name__}: {error}. For more, add --traceback.")
         return exit_for(error)
@@ -63,7 +63,7 @@ def _import_torch_from_the_root() -> None:
         os.close(deleted)
 
 
-def _in_our_terms(message: str) -> str:
+def _with_flag_names(message: str) -> str:
     """The library's advice names its keywords."""
     for keyword, flag in [
         ("overwrite=True", "--overwrite"),
@@ -84,7 +84,7 @@ def _flush() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class _Lines(logging.Handler):
+class _OneLineHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         complain("warning", record.getMessage())
 
@@ -92,7 +92,7 @@ class _Lines(logging.Handler):
 @contextmanager
 def _one_line_warnings() -> Iterator[None]:
     """They too may quote a checkpoint."""
-    handler = _Lines(logging.WARNING)
+    handler = _OneLineHandler(logging.WARNING)
     logging.getLogger().addHandler(handler)
     try:
         with warnings.catch_warnings():

@@ -111,10 +111,10 @@ def diff(
     """Compare keys, shapes, dtypes and every element."""
     from shardkeep.cli import comparing
     from shardkeep.cli.settings import for_each
-    from shardkeep.operations.diff import Source
+    from shardkeep.operations.diff import DiffInput
 
     ours, theirs = for_each(option, (first, first_option, False), (second, second_option, False))
-    sources = Source(first, ours, first_subtree), Source(second, theirs, second_subtree)
+    sources = DiffInput(first, ours, first_subtree), DiffInput(second, theirs, second_subtree)
     _finish(comparing.run(*sources, keys or [], tolerance), json)
 
 

@@ -7,11 +7,11 @@ from shardkeep.cli.bar import progress_bar
 from shardkeep.cli.exits import Exit
 from shardkeep.cli.output import Result, counted, keyed, table
 from shardkeep.errors import CheckpointError
-from shardkeep.operations.diff import Difference, Source, diff
+from shardkeep.operations.diff import Difference, DiffInput, diff
 from shardkeep.reports import TensorInfo
 
 
-def run(first: Source, second: Source, keys: Sequence[str], tolerance: float) -> Result:
+def run(first: DiffInput, second: DiffInput, keys: Sequence[str], tolerance: float) -> Result:
     if math.isnan(tolerance):
         raise CheckpointError("--tolerance must be a number, 0 or more.")
     with progress_bar("Comparing") as progress:

@@ -48,15 +48,15 @@ def run(uri: str, assignments: Sequence[str] | None, keys: Sequence[str], depth:
     return Result(facts | {"bytes": total, "entries": rows, "details": details}, lines())
 
 
-def _row(key: str, entry: Entry, twin: str | None) -> dict[str, Any]:
+def _row(key: str, entry: Entry, tied_to: str | None) -> dict[str, Any]:
     tensor = entry.kind == "tensor"
     return {
         "key": key,
         "kind": "per_rank" if entry.kind == "own" else entry.kind,
         "shape": entry.shape if entry.dtype else None,
         "dtype": entry.dtype or None,
-        "bytes": entry.nbytes if tensor and twin is None else 0,
-        "tied_to": twin,
+        "bytes": entry.nbytes if tensor and tied_to is None else 0,
+        "tied_to": tied_to,
     }
 
 

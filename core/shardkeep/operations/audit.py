@@ -16,7 +16,7 @@ from shardkeep.operations.inspect import is_implied, opened
 from shardkeep.operations.progress import Progress
 from shardkeep.operations.scan import StoredLeaf
 from shardkeep.operations.session import Session
-from shardkeep.operations.verify import Inspection
+from shardkeep.operations.verify import Verifier
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Path
@@ -48,13 +48,13 @@ def audit(uri: UriLike, options: Mapping[str, Any] | None, *, finite: bool, prog
 
         def run() -> Audit:
             found, stopped = None, []
-            sound: set[Path] = set()
+            verified: set[Path] = set()
             if finite:
                 try:
-                    found, sound = _scan(session, reader, progress)
+                    found, verified = _scan(session, reader, progress)
                 except CorruptCheckpointError as error:
                     stopped = [str(error)]
-            damage = Inspection(session, reader, Progress() if sound else progress, sound).run()
+            damage = Verifier(session, reader, Progress() if verified else progress, verified).run()
             reader.confirm()
             return Audit(session.store.uri, session.format_name, damage or stopped, found)
 

@@ -34,7 +34,7 @@ Name = tuple[str, int | None]
 
 
 @dataclass(frozen=True)
-class Source:
+class DiffInput:
     uri: UriLike
     options: Mapping[str, Any] | None = None
     subtree: str | None = None
@@ -88,7 +88,7 @@ class _Side:
 
 
 def diff(
-    first: Source, second: Source, *, keys: Sequence[str], tolerance: float, progress: Progress
+    first: DiffInput, second: DiffInput, *, keys: Sequence[str], tolerance: float, progress: Progress
 ) -> Comparison:
     """NaN equals NaN, and -0 equals 0. `keys` are globs of the keys below each subtree."""
     with _side(first) as one, _side(second) as other:
@@ -121,7 +121,7 @@ def diff(
 
 
 @contextmanager
-def _side(source: Source) -> Iterator[_Side]:
+def _side(source: DiffInput) -> Iterator[_Side]:
     with opened("compare", source.uri, source.options) as (session, reader):
         prefix = f"{source.subtree}." if source.subtree else ""
         entries = [entry for entry in reader.catalog.entries if f"{dotted(entry.path)}.".startswith(prefix)]

@@ -22,7 +22,7 @@ from shardkeep.state.saved import Saved
 from shardkeep.state.tree import Branch, StateTree
 from shardkeep.tensors.memory import host_bytes
 
-# What a rank says of each saved entry. The group's verdict is the highest.
+# What a rank says of each saved entry. The group's combined is the highest.
 _SKIPPED, _UNEXPECTED, _ALLOWED, _USED = range(4)
 
 
@@ -64,18 +64,18 @@ class Matching:
             for p in binding.missing
             if not self._may_miss(dotted(p))
         ]
-        problems += [_conflict(*pair) for pair in binding.twins if _differ(*pair, loader, workers)]
+        problems += [_conflict(*pair) for pair in binding.tied_pairs if _differ(*pair, loader, workers)]
         statuses, inner = self._statuses(alone=operation.size == 1)
         problems += [
             f"unexpected in the checkpoint: {dotted(p)}" for p, status in inner if status == _UNEXPECTED
         ]
         message = msgspec.msgpack.encode((list(dict.fromkeys(problems)), zlib.compress(statuses, 1)))
-        verdict = zlib.decompress(operation.agree(message, self._decide))
+        combined = zlib.decompress(operation.agree(message, self._decide))
         paths = self._saved.paths
-        allowed = [paths[i] for i in _where(verdict, _ALLOWED)] + [
+        allowed = [paths[i] for i in _where(combined, _ALLOWED)] + [
             p for p, status in inner if status == _ALLOWED
         ]
-        skipped = dict.fromkeys(str(paths[index][0]) for index in _where(verdict, _SKIPPED))
+        skipped = dict.fromkeys(str(paths[index][0]) for index in _where(combined, _SKIPPED))
         return Outcome(tuple(map(dotted, allowed)), tuple(skipped))
 
     def _statuses(self, *, alone: bool) -> tuple[bytearray, list[tuple[Path, int]]]:
@@ -125,11 +125,11 @@ class Matching:
         senders: dict[bytes, list[int]] = {}
         for rank, message in enumerate(messages):
             senders.setdefault(message, []).append(rank)
-        verdict = np.zeros(len(self._saved.paths), np.uint8)
+        combined = np.zeros(len(self._saved.paths), np.uint8)
         reporters: dict[str, list[int]] = {}
         for message, ranks in senders.items():
             problems, statuses = msgspec.msgpack.decode(message)
-            np.maximum(verdict, np.frombuffer(zlib.decompress(statuses), np.uint8), out=verdict)
+            np.maximum(combined, np.frombuffer(zlib.decompress(statuses), np.uint8), out=combined)
             for problem in problems:
                 reporters.setdefault(problem, []).extend(ranks)
         lines = [
@@ -138,14 +138,14 @@ class Matching:
         paths = self._saved.paths
         lines += [
             f"unexpected in the checkpoint: {dotted(paths[i])}"
-            for i in _where(verdict.tobytes(), _UNEXPECTED)
+            for i in _where(combined.tobytes(), _UNEXPECTED)
         ]
         if lines:
             raise StateMismatchError(
                 f"The checkpoint at {self._uri} does not fit the state, which has not been changed. For keys "
                 f"that differ on purpose, pass rename, allow_missing or allow_unexpected.{bullets(lines)}"
             )
-        return zlib.compress(verdict.tobytes(), 1)
+        return zlib.compress(combined.tobytes(), 1)
 
 
 def _where(statuses: bytes | bytearray, status: int) -> list[int]:

@@ -11,11 +11,10 @@ from shardkeep.planner import ranks
 from shardkeep.planner.boxes import whole
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted, matcher
-from shardkeep.planner.merge import root_in
 from shardkeep.planner.selection import select
 from shardkeep.registry.uri import UriLike
-from shardkeep.state.nesting import nest, read_leaves, read_own
-from shardkeep.state.tree import items_of
+from shardkeep.state.nesting import nest, read_leaves, read_own, walk_own
+from shardkeep.state.tree import children_of
 from shardkeep.system.gc_pause import gc_paused
 
 _LARGE = 64 << 20
@@ -36,11 +35,8 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
         entries = [e for e in entries if not is_implied(reader, e) or dotted(e.path) in patterns]
         _require_stored(reader, entries, session.store.uri)
         found = dict(read_leaves(loader, reader, [e for e in entries if e.kind != "own"], **how))
-        roots = dict.fromkeys(entry.path for entry in entries if entry.kind == "own")
-        for runs in {catalog.holders(entry) for entry in entries if entry.kind == "own"}:
-            for own in map(reader.own, ranks.Listed(runs)):
-                wanted = [entry for entry in own.catalog.entries if root_in(roots, entry.path)]
-                _require_stored(own, wanted, session.store.uri)
+        for _, own, wanted in walk_own(reader, entries):
+            _require_stored(own, wanted, session.store.uri)
         for entry in entries:
             if entry.kind == "own":
                 holders = ranks.Listed(catalog.holders(entry))
@@ -82,5 +78,5 @@ def _within(path: Path, value: Any, pattern: str) -> Iterator[tuple[Path, Any]]:
     if matcher(pattern)(dotted(path)):
         yield path, value
     elif isinstance(value, Mapping | list | tuple):
-        for part, child in items_of(value, path):
+        for part, child in children_of(value, path):
             yield from _within((*path, part), child, pattern)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shardkeep.interfaces.format import Reader
-from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
+from shardkeep.state.nesting import walk_own
 
 T = TypeVar("T")
 
@@ -35,12 +35,8 @@ class StoredLeaf:
 def leaves_of(reader: Reader, entries: Sequence[Entry]) -> list[StoredLeaf]:
     """The leaves of these entries, with per-rank ones opened up."""
     found = _leaves(reader, {entry.path for entry in entries}, None)
-    roots = {entry.path for entry in entries if entry.kind == "own"}
-    holders = (ranks.unpack(reader.catalog.holders(entry)) for entry in entries if entry.kind == "own")
-    for rank in sorted({rank for some in holders for rank in some}):
-        own = reader.own(rank)
-        paths = {e.path for e in own.catalog.entries if any(e.path[: len(root)] == root for root in roots)}
-        found += _leaves(own, paths, rank)
+    for rank, own, below in walk_own(reader, entries):
+        found += _leaves(own, {entry.path for entry in below}, rank)
     return found
 
 

@@ -11,6 +11,7 @@ from shardkeep.operations.inspect import opened
 from shardkeep.operations.progress import Progress
 from shardkeep.operations.session import Session
 from shardkeep.planner.boxes import whole
+from shardkeep.planner.catalog import own_holders
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
@@ -18,26 +19,26 @@ from shardkeep.registry.uri import UriLike
 
 T = TypeVar("T")
 
-_MOST_LOST = 1000
+_MAX_UNREADABLE_RANKS = 1000
 
 
 def verify(uri: UriLike, options: Mapping[str, Any] | None) -> None:
     with opened("verify", uri, options) as (session, reader):
-        damage = session.operation.watch(Inspection(session, reader, Progress()).run)
+        damage = session.operation.watch(Verifier(session, reader, Progress()).run)
         if damage:
             raise CorruptCheckpointError(
                 f"The checkpoint at {session.store.uri} is damaged:{bullets(damage)}"
             )
 
 
-class Inspection:
-    """`sound` are tensors whose bytes the caller has just read and checked."""
+class Verifier:
+    """`verified` are tensors whose bytes the caller has just read and checked."""
 
     def __init__(
-        self, session: Session, reader: Reader, progress: Progress, sound: Collection[Path] = ()
+        self, session: Session, reader: Reader, progress: Progress, verified: Collection[Path] = ()
     ) -> None:
         self._progress = progress
-        self._sound = sound
+        self._verified = verified
         self._workers = session.workers
         self._loader = Loader(session.store, session.workers, verify=True)
         self._reader = reader
@@ -48,18 +49,17 @@ class Inspection:
         catalog = self._reader.catalog
         self._damage = {finding: finding for finding in self._reader.check()}
         self._scan(self._reader, complete=True)
-        sets = {catalog.holders(entry) for entry in catalog.entries if entry.kind == "own"}
-        lost = 0
-        for rank in sorted({rank for runs in sets for run in runs for rank in range(*run)}):
-            if own := self._trying(f"rank {rank}", partial(self._reader.own, rank)):
+        unreadable = 0
+        for rank in own_holders(catalog, catalog.entries):
+            if own := self._try(f"rank {rank}", partial(self._reader.own, rank)):
                 self._scan(own, complete=False)
-            elif (lost := lost + 1) == _MOST_LOST:
+            elif (unreadable := unreadable + 1) == _MAX_UNREADABLE_RANKS:
                 # A few bytes can claim a million ranks.
                 self._damage["ranks"] = f"The per-rank state of the ranks after {rank} was not looked at."
                 break
         return list(dict.fromkeys(self._damage.values()))
 
-    def _trying(self, subject: str, attempt: Callable[[], T]) -> T | None:
+    def _try(self, subject: str, attempt: Callable[[], T]) -> T | None:
         try:
             return attempt()
         except CheckpointChangedError:
@@ -82,22 +82,20 @@ class Inspection:
                 entry = Entry(entry.path, "uint8")
             elif complete and sum(chunk.box.numel for chunk in chunks) != whole(entry.shape).numel:
                 self._damage[key] = f"The stored pieces of {key} do not add up to its shape {entry.shape}."
-            for chunk in () if complete and entry.path in self._sound else chunks:
+            for chunk in () if complete and entry.path in self._verified else chunks:
                 if isinstance(chunk, RawChunk):
                     raw.append((entry, chunk))
                 else:
                     slabs = chunk.box.slabs(self._workers.slab // ITEMSIZE[entry.dtype])
-                    checks += [(key, partial(self._decode, reader, entry, slab)) for slab in slabs]
+                    read = partial(self._loader.read_box, reader, entry)
+                    checks += [(key, partial(read, slab, entry.dtype)) for slab in slabs]
         checks += self._loader.checks(raw)
         self._progress.expect(len(checks))
         self._workers.run([partial(self._check, subject, check) for subject, check in checks])
 
     def _check(self, subject: str, check: Callable[[], object]) -> None:
-        self._trying(subject, check)
+        self._try(subject, check)
         self._progress.advance(1)
-
-    def _decode(self, reader: Reader, entry: Entry, box: Any) -> None:
-        self._loader.read_box(reader, entry, box, entry.dtype)
 
     def _locate(self, reader: Reader, entries: Sequence[Entry]) -> list[tuple[Entry, Sequence[Chunk]]]:
         """The chunks of all the entries that can be found, by halving a batch that fails."""

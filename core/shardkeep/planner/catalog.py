@@ -75,6 +75,16 @@ def _pieces(entry: Entry, boxes: Iterable[Held]) -> Iterator[tuple[Box, int, Seq
                 yield box.narrow(dim, start, stop), holders[(entry.replica + part) % len(holders)], holders
 
 
+def own_holders(catalog: Catalog, entries: Iterable[Entry]) -> Iterator[int]:
+    """Yield, in ascending order, each rank that saved per-rank state under an `own` entry in `entries`."""
+    rank_sets = {catalog.holders(entry) for entry in entries if entry.kind == "own"}
+    # The runs are merged and not expanded, because a damaged catalog can claim a million ranks.
+    end = 0
+    for start, stop in sorted({run for runs in rank_sets for run in runs}):
+        yield from range(max(start, end), stop)
+        end = max(end, stop)
+
+
 def require_loadable(catalog: Catalog) -> None:
     """Before a commit: refuse what a load would."""
     # In one rank's catalog, a list of boxes has no holders yet.

@@ -19,7 +19,7 @@ from shardkeep.planner.ranks import Runs
 Purpose = Literal["save", "load", "parts"]
 """`parts` is a save whose ranks have already written, each without hearing from the others."""
 
-Team = tuple[Catalog, Sequence[int]]
+Variant = tuple[Catalog, Sequence[int]]
 """One rank's catalog, and all the ranks that have that same one."""
 
 
@@ -31,26 +31,26 @@ class Plan(Struct, frozen=True):
     """Such entries that are module buffers. See `copies.buffers_to_compare`."""
 
 
-def merge(teams: Sequence[Team], world_size: int, purpose: Purpose) -> Plan:
+def merge(variants: Sequence[Variant], world_size: int, purpose: Purpose) -> Plan:
     """The group's catalog. What ranks describe in ways that don't fit together becomes `own`.
 
     Raises `CheckpointError` when, for a save, the shards of a tensor leave part of it uncovered.
     """
-    if world_size == 1 and len(teams[0][0].layouts) == 1:
-        return Plan(teams[0][0])
-    containers, own_roots = _containers_and_conflicts(teams)
+    if world_size == 1 and len(variants[0][0].layouts) == 1:
+        return Plan(variants[0][0])
+    containers, own_roots = _containers_and_conflicts(variants)
     members: dict[Path, list[tuple[int, Entry]]] = {}
-    for team, (catalog, _) in enumerate(teams):
+    for variant, (catalog, _) in enumerate(variants):
         for entry in catalog.entries:
             if own_roots and (root := root_in(own_roots, entry.path)):
                 entry = Entry(root, kind="own")
-            members.setdefault(entry.path, []).append((team, entry))
+            members.setdefault(entry.path, []).append((variant, entry))
     # Formats rely on each top-level subtree being one run of entries.
     tops = {top: index for index, top in enumerate(dict.fromkeys(path[0] for path in members))}
-    merger = _Merger(teams, world_size, purpose)
+    merger = _Merger(variants, world_size, purpose)
     merged = [merger.entry(members[path]) for path in sorted(members, key=lambda path: tops[path[0]])]
     catalog = Catalog([e for e, _ in merged], containers, list(merger.layouts), list(merger.sets), world_size)
-    catalog = keep_apart(catalog, ())
+    catalog = mark_own(catalog, ())
     copied = [i for i, (_, needed) in enumerate(merged) if needed and catalog.entries[i].kind != "own"]
     buffers = {i for i in copied if _is_plain_buffer(members[catalog.entries[i].path][0][1])}
     return Plan(catalog, tuple(i for i in copied if i not in buffers), tuple(sorted(buffers)))
@@ -60,7 +60,7 @@ def _is_plain_buffer(entry: Entry) -> bool:
     return entry.buffer and entry.layout == 0
 
 
-def keep_apart(catalog: Catalog, differing: Collection[int]) -> Catalog:
+def mark_own(catalog: Catalog, differing: Collection[int]) -> Catalog:
     """The catalog with the `differing` entries, and all that is tied to an `own` entry, as `own`."""
     entries = list(catalog.entries)
     for index in differing:
@@ -81,15 +81,15 @@ def _own(entry: Entry) -> Entry:
     return Entry(entry.path, entry.dtype, entry.shape, "own", holders=entry.holders)
 
 
-def _containers_and_conflicts(teams: Sequence[Team]) -> tuple[list[Container], set[Path]]:
+def _containers_and_conflicts(variants: Sequence[Variant]) -> tuple[list[Container], set[Path]]:
     """All containers, and the paths at which the ranks' states have different forms."""
-    if len(teams) == 1:
-        return teams[0][0].containers, set()
-    leaves = {entry.path for catalog, _ in teams for entry in catalog.entries}
+    if len(variants) == 1:
+        return variants[0][0].containers, set()
+    leaves = {entry.path for catalog, _ in variants for entry in catalog.entries}
     conflicts = leaves & {path[:n] for path in leaves for n in range(1, len(path))}
     containers: dict[Path, Container] = {}
     uneven = set()
-    for catalog, _ in teams:
+    for catalog, _ in variants:
         for container in catalog.containers:
             first = containers.setdefault(container.path, container)
             if first != container and first.kind == container.kind == "optimizer":
@@ -98,19 +98,19 @@ def _containers_and_conflicts(teams: Sequence[Team]) -> tuple[list[Container], s
             elif first != container:
                 uneven.add(container.path)
                 containers[container.path] = max(first, container, key=lambda c: c.length)
-    uneven |= _in_other_orders(teams, {c.path for c in containers.values() if c.kind == "ordered_dict"})
+    uneven |= _in_other_orders(variants, {c.path for c in containers.values() if c.kind == "ordered_dict"})
     if uneven:
         # A list of sharded modules, say, may be longer on one pipeline stage and is still one state.
-        sharded = {entry.path for catalog, _ in teams for entry in catalog.entries if entry.layout}
+        sharded = {entry.path for catalog, _ in variants for entry in catalog.entries if entry.layout}
         conflicts |= uneven - {path[:n] for path in sharded for n in range(1, len(path))}
     return [c for c in containers.values() if not root_in(conflicts, c.path)], conflicts
 
 
-def _in_other_orders(teams: Sequence[Team], dicts: Collection[Path]) -> set[Path]:
+def _in_other_orders(variants: Sequence[Variant], dicts: Collection[Path]) -> set[Path]:
     """The ordered dicts, such as caches, that have the same keys in another order on some rank."""
     orders: dict[tuple[Path, frozenset[Part]], list[Part]] = {}
     found = set()
-    for catalog, _ in teams if dicts else ():
+    for catalog, _ in variants if dicts else ():
         keys: dict[Path, dict[Part, None]] = {}
         for entry in catalog.entries:
             for n in range(1, len(entry.path)):
@@ -123,8 +123,8 @@ def _in_other_orders(teams: Sequence[Team], dicts: Collection[Path]) -> set[Path
 
 
 class _Merger:
-    def __init__(self, teams: Sequence[Team], world_size: int, purpose: Purpose) -> None:
-        self._teams = teams
+    def __init__(self, variants: Sequence[Variant], world_size: int, purpose: Purpose) -> None:
+        self._variants = variants
         self._world_size = world_size
         self._purpose = purpose
         self.layouts: dict[Layout, int] = {replicated(((0, world_size),)): 0}
@@ -136,12 +136,12 @@ class _Merger:
     def entry(self, members: list[tuple[int, Entry]]) -> tuple[Entry, bool]:
         """The merged entry, and whether its copies need comparing."""
         first = members[0][1]
-        holders = self._holder_set(tuple(dict.fromkeys(team for team, _ in members)))
+        holders = self._holder_set(tuple(dict.fromkeys(variant for variant, _ in members)))
         forms = {(entry.kind, entry.dtype, entry.shape) for _, entry in members}
         tied_alike = all(entry.alias == first.alias for _, entry in members)
         if first.kind == "own" or len(forms) > 1:
             return Entry(first.path, kind="own", holders=holders), False
-        uses = tuple((team, entry.layout) for team, entry in members)
+        uses = tuple((variant, entry.layout) for variant, entry in members)
         if uses not in self._regular:
             self._regular[uses] = self._mesh(uses)
         layout: Layout | None
@@ -162,31 +162,31 @@ class _Merger:
         )
         return merged, compare and merged.alias is None
 
-    def _ranks(self, teams: Collection[int]) -> list[int]:
-        return sorted(rank for team in teams for rank in self._teams[team][1])
+    def _ranks(self, variants: Collection[int]) -> list[int]:
+        return sorted(rank for variant in variants for rank in self._variants[variant][1])
 
-    def _holder_set(self, teams: tuple[int, ...]) -> int | None:
-        if len(teams) == len(self._teams):
+    def _holder_set(self, variants: tuple[int, ...]) -> int | None:
+        if len(variants) == len(self._variants):
             return None
-        if teams not in self._holders:
-            self._holders[teams] = self.sets.setdefault(ranks.pack(self._ranks(teams)), len(self.sets))
-        return self._holders[teams]
+        if variants not in self._holders:
+            self._holders[variants] = self.sets.setdefault(ranks.pack(self._ranks(variants)), len(self.sets))
+        return self._holders[variants]
 
     def _mesh(self, uses: tuple[tuple[int, int], ...]) -> tuple[Mesh, bool] | None:
         """One mesh for all holders, if there is one, and whether it joins copies that may differ."""
         if not any(layout for _, layout in uses):
-            mesh = replicated(ranks.pack(self._ranks([team for team, _ in uses])))
+            mesh = replicated(ranks.pack(self._ranks([variant for variant, _ in uses])))
             return mesh, mesh.copies > 1
         users: dict[Mesh, list[int]] = {}
-        for team, index in uses:
-            layout = self._teams[team][0].layouts[index]
+        for variant, index in uses:
+            layout = self._variants[variant][0].layouts[index]
             if index == 0 or not isinstance(layout, Mesh):
                 return None
-            users.setdefault(layout, []).append(team)
+            users.setdefault(layout, []).append(variant)
         first = next(iter(users))
-        for mesh, teams in users.items():
+        for mesh, variants in users.items():
             alike = (mesh.shape, mesh.cuts) == (first.shape, first.cuts)
-            if not alike or sorted(ranks.unpack(mesh.ranks)) != self._ranks(teams):
+            if not alike or sorted(ranks.unpack(mesh.ranks)) != self._ranks(variants):
                 return None
         if len(users) == 1:
             return first, False
@@ -198,8 +198,8 @@ class _Merger:
     def _boxes(self, uses: tuple[tuple[int, int], ...], entry: Entry) -> Boxes | None:
         """The explicit layout, or None when boxes overlap in ways that can't be compared."""
         by_shard: dict[tuple[Box, ...], list[int]] = {}
-        for team, index in uses:
-            catalog, members = self._teams[team]
+        for variant, index in uses:
+            catalog, members = self._variants[variant]
             layout = catalog.layouts[index]
             for rank in members:
                 if index == 0:
@@ -216,7 +216,7 @@ class _Merger:
         if covered != prod(entry.shape) and self._purpose != "load":
             raise CheckpointError(
                 f"Cannot save {dotted(entry.path)}: the shards on "
-                f"{ranks.describe(self._ranks([team for team, _ in uses]))} hold {covered} of its "
+                f"{ranks.describe(self._ranks([variant for variant, _ in uses]))} hold {covered} of its "
                 f"{prod(entry.shape)} elements. Every rank that has a shard must be in the group, "
                 "and have this key in its state."
             )

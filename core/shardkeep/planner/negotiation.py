@@ -18,7 +18,7 @@ from shardkeep.planner import replicas
 from shardkeep.planner.balance import balance
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
-from shardkeep.planner.merge import Plan, Purpose, keep_apart, merge
+from shardkeep.planner.merge import Plan, Purpose, mark_own, merge
 
 _CACHED_PLANS = 4
 
@@ -31,8 +31,8 @@ class _Proposal(Struct, array_like=True, gc=False):
     catalog: bytes | None
 
 
-class _Verdict(Struct, omit_defaults=True):
-    speakers: tuple[int, ...] = ()
+class _Decision(Struct, omit_defaults=True):
+    senders: tuple[int, ...] = ()
     plan_id: bytes = b""
     plan: Plan | None = None
     singles: tuple[int, ...] = ()
@@ -91,7 +91,7 @@ class Negotiation:
         self._encoded = _encode(catalog)
         self._structure = xxhash.xxh3_128_digest(self._encoded + purpose.encode())
         self._agreed = cache.plans.get(self._structure)
-        self._speaks = False
+        self._sends_catalog = False
 
     def proposal(self) -> bytes:
         agreed = self._agreed
@@ -100,7 +100,7 @@ class Negotiation:
             digests = (
                 replicas.digests(agreed.plan, agreed.slots, self._rank, self._fingerprint) if agreed else b""
             )
-        catalog = self._encoded if self._speaks else None
+        catalog = self._encoded if self._sends_catalog else None
         return _encode(_Proposal(self._structure, agreed.basis if agreed else b"", digests, catalog))
 
     def decide(self, messages: list[bytes]) -> bytes:
@@ -108,13 +108,13 @@ class Negotiation:
         plan_id = xxhash.xxh3_128_digest(b"".join(proposal.structure for proposal in proposals))
         agreed = self._agreed
         if agreed is None or agreed.plan_id != plan_id:
-            teams: dict[bytes, list[int]] = {}
+            variants: dict[bytes, list[int]] = {}
             for rank, proposal in enumerate(proposals):
-                teams.setdefault(proposal.structure, []).append(rank)
-            speakers = tuple(members[0] for members in teams.values() if members[0] != 0)
-            if any(proposals[rank].catalog is None for rank in speakers):
-                return _encode(_Verdict(speakers))
-            catalogs = [(self._catalog_of(proposals[members[0]]), members) for members in teams.values()]
+                variants.setdefault(proposal.structure, []).append(rank)
+            senders = tuple(members[0] for members in variants.values() if members[0] != 0)
+            if any(proposals[rank].catalog is None for rank in senders):
+                return _encode(_Decision(senders))
+            catalogs = [(self._catalog_of(proposals[members[0]]), members) for members in variants.values()]
             plan = merge(catalogs, len(proposals), self._purpose)
             agreed = _Agreed(plan_id, replace(plan, catalog=balance(plan.catalog)))
         needed = agreed.plan.compare or replicas.buffers_to_compare(agreed.plan, ())
@@ -122,9 +122,9 @@ class Negotiation:
         basis = agreed.basis
         if any(proposal.basis != basis for proposal in proposals):
             singles = agreed.singles if comparing else ()
-            return _encode(_Verdict((), plan_id, agreed.plan, singles, final=not comparing))
+            return _encode(_Decision((), plan_id, agreed.plan, singles, final=not comparing))
         if not comparing:
-            return _encode(_Verdict(final=True))
+            return _encode(_Decision(final=True))
         found = replicas.differing(
             agreed.plan, agreed.slots, [(p.structure, p.digests or b"") for p in proposals]
         )
@@ -133,23 +133,23 @@ class Negotiation:
         unsettled = suspects if len(suspects) > len(found) else set(buffers).difference(agreed.singles)
         if unsettled:
             # Entries found equal keep their own slots until the end, or they could come round again.
-            return _encode(_Verdict(singles=tuple(sorted({*agreed.singles, *unsettled}))))
+            return _encode(_Decision(singles=tuple(sorted({*agreed.singles, *unsettled}))))
         drifted = set(agreed.plan.buffers).difference(buffers)
-        return _encode(_Verdict(singles=tuple(i for i in suspects if i not in drifted), final=True))
+        return _encode(_Decision(singles=tuple(i for i in suspects if i not in drifted), final=True))
 
     def accept(self, reply: bytes) -> Catalog | None:
         """The agreed catalog, or None when another round is needed."""
-        verdict = msgspec.msgpack.decode(reply, type=_Verdict)
-        self._speaks = self._rank in verdict.speakers
-        if verdict.speakers:
+        decision = msgspec.msgpack.decode(reply, type=_Decision)
+        self._sends_catalog = self._rank in decision.senders
+        if decision.senders:
             return None
-        agreed = self._agreed if verdict.plan is None else _Agreed(verdict.plan_id, verdict.plan)
+        agreed = self._agreed if decision.plan is None else _Agreed(decision.plan_id, decision.plan)
         assert agreed is not None
-        self._agreed = _Agreed(agreed.plan_id, agreed.plan, verdict.singles)
+        self._agreed = _Agreed(agreed.plan_id, agreed.plan, decision.singles)
         self._cache.remember(self._structure, self._agreed)
-        if not verdict.final:
+        if not decision.final:
             return None
-        return keep_apart(agreed.plan.catalog, verdict.singles) if verdict.singles else agreed.plan.catalog
+        return mark_own(agreed.plan.catalog, decision.singles) if decision.singles else agreed.plan.catalog
 
     def _catalog_of(self, proposal: _Proposal) -> Catalog:
         if proposal.catalog is None:

@@ -14,7 +14,7 @@ from shardkeep.planner.catalog import Catalog, require_loadable
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.layouts import Mesh
-from shardkeep.planner.merge import keep_apart, merge, root_in
+from shardkeep.planner.merge import mark_own, merge, root_in
 
 
 class _Summary(Struct):
@@ -22,7 +22,7 @@ class _Summary(Struct):
     fingerprints: list[bytes]
 
 
-def is_shared_out(catalog: Catalog, entry: Entry) -> bool:
+def is_split_among_replicas(catalog: Catalog, entry: Entry) -> bool:
     """Whether a rank that works alone writes only its share of this entry of its own catalog."""
     layout = catalog.layouts[entry.layout]
     return entry.layout != 0 and isinstance(layout, Mesh) and layout.copies > 1
@@ -33,7 +33,7 @@ def plan_alone(catalog: Catalog) -> Catalog:
     entries = list(catalog.entries)
     for index, entry in enumerate(entries):
         layout = catalog.layouts[entry.layout]
-        if isinstance(layout, Mesh) and is_shared_out(catalog, entry):
+        if isinstance(layout, Mesh) and is_split_among_replicas(catalog, entry):
             entries[index] = spread_by_key(entry, layout.copies, prod(layout.shape) // layout.copies)
     return replace(catalog, entries=entries)
 
@@ -41,12 +41,12 @@ def plan_alone(catalog: Catalog) -> Catalog:
 def summarize(catalog: Catalog, world_size: int, fingerprint: Callable[[Entry], bytes] | None) -> bytes:
     """What `join_parts` needs from one rank, whose catalog came from `plan_alone`."""
 
-    def has_strangers(entry: Entry) -> bool:
+    def may_have_other_copies(entry: Entry) -> bool:
         layout = catalog.layouts[entry.layout]
         spans_group = isinstance(layout, Mesh) and prod(layout.shape) == world_size
         return entry.kind != "own" and not spans_group
 
-    prints = [fingerprint(e) if fingerprint and has_strangers(e) else b"" for e in catalog.entries]
+    prints = [fingerprint(e) if fingerprint and may_have_other_copies(e) else b"" for e in catalog.entries]
     return msgspec.msgpack.encode(_Summary(msgspec.msgpack.encode(catalog), prints))
 
 
@@ -79,13 +79,13 @@ def _joined(parts: Sequence[_Summary]) -> Catalog:
     reports = [report(rank, part) for rank, part in enumerate(parts)]
     found = [slot[0] for slot in replicas.differing(plan, slots, reports)]
     drifted = set(plan.buffers).difference(replicas.buffers_to_compare(plan, found))
-    joined = keep_apart(plan.catalog, [index for index in found if index not in drifted])
+    joined = mark_own(plan.catalog, [index for index in found if index not in drifted])
     irregular = {
         e.path for e in joined.entries if e.kind == "own" or not isinstance(joined.layouts[e.layout], Mesh)
     }
     for catalog in catalogs.values():
         for entry in catalog.entries:
-            if is_shared_out(catalog, entry) and root_in(irregular, entry.path):
+            if is_split_among_replicas(catalog, entry) and root_in(irregular, entry.path):
                 raise CheckpointError(
                     f"The ranks do not hold one and the same tensor under {dotted(entry.path)}, so with "
                     "collective=False its replicas cannot share the writing. Wrap it in PerRank, give "

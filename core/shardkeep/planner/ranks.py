@@ -55,7 +55,7 @@ def position(runs: Runs, rank: int) -> int | None:
     return None
 
 
-def is_sound(runs: Runs, limit: int) -> bool:
+def is_valid(runs: Runs, limit: int) -> bool:
     """Whether stored runs name at least one rank, and stay below `limit` in value and in number."""
     in_range = all(0 <= start < stop <= limit for start, stop in runs)
     return in_range and 0 < count(runs) <= limit

@@ -36,7 +36,7 @@ class _Invalid(Exception):
 
 
 def problem_of(catalog: _CatalogFields) -> str | None:
-    """What the catalog has that makes it unusable, as a phrase. None when it is sound."""
+    """What the catalog has that makes it unusable, as a phrase. None when it is valid."""
     try:
         _check_counts(catalog)
         by_path = {entry.path: entry for entry in catalog.entries}
@@ -61,7 +61,7 @@ def _check_counts(catalog: _CatalogFields) -> None:
     _require_within(catalog.world_size, limits.MAX_WORLD_SIZE, "ranks")
     if catalog.world_size < 1:
         raise _Invalid(f"a world size of {catalog.world_size}")
-    if not all(ranks.is_sound(runs, catalog.world_size) for runs in catalog.rank_sets):
+    if not all(ranks.is_valid(runs, catalog.world_size) for runs in catalog.rank_sets):
         raise _Invalid("an impossible set of ranks")
     _require_within(sum(map(ranks.count, catalog.rank_sets)), limits.MAX_LISTED_RANKS, "ranks in its sets")
 
@@ -110,9 +110,9 @@ def _check_entries(catalog: _CatalogFields, by_path: dict[Path, Entry]) -> None:
             raise _Invalid(f"a layout that does not fit {key}")
     for entry in catalog.entries:
         if entry.alias is not None:
-            twin = by_path.get(entry.alias)
-            tensors = twin is not None and twin.alias is None and twin.kind == entry.kind == "tensor"
-            if not (tensors and twin and (twin.dtype, twin.shape) == (entry.dtype, entry.shape)):
+            tied_to = by_path.get(entry.alias)
+            tensors = tied_to is not None and tied_to.alias is None and tied_to.kind == entry.kind == "tensor"
+            if not (tensors and tied_to and (tied_to.dtype, tied_to.shape) == (entry.dtype, entry.shape)):
                 raise _Invalid(f"a tie of {_shown(entry.path)} to what is not a tensor like it")
 
 
@@ -129,7 +129,7 @@ def _dimensions(layout: Layout) -> range:
         _check_mesh(layout)
         return range(max((cut.tensor_dim + 1 for cut in layout.cuts), default=0), limits.MAX_DIMENSIONS + 1)
     counts = {len(side) for box, _ in layout.boxes for side in (box.offsets, box.sizes)}
-    if len(counts) > 1 or not all(ranks.is_sound(held, limits.MAX_WORLD_SIZE) for _, held in layout.boxes):
+    if len(counts) > 1 or not all(ranks.is_valid(held, limits.MAX_WORLD_SIZE) for _, held in layout.boxes):
         raise _Invalid("an impossible list of boxes")
     return range(min(counts), min(counts) + 1) if counts else range(limits.MAX_DIMENSIONS + 1)
 
@@ -137,14 +137,14 @@ def _dimensions(layout: Layout) -> range:
 def _check_mesh(mesh: Mesh) -> None:
     _require_within(len(mesh.shape), limits.MAX_DIMENSIONS, "dimensions in a mesh")
     _require_within(ranks.count(mesh.ranks), limits.MAX_WORLD_SIZE, "ranks in a mesh")
-    sound = (
-        ranks.is_sound(mesh.ranks, limits.MAX_WORLD_SIZE)
+    valid = (
+        ranks.is_valid(mesh.ranks, limits.MAX_WORLD_SIZE)
         and min(mesh.shape, default=0) > 0
         and prod(mesh.shape) == ranks.count(mesh.ranks)
         and len({cut.mesh_dim for cut in mesh.cuts}) == len(mesh.cuts)
         and all(0 <= c.mesh_dim < len(mesh.shape) and c.tensor_dim >= 0 and c.stride > 0 for c in mesh.cuts)
     )
-    if not sound:
+    if not valid:
         raise _Invalid("an impossible mesh")
     pieces = prod(mesh.shape[cut.mesh_dim] * cut.stride for cut in mesh.cuts)
     _require_within(pieces, limits.MAX_PIECES, "pieces of one tensor")

@@ -17,8 +17,8 @@ _MERGED = "storage_options"
 """Merged key by key, so that a call can add its credentials to a site's endpoint."""
 _CALL = "the call"
 
-Rank = tuple[int, int]
-_EVERYWHERE, _PREFIXED, _FIRST_PLACE = 0, 1, 2
+Specificity = tuple[int, int]
+_EVERYWHERE, _PREFIXED, _FIRST_SPELLING = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class _Offer:
+class _Candidate:
     source: str
     value: Any = field(repr=False)
-    rank: Rank | None = None
+    specificity: Specificity | None = None
     """How specific a plugin's default is."""
 
 
@@ -64,16 +64,25 @@ def settle(
             raise BackendError(f"Unknown option {unknown[0]!r} in {source}. {suggest(unknown[0], names)}")
     chosen, sources = dict(given), {}
     for name, option in {option.name: option for option in (*declared, *CORE_OPTIONS)}.items():
-        offers = [_Offer(_CALL, given.get(name)), _Offer(variable_of(name), from_environment(name))]
-        offers += [_Offer(source, options.get(name), rank) for rank, source, options in defaults]
-        offers = [offer for offer in offers if offer.value is not None]
+        candidates = [
+            _Candidate(_CALL, given.get(name)),
+            _Candidate(variable_of(name), from_environment(name)),
+        ]
+        candidates += [
+            _Candidate(source, options.get(name), specificity) for specificity, source, options in defaults
+        ]
+        candidates = [candidate for candidate in candidates if candidate.value is not None]
         if name != _MERGED:
-            offers = [o for o in offers if o is offers[0] or (o.rank and o.rank == offers[0].rank)]
-        _require_agreement(name, offers)
-        for number, offer in enumerate(offers):
-            value = _checked(option, offer)
+            candidates = [
+                c
+                for c in candidates
+                if c is candidates[0] or (c.specificity and c.specificity == candidates[0].specificity)
+            ]
+        _require_agreement(name, candidates)
+        for number, candidate in enumerate(candidates):
+            value = _checked(option, candidate)
             chosen[name] = _merged(chosen[name], value) if number else value
-        sources[name] = [offer.source for offer in offers]
+        sources[name] = [candidate.source for candidate in candidates]
     return Settings(resolve_options(chosen, declared), sources)
 
 
@@ -87,26 +96,26 @@ def every_option() -> set[str]:
 
 def _defaults(
     spellings: Sequence[Spelling], prefixes: Collection[str]
-) -> Iterator[tuple[Rank, str, Mapping[str, Any]]]:
+) -> Iterator[tuple[Specificity, str, Mapping[str, Any]]]:
     for plugin, defaults in registry().declared(Defaults):
         scope, source = Scope.of(defaults.match), f"the defaults of {plugin.name} for {defaults.match}"
         if scope.kind == "all":
             yield (_EVERYWHERE, 0), source, defaults.options
         elif scope.kind == "prefix" and scope.name in prefixes:
             yield (_PREFIXED, 0), source, defaults.options
-        for level, place in enumerate(spellings, _FIRST_PLACE):
-            if scope.holds(place.schemes, place.location):
+        for level, spelling in enumerate(spellings, _FIRST_SPELLING):
+            if scope.holds(spelling.schemes, spelling.location):
                 yield (level, len(scope.parts)), source, defaults.options
     for plugin, alias in registry().declared(Alias):
-        for level, place in enumerate(spellings, _FIRST_PLACE):
-            if place.alias is alias:
+        for level, spelling in enumerate(spellings, _FIRST_SPELLING):
+            if spelling.alias is alias:
                 yield (level, -1), f"the alias {alias.scheme}:// of {plugin.name}", alias.options
 
 
-def _require_agreement(name: str, offers: Sequence[_Offer]) -> None:
+def _require_agreement(name: str, candidates: Sequence[_Candidate]) -> None:
     """Between equally specific defaults, the order of installation must not decide."""
-    for one, other in pairwise(offers):
-        tied = one.rank and one.rank == other.rank
+    for one, other in pairwise(candidates):
+        tied = one.specificity and one.specificity == other.specificity
         if tied and _merged(one.value, other.value) != _merged(other.value, one.value):
             raise BackendError(
                 f"Option {name!r} has one value in {one.source}, and another in {other.source}. "
@@ -114,13 +123,13 @@ def _require_agreement(name: str, offers: Sequence[_Offer]) -> None:
             )
 
 
-def _checked(option: Option, offer: _Offer) -> Any:
-    value = offer.value.value_for(option) if isinstance(offer.value, Text) else offer.value
+def _checked(option: Option, candidate: _Candidate) -> Any:
+    value = candidate.value.value_for(option) if isinstance(candidate.value, Text) else candidate.value
     try:
         option.parse(value)
     except (ValueError, TypeError) as expected:
         # The value is left out: it may hold a secret.
-        where = "" if offer.source == _CALL else f", which comes from {offer.source},"
+        where = "" if candidate.source == _CALL else f", which comes from {candidate.source},"
         raise CheckpointError(f"Option {option.name!r}{where} must be {expected}.") from None
     return value
 

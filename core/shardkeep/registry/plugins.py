@@ -19,7 +19,7 @@ from shardkeep.interfaces.dequantizer import DequantizerBackend
 from shardkeep.interfaces.plugin import Backend, FormatBackend, LayerBackend, StoreBackend, hookimpl
 from shardkeep.registry import hooks
 from shardkeep.registry.options import suggest
-from shardkeep.registry.validation import Unfit, validate_declarations, validate_plugin
+from shardkeep.registry.validation import InvalidPlugin, validate_declarations, validate_plugin
 
 GROUP = "shardkeep"
 DISABLE = "SHARDKEEP_DISABLE_PLUGINS"
@@ -123,7 +123,9 @@ class Registry:
         if len(defaults) == 1:
             return defaults[0][1]
         if defaults:
-            raise _contested("the default format", [(plugin, backend.name) for plugin, backend in defaults])
+            raise _conflict_error(
+                "the default format", [(plugin, backend.name) for plugin, backend in defaults]
+            )
         raise BackendError(" ".join(["No plugin provides the default format.", *self.absences()]))
 
     def formats(self) -> list[FormatBackend]:
@@ -185,7 +187,7 @@ class Registry:
         if len(found) == 1:
             return found[0][1]
         if found:
-            raise _contested(f"the {kind} {name!r}", [(plugin, name) for plugin, _ in found])
+            raise _conflict_error(f"the {kind} {name!r}", [(plugin, name) for plugin, _ in found])
         own = [plugin.absence for plugin in self.plugins if plugin.absence and plugin.entry_point == name]
         own += [f"{DISABLE} takes it from {plugin.name}." for plugin, claimed, _ in claims if claimed == name]
         if own:
@@ -220,10 +222,14 @@ def _canonical(distribution: str) -> str:
 
 
 def _explained(error: BaseException) -> str:
-    return str(error) if isinstance(error, Unfit) else f"{type(error).__name__}: {str(error).rstrip('.')}."
+    return (
+        str(error)
+        if isinstance(error, InvalidPlugin)
+        else f"{type(error).__name__}: {str(error).rstrip('.')}."
+    )
 
 
-def _contested(what: str, claims: Sequence[tuple[Plugin, str]]) -> BackendError:
+def _conflict_error(what: str, claims: Sequence[tuple[Plugin, str]]) -> BackendError:
     owners = " and ".join(plugin.name for plugin, _ in claims)
     ways = [f"{DISABLE}={plugin.distribution}:{name}" for plugin, name in claims if plugin.distribution]
     advice = f", or disable it with {' or '.join(dict.fromkeys(ways))}" if ways else ""

@@ -12,9 +12,9 @@ from shardkeep.registry.uri import BARE_PATH_SCHEME, NAME, parse
 
 @dataclass(frozen=True)
 class Scope:
-    kind: Literal["all", "prefix", "place"]
+    kind: Literal["all", "prefix", "location"]
     name: str = ""
-    """A format's or layer's name, or a place's scheme."""
+    """A format's or layer's name, or a location's scheme."""
     parts: tuple[str, ...] = ()
 
     @classmethod
@@ -22,7 +22,7 @@ class Scope:
         if match == "*":
             return cls("all")
         if isinstance(match, str) and (found := re.fullmatch(rf"({NAME})(\+|://)?", match)):
-            return cls("prefix" if found[2] == "+" else "place", found[1].lower())
+            return cls("prefix" if found[2] == "+" else "location", found[1].lower())
         uri = parse(match)
         if uri.prefixes or (uri.scheme is None and not uri.location.startswith(("/", "~"))):
             raise CheckpointError(
@@ -30,11 +30,11 @@ class Scope:
                 'format or layer ("s3://bucket/team"), or an absolute path.'
             )
         scheme = uri.scheme or BARE_PATH_SCHEME
-        return cls("place", scheme, _parts(scheme, uri.location))
+        return cls("location", scheme, _parts(scheme, uri.location))
 
     def holds(self, schemes: Collection[str], location: str) -> bool:
-        """Whether a location is at or below this place. `run-1` is not above `run-10`."""
-        if self.kind != "place" or self.name not in schemes:
+        """Whether a location is at or below this location. `run-1` is not above `run-10`."""
+        if self.kind != "location" or self.name not in schemes:
             return False
         try:
             return not self.parts or _parts(self.name, location)[: len(self.parts)] == self.parts

@@ -1,18 +1,19 @@
 """A URI with its options, resolved to backends."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardkeep.errors import BackendError, CheckpointError
 from shardkeep.interfaces.configuration import Alias
 from shardkeep.interfaces.plugin import FormatBackend, LayerBackend, Option, StoreBackend
-from shardkeep.interfaces.store import Store, StoreContext
+from shardkeep.interfaces.store import Buffer, Store, StoreContext, StoreWrapper
 from shardkeep.registry.configuration import Settings, Spelling, settle
 from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.plugins import registry
-from shardkeep.registry.spooling import SpoolingStore
 from shardkeep.registry.uri import BARE_PATH_SCHEME, Uri, UriLike, parse
+from shardkeep.system.spool import spool_file
 from shardkeep.system.working_directory import IS_GONE, working_directory
 
 # A store gives up a little before the watchdog would, so the error that surfaces is the store's own.
@@ -75,7 +76,7 @@ class Target:
             raise BackendError(
                 f"Cannot open {self.scheme}://{self.location}: {IS_GONE}. Give an absolute path."
             ) from error
-        return SpoolingStore(store, context) if self.options["spool"] else store
+        return _SpoolingStore(store, context) if self.options["spool"] else store
 
 
 def resolve(uri: UriLike, options: Mapping[str, Any] | None, *, writing: bool = False) -> Target:
@@ -97,8 +98,8 @@ def _expanded(uri: Uri, options: Mapping[str, Any] | None, aliases: tuple[str, .
     if isinstance(found, StoreBackend):
         if not uri.location:
             raise CheckpointError(f"The {scheme}:// URI has no location after the ://.")
-        place = Spelling({scheme, *found.schemes}, uri.location)
-        return Target(scheme, uri.location, found, layer, format, options, {}, [place])
+        spelling = Spelling({scheme, *found.schemes}, uri.location)
+        return Target(scheme, uri.location, found, layer, format, options, {}, [spelling])
     base = parse(found.target)
     if base.location and uri.location:
         location = f"{base.location.removesuffix('/')}/{uri.location.lstrip('/')}"
@@ -118,3 +119,28 @@ def _prefixes(uri: Uri, scheme: str) -> tuple[FormatBackend | None, LayerBackend
             f"{'+'.join(uri.prefixes)}+{scheme}:// is not of the form [format+][layer+]store://."
         )
     return format, layer
+
+
+class _SpoolingStore(StoreWrapper):
+    def __init__(self, inner: Store, context: StoreContext) -> None:
+        super().__init__(inner)
+        self._context = context
+
+    def put(
+        self, key: str, data: Iterable[Buffer], *, size: int | None = None, exclusive: bool = False
+    ) -> None:
+        if isinstance(data, os.PathLike):
+            self.inner.put(key, data, size=size, exclusive=exclusive)
+            return
+        with spool_file(self.where(key), size, self._context.options["spool_dir"]) as file:
+            written = 0
+            for buffer in data:
+                file.write(written, buffer)
+                written += memoryview(buffer).nbytes
+            if size not in (None, written):
+                raise BackendError(f"{self.where(key)} was declared as {size} bytes, and got {written}.")
+            file.progress = self._context.progress
+            self.inner.put(key, file, size=written, exclusive=exclusive)
+
+    def read(self, key: str, *, limit: int) -> bytearray:
+        return self.inner.read(key, limit=limit)

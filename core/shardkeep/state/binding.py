@@ -18,11 +18,11 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.planner.layouts import Mesh
 from shardkeep.state import values
-from shardkeep.state.flattening import is_hollow
+from shardkeep.state.flattening import flattens_to_nothing
 from shardkeep.state.markers import RNG
 from shardkeep.state.nesting import nest
 from shardkeep.state.refitting import refit, retype
-from shardkeep.state.saved import Saved, Stored
+from shardkeep.state.saved import Saved, SavedLeaf
 from shardkeep.state.schedulers import Regrouping
 from shardkeep.state.tree import (
     Branch,
@@ -32,13 +32,12 @@ from shardkeep.state.tree import (
     OwnNode,
     StatefulNode,
     Value,
-    noting,
+    call_with_note,
     walk,
 )
 from shardkeep.tensors import torch_private
 from shardkeep.tensors.memory import DTYPES, allocate
-from shardkeep.tensors.overwriting import outside_inference_mode
-from shardkeep.tensors.shards import Local, Sharder, is_sharded
+from shardkeep.tensors.shards import LocalPart, Sharder, is_sharded
 
 Put = Callable[[Any], None]
 """Puts a new object in the place of a live one."""
@@ -52,8 +51,8 @@ class Want(Struct, gc=False):
     """A saved tensor, and the live one to fill with it."""
 
     path: Path
-    leaf: Stored
-    local: Local
+    leaf: SavedLeaf
+    local: LocalPart
 
 
 class Action(Struct):
@@ -70,14 +69,14 @@ class Binding:
     ) -> None:
         self.saved = saved
         self.wants: list[Want] = []
-        self.twins: list[tuple[Want, Want]] = []
+        self.tied_pairs: list[tuple[Want, Want]] = []
         """Tensors that are tied in the state but not in the checkpoint. Only the first is in `wants`."""
         self.actions: list[Action] = []
         self.missing: list[Path] = []
         self.defaulted: list[Path] = []
         """Missing, and never an error."""
         self.tied: list[Path] = []
-        """Absent from the checkpoint, and filled through a twin."""
+        """Absent from the checkpoint, and filled through a tied_to."""
         self.cast: list[Path] = []
         self.problems: list[str] = saved.problems
         self.regroupings: dict[int, Regrouping] = {}
@@ -86,20 +85,20 @@ class Binding:
         self._bind_optimizer = bind_optimizer
         self._by_memory: dict[Hashable, Want] = {}
         self._absent: list[tuple[Path, Hashable]] = []
-        self._borrowed: list[tuple[Path, Path]] = []
+        self._matched_by_key: list[tuple[Path, Path]] = []
         self._refilled: set[int] = set()
-        self._lent = False
+        self._in_state_dict = False
 
     def bind_root(self, root: Node) -> None:
-        with outside_inference_mode():
+        with _outside_inference_mode():
             self._bind(root, (), lambda _: None)
         for path, memory in self._absent:
             covered = memory in self._by_memory and self.saved.reader.tied(path)
             (self.tied if covered else self.missing).append(path)
-        if self._borrowed:
+        if self._matched_by_key:
             # A key that only prints like a saved one must not take what belongs to that one.
             live = {path for path, _ in walk(root, ())}
-            self.missing += [path for path, found in self._borrowed if found in live]
+            self.missing += [path for path, found in self._matched_by_key if found in live]
 
     def steps(self) -> deque[Callable[[], None]]:
         """The actions, in runs. The first run has no collectives; each other starts with one."""
@@ -115,13 +114,13 @@ class Binding:
         )
 
         def perform(run: list[Action]) -> None:
-            with nullcontext() if inference_only else outside_inference_mode():
+            with nullcontext() if inference_only else _outside_inference_mode():
                 for action in run:
                     action.run()
 
         return deque(partial(perform, run) for run in runs)
 
-    def whole(
+    def rebuild(
         self, found: Path, path: Path, allocator: Allocator, live: Mapping[Path, Node] | None = None
     ) -> Any:
         """The saved subtree at `found` as new objects. Its tensors are filled with all the others."""
@@ -150,7 +149,7 @@ class Binding:
     def _locate(self, path: Path) -> Path | None:
         found = self.saved.locate(path)
         if found is not None and found != path:
-            self._borrowed.append((path, found))
+            self._matched_by_key.append((path, found))
         return found
 
     def _bind(self, node: Node, path: Path, put: Put) -> None:
@@ -160,7 +159,11 @@ class Binding:
             self._bind_tensor(node, path)
         elif isinstance(node, Value):
             if (value := self._replacement(node, path)) is not NOTHING:
-                run = partial(put, value) if self._lent else partial(self._replace, node.live, value, put)
+                run = (
+                    partial(put, value)
+                    if self._in_state_dict
+                    else partial(self._replace, node.live, value, put)
+                )
                 self.actions.append(Action(run))
         elif isinstance(node, Branch):
             self._bind_branch(node, path, put)
@@ -186,7 +189,7 @@ class Binding:
         elif local := self._sharder.split(tensor, path):
             self._absent.append((path, local.memory))
 
-    def _fill(self, tensor: Tensor, path: Path, leaf: Stored) -> None:
+    def _fill(self, tensor: Tensor, path: Path, leaf: SavedLeaf) -> None:
         local = self._sharder.split(tensor, path)
         if local is None:
             return
@@ -212,7 +215,7 @@ class Binding:
         if first is want:
             self.wants.append(want)
         elif first.leaf.entry is not entry:
-            self.twins.append((first, want))
+            self.tied_pairs.append((first, want))
 
     def _replacement(self, node: Node, path: Path) -> Any:
         """What was saved at `path`, whole. NOTHING, with the key noted as missing, when there is none."""
@@ -222,9 +225,9 @@ class Binding:
         model = node if isinstance(node, Tensor) else node.live
         if found is not None:
             self._warn_if_gathered(found, path, live)
-            value = self.whole(found, path, lambda at, entry: place(entry, live.get(at)), live)
+            value = self.rebuild(found, path, lambda at, entry: new_tensor(entry, live.get(at)), live)
             return refit(value, model, path) if flattened else retype(value, model)
-        if flattened and is_hollow(model):
+        if flattened and flattens_to_nothing(model):
             return NOTHING
         if any(kept[: len(path)] == path for kept in self.saved.kept):
             return NOTHING
@@ -255,7 +258,7 @@ class Binding:
             live.extend(value) if isinstance(live, list) else live.update(value)
 
     def _bind_children(self, children: dict[Part, Node], path: Path, changes: dict[Part, Any]) -> None:
-        self.saved.open_up((self.saved.catalog.flattened and self.saved.locate(path)) or path)
+        self.saved.expand_value((self.saved.catalog.flattened and self.saved.locate(path)) or path)
         for part, child in children.items():
             if isinstance(child, Tensor):
                 self._bind_tensor(child, (*path, part))
@@ -266,7 +269,7 @@ class Binding:
         changes: dict[Part, Any] = {}
         actions = len(self.actions)
         self._bind_children(node.children, path, changes)
-        live, lent = node.live, self._lent
+        live, in_state_dict = node.live, self._in_state_dict
         if not isinstance(live, MutableMapping | list | deque | tuple):
             if any(map(_is_replaced, node.children.values())):
                 self.problems.append(
@@ -276,24 +279,24 @@ class Binding:
 
         def update() -> None:
             if not isinstance(live, tuple):
-                target = copy.copy(live) if lent else live
+                target = copy.copy(live) if in_state_dict else live
                 for part, value in changes.items():
                     target[values.from_part(part)] = value
-                if lent:
+                if in_state_dict:
                     put(target)
             elif changes:
                 items = [changes.get(index, item) for index, item in enumerate(live)]
                 put(getattr(type(live), "_make", type(live))(items))
 
-        if lent or len(self.actions) > actions:
+        if in_state_dict or len(self.actions) > actions:
             self.actions.append(Action(update))
 
     @contextmanager
     def _within_state_dict(self) -> Iterator[None]:
         """Here containers are copied, not refilled: `load_state_dict` may clear its own before it reads."""
-        outer, self._lent = self._lent, True
+        outer, self._in_state_dict = self._in_state_dict, True
         yield
-        self._lent = outer
+        self._in_state_dict = outer
 
     def _bind_module(self, node: ModuleNode, path: Path) -> None:
         changes: dict[Part, Any] = {}
@@ -309,7 +312,7 @@ class Binding:
 
         def write() -> None:
             node.live.state.update({str(name): value for name, value in changes.items()})
-            noting(node.live.write, path, "load_state_dict")
+            call_with_note(node.live.write, path, "load_state_dict")
 
         self.actions.append(Action(write, node.live.collective))
 
@@ -319,7 +322,7 @@ class Binding:
         if isinstance(inner, ModuleNode):
             before = inner.live.module
         state = [before]
-        if _fills_in_place(inner) or (isinstance(inner, Branch) and self._is_not_whole(inner, path)):
+        if _fills_in_place(inner) or (isinstance(inner, Branch) and self._is_absent_or_mixed(inner, path)):
             with self._within_state_dict():
                 self._bind(inner, path, partial(state.__setitem__, 0))
         else:
@@ -331,12 +334,12 @@ class Binding:
         def load() -> None:
             if shared and (regrouping := self.regroupings.get(id(node.live.optimizer))):
                 state[0] = regrouping.apply(state[0], before)
-            noting(partial(node.live.load_state_dict, state[0]), path, "load_state_dict")
+            call_with_note(partial(node.live.load_state_dict, state[0]), path, "load_state_dict")
 
         if state[0] is not NOTHING:
             self.actions.append(Action(load, node.collective, isinstance(node.live, RNG)))
 
-    def _is_not_whole(self, inner: Branch, path: Path) -> bool:
+    def _is_absent_or_mixed(self, inner: Branch, path: Path) -> bool:
         """Whether the saved subtree is not this object's state: absent, or a mix of pipeline stages'."""
         found = self.saved.locate(path)
         if found is None:
@@ -349,6 +352,16 @@ class Binding:
             return len({catalog.entries[self.saved.leaves[at].index].holders for at in others}) > 1
         mine = len(self.saved.under(found)) - len(others)
         return mine > 0 and not set(others).isdisjoint(at for at, _ in walk(inner, found))
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """Training could never update a tensor that was made in inference mode, such as an optimizer's."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def _fills_in_place(node: Node) -> bool:
@@ -365,7 +378,7 @@ def _is_replaced(node: Node) -> bool:
     return isinstance(node, Value)
 
 
-def place(entry: Entry, live: object) -> Tensor:
+def new_tensor(entry: Entry, live: object) -> Tensor:
     """A new tensor for an entry: beside the live one, or else on the kind of device that it came from."""
     device = torch.device("cpu")
     if isinstance(live, Tensor) and not live.is_meta:

@@ -54,10 +54,10 @@ class Capture:
                 named = name_parameters(self._tree, node)
                 if named.fsdp1_module:
                     self.steps.append(partial(self._take_form, named, path))
-        self.leaves: dict[Path, Leaf] = {}
-        """Every entry, those below a `PerRank` too."""
-        self.containers: list[Container] = []
-        self.cast: list[Path] = []
+        self._is_flat = False
+        self._leaves: dict[Path, Leaf] = {}
+        self._containers: list[Container] = []
+        self._cast: list[Path] = []
         self._entries: list[Entry] = []
         self._layouts: dict[Layout, int] = {}
         self._tied: dict[Hashable, Path] = {}
@@ -66,12 +66,30 @@ class Capture:
     @cached_property
     def catalog(self) -> Catalog:
         """What the other ranks need to know: a `PerRank` subtree is one `own` entry."""
-        self._add(self._tree.root, ())
-        shared = self.containers
+        self._flatten()
+        shared = self._containers
         if self._per_rank and self._tree.markers:
             marked = self._tree.markers
             shared = [c for c in shared if not any(c.path[:n] in marked for n in range(1, len(c.path) + 1))]
         return Catalog(self._entries, shared, [ALONE, *self._layouts])
+
+    @cached_property
+    def leaves(self) -> dict[Path, Leaf]:
+        """Every entry with its data, including the entries below a `PerRank`."""
+        self._flatten()
+        return self._leaves
+
+    @property
+    def cast(self) -> list[Path]:
+        """The paths of the tensors that the `dtype` option converts."""
+        self._flatten()
+        return self._cast
+
+    def _flatten(self) -> None:
+        """Walk the tree once, and record its entries, leaves, containers and layouts."""
+        if not self._is_flat:
+            self._add(self._tree.root, ())
+            self._is_flat = True
 
     def _take_form(self, named: NamedOptimizer, path: Path) -> None:
         self._forms[id(named.node)] = saved_form(self._tree, named, path, self._members), tuple(named.sizes)
@@ -85,7 +103,7 @@ class Capture:
             )
         elif isinstance(node, Branch):
             if path and (container := container_of(node.live, path)):
-                self.containers.append(container)
+                self._containers.append(container)
             for part, child in node.children.items():
                 self._add(child, (*path, part))
         elif isinstance(node, ModuleNode):
@@ -96,7 +114,7 @@ class Capture:
             if id(node) not in self._forms:
                 self._take_form(name_parameters(self._tree, node), path)
             form, sizes = self._forms[id(node)]
-            self.containers.append(Container(path, "optimizer", groups=sizes))
+            self._containers.append(Container(path, "optimizer", groups=sizes))
             self._add(form, path)
         elif isinstance(node, OwnNode) and self._per_rank and not self._marked:
             self._entries.append(Entry(path, kind="own"))
@@ -112,16 +130,16 @@ class Capture:
         if local is None:
             return
         layout = 0 if local.layout is None else self._layouts.setdefault(local.layout, len(self._layouts) + 1)
-        twin = path if local.memory is None else self._tied.setdefault(local.memory, path)
-        alias = None if twin is path else twin
-        dtype = converted(twin, local.dtype, local.shape, self._dtype)
+        tied_to = path if local.memory is None else self._tied.setdefault(local.memory, path)
+        alias = None if tied_to is path else tied_to
+        dtype = converted(tied_to, local.dtype, local.shape, self._dtype)
         if dtype != local.dtype:
-            self.cast.append(path)
+            self._cast.append(path)
         entry = Entry(path, dtype, local.shape, "tensor", local.device, alias, buffer, layout)
         self._keep(entry, local.shards)
 
     def _keep(self, entry: Entry, data: tuple[Shard, ...] | bytes) -> None:
-        self.leaves[entry.path] = Leaf(entry, data)
+        self._leaves[entry.path] = Leaf(entry, data)
         if not self._marked:
             self._entries.append(entry)
 
@@ -133,4 +151,4 @@ class Capture:
             replace(leaf.entry, layout=0, alias=leaf.entry.alias if leaf.entry.alias in paths else None)
             for leaf in leaves
         ]
-        return Catalog(entries, [container for container in self.containers if container.path in inner])
+        return Catalog(entries, [container for container in self._containers if container.path in inner])

@@ -15,9 +15,8 @@ from shardkeep.errors import CheckpointError
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
-from shardkeep.state import values
 from shardkeep.state.optimizers import GROUPS, MEMBERSHIP
-from shardkeep.state.plain import build
+from shardkeep.state.plain import build, item_at
 
 Groups = Sequence[tuple[int, Sequence[str] | None]]
 """The number of parameters in each of an optimizer's groups, and its `param_names`, if it has them."""
@@ -44,9 +43,7 @@ def flat_leaves(
     tree = build(replace(catalog, entries=entries, containers=containers), leaves, allow_pickle)
     for container in containers:
         if container.kind == "optimizer":
-            node = tree
-            for part in container.path:
-                node = node[values.from_part(part)]
+            node = item_at(tree, container.path)
             node[GROUPS] = _regrouped(node[GROUPS], groups.get(dotted(container.path), ()))
             node |= _by_parameter(node[GROUPS])
     return _by_key(_leaves(tree, ()))
@@ -63,7 +60,7 @@ def _by_key(leaves: Iterable[tuple[Path, Any]]) -> dict[str, tuple[Path, Any]]:
     return flat
 
 
-def is_hollow(node: Any) -> bool:
+def flattens_to_nothing(node: Any) -> bool:
     """Whether flattening leaves no trace of this object."""
     return next(_leaves(node, ()), None) is None
 
@@ -72,7 +69,7 @@ def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     children: Iterable[tuple[str | int, Any]]
     if isinstance(node, Mapping):
         children = ((str(key), child) for key, child in node.items())
-    elif _opens(node):
+    elif _is_flattened_list(node):
         children = enumerate(node)
     else:
         yield path, node
@@ -81,8 +78,10 @@ def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         yield from _leaves(child, (*path, part))
 
 
-def _opens(node: Any) -> bool:
-    return isinstance(node, list) and any(isinstance(x, Mapping | Tensor | Entry) or _opens(x) for x in node)
+def _is_flattened_list(node: Any) -> bool:
+    return isinstance(node, list) and any(
+        isinstance(x, Mapping | Tensor | Entry) or _is_flattened_list(x) for x in node
+    )
 
 
 def _regrouped(merged: list[dict[str, Any]], live: Groups) -> list[dict[str, Any]]:

@@ -27,7 +27,7 @@ class LiveModule:
         self.module = module
         named = list(module.named_modules(remove_duplicate=False))
         self._parts = [part for _, part in named]
-        self._stock = torch_private.saves_its_tensors_alone(self._parts)
+        self._has_default_state_dict = torch_private.has_default_state_dict(self._parts)
         self.collective = any(map(torch_private.is_fsdp1, self._parts))
         """Whether `read` and `write` run collectives."""
         # DDP's attribute is plain "module", which anyone may use, so it is dropped only where DDP is.
@@ -57,7 +57,7 @@ class LiveModule:
         if self.collective:
             with fsdp1.sharded(module):
                 self._raw = module.state_dict()
-        elif self._stock:
+        elif self._has_default_state_dict:
             # Quicker than detaching each tensor, but a hook could then change the parameters themselves.
             with torch.no_grad():
                 self._raw = module.state_dict(keep_vars=True)
@@ -71,7 +71,7 @@ class LiveModule:
 
     def write(self) -> None:
         """Hand `state`, filled in place, to whatever hooks and overrides the module has."""
-        if self._stock and torch_private.loads_by_copy_alone(self._parts):
+        if self._has_default_state_dict and torch_private.has_default_load_state_dict(self._parts):
             return
         self._raw.update(zip(list(self._raw), self.state.values(), strict=True))
         load = self.module.load_state_dict

@@ -1,7 +1,7 @@
 """Flat entries back into the containers that they came from."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,9 +9,10 @@ from shardkeep.engine.reading import Fill, Loader
 from shardkeep.interfaces.format import Reader
 from shardkeep.planner.boxes import whole
 from shardkeep.planner.casting import converted
-from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.catalog import Catalog, own_holders
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Part, Path
+from shardkeep.planner.merge import root_in
 from shardkeep.state import values
 from shardkeep.tensors.memory import DTYPES, allocate
 
@@ -74,19 +75,34 @@ def read_leaves(
     return [(entry.path, loaded[entry.alias or entry.path]) for entry in entries]
 
 
+def walk_own(
+    reader: Reader, entries: Sequence[Entry], include: Callable[[int], bool] | None = None
+) -> Iterator[tuple[int, Reader, list[Entry]]]:
+    """Walk the per-rank state that was saved under the `own` entries in `entries`, in rank order.
+
+    Yields each rank, the reader of its per-rank state, and that reader's entries below the `own` entries.
+    A rank for which `include` returns False is skipped without being read.
+    """
+    roots = {entry.path for entry in entries if entry.kind == "own"}
+    for rank in own_holders(reader.catalog, entries):
+        if include is None or include(rank):
+            own = reader.own(rank)
+            yield rank, own, [entry for entry in own.catalog.entries if root_in(roots, entry.path)]
+
+
 def read_own(
     loader: Loader, reader: Reader, root: Path, rank: int, *, allow_pickle: bool, dtype: str | None = None
 ) -> Any:
     """What one rank saved under an `own` entry."""
     own = reader.own(rank)
-    if own not in _outlines:
-        _outlines[own] = _Outline(own.catalog)
-    outline = _outlines[own]
-    leaves = read_leaves(loader, own, outline.below.get(root, ()), allow_pickle=allow_pickle, dtype=dtype)
-    return nest(leaves, outline.containers, root)
+    if own not in _subtree_indexes:
+        _subtree_indexes[own] = _SubtreeIndex(own.catalog)
+    index = _subtree_indexes[own]
+    leaves = read_leaves(loader, own, index.below.get(root, ()), allow_pickle=allow_pickle, dtype=dtype)
+    return nest(leaves, index.containers, root)
 
 
-class _Outline:
+class _SubtreeIndex:
     """A catalog by subtree. A rank may have thousands of `own` entries, which are read one at a time."""
 
     def __init__(self, catalog: Catalog) -> None:
@@ -97,4 +113,4 @@ class _Outline:
                 self.below.setdefault(entry.path[:length], []).append(entry)
 
 
-_outlines: WeakKeyDictionary[Reader, _Outline] = WeakKeyDictionary()
+_subtree_indexes: WeakKeyDictionary[Reader, _SubtreeIndex] = WeakKeyDictionary()

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import fsdp1, values
-from shardkeep.state.binding import NOTHING, Action, Allocator, Binding, place
+from shardkeep.state.binding import NOTHING, Action, Allocator, Binding, new_tensor
 from shardkeep.state.optimizer_names import SavedNames, saved_parameter
 from shardkeep.state.optimizer_tensors import StateTensors, fits, tensors_in, undo_conversions
 from shardkeep.state.optimizers import (
@@ -26,7 +26,7 @@ from shardkeep.state.optimizers import (
 )
 from shardkeep.state.refitting import nested_optimizer_paths, refit
 from shardkeep.state.schedulers import Regrouping
-from shardkeep.state.tree import OptimizerNode, StateTree, noting
+from shardkeep.state.tree import OptimizerNode, StateTree, call_with_note
 from shardkeep.state.zero import ZeroShare
 from shardkeep.tensors.memory import DTYPES
 from shardkeep.tensors.shards import is_sharded
@@ -72,8 +72,8 @@ class _OptimizerBinding:
             self._binding.missing.append(self._path)
             return
         self._root = root
-        self._saved.open_up(root)
-        self._saved.open_up((*root, STATE))
+        self._saved.expand_value(root)
+        self._saved.expand_value((*root, STATE))
         self._saved.move(nested_optimizer_paths(root, [at for at, _ in self._saved.under(root)]))
         self._read_listed_groups()
         saved_names = SavedNames(self._saved, root, self._listed)
@@ -86,7 +86,7 @@ class _OptimizerBinding:
                 self._bind_state(position, parameter, name)
         self._bind_extras()
         self._note_regrouping(saved_names.names, names)
-        load = partial(noting, self._load, self._path, "load_state_dict")
+        load = partial(call_with_note, self._load, self._path, "load_state_dict")
         self._binding.actions.append(Action(load, collective=self._fsdp1 is not None))
 
     def _bind_extras(self) -> None:
@@ -95,7 +95,9 @@ class _OptimizerBinding:
         for part in dict.fromkeys(at[len(root)] for at, _ in self._saved.under(root) if len(at) > len(root)):
             if part not in (STATE, GROUPS):
                 key = values.from_part(part)
-                self._extras[key] = self._whole((*root, part), (*self._path, part), self._raw.get(key), _anew)
+                self._extras[key] = self._rebuild(
+                    (*root, part), (*self._path, part), self._raw.get(key), _allocate_new
+                )
         empty = self._extras.pop(EMPTY_GROUPS, {})
         empty |= {index: group for index, group in enumerate(self._listed or ()) if not group["params"]}
         for index, size in enumerate(self._named.sizes):
@@ -125,7 +127,7 @@ class _OptimizerBinding:
         at = (*self._root, GROUPS)
         if at not in self._saved.leaves and at not in self._saved.containers:
             return
-        listed = self._binding.whole(at, (*self._path, GROUPS), _anew)
+        listed = self._binding.rebuild(at, (*self._path, GROUPS), _allocate_new)
         if isinstance(listed, list | tuple) and all(isinstance(g, dict) and "params" in g for g in listed):
             self._listed = list(listed)
         else:
@@ -137,8 +139,8 @@ class _OptimizerBinding:
 
     def _note_missing(self, position: int, parameter: Parameter) -> None:
         path = (*self._path, GROUPS, parameter.name)
-        excused = any(self._may_miss(dotted(at)) for at in parameter.paths)
-        (self._binding.defaulted if excused else self._binding.missing).append(path)
+        may_miss = any(self._may_miss(dotted(at)) for at in parameter.paths)
+        (self._binding.defaulted if may_miss else self._binding.missing).append(path)
         if not self._fsdp1 and parameter.key in self._raw[STATE]:
             self._states[position] = self._raw[STATE][parameter.key]
 
@@ -149,7 +151,7 @@ class _OptimizerBinding:
         else:
             at = (*self._root, GROUPS, name)
             allocate = partial(self._hyperparameter, parameter.group)
-            group = self._binding.whole(at, (*self._path, GROUPS, name), allocate)
+            group = self._binding.rebuild(at, (*self._path, GROUPS, name), allocate)
             if group is NOTHING:
                 return
             group = hyperparameters(group)
@@ -170,8 +172,8 @@ class _OptimizerBinding:
     def _require_same_kind(self, index: int, live: dict[str, Any], saved: dict[str, Any]) -> None:
         """A new version of an optimizer adds or drops settings. Another optimizer does both."""
         lacking, foreign = (sorted(coefficients(a) - b.keys()) for a, b in ((live, saved), (saved, live)))
-        excused = all(self._may_miss(dotted((*self._path, GROUPS, index, field))) for field in lacking)
-        if foreign and not excused:
+        may_miss = all(self._may_miss(dotted((*self._path, GROUPS, index, field))) for field in lacking)
+        if foreign and not may_miss:
             self._binding.problems.append(
                 f"{dotted(self._path)} was saved from another kind of optimizer, with {', '.join(foreign)} "
                 f"and without {', '.join(lacking)}: leave it out of the state to start it afresh"
@@ -184,10 +186,10 @@ class _OptimizerBinding:
         """
         if entry.path not in self._tensors:
             use = (group, below, entry.shape, entry.dtype)
-            self._tensors[entry.path] = self._tensors.setdefault(use, place(entry, None))
+            self._tensors[entry.path] = self._tensors.setdefault(use, new_tensor(entry, None))
         return self._tensors[entry.path]
 
-    def _whole(self, at: Path, path: Path, live: Any, allocator: Allocator) -> Any:
+    def _rebuild(self, at: Path, path: Path, live: Any, allocator: Allocator) -> Any:
         """A saved subtree as new objects, but for the sharded tensors that `live` has in the same places."""
         tensors = dict(tensors_in(live))
 
@@ -195,7 +197,7 @@ class _OptimizerBinding:
             sharded = fits(tensors.get(below), entry, DTYPES[entry.dtype]) and is_sharded(tensors[below])
             return tensors[below] if sharded else allocator(below, entry)
 
-        return self._binding.whole(at, path, allocate, tensors)
+        return self._binding.rebuild(at, path, allocate, tensors)
 
     def _bind_state(self, position: int, parameter: Parameter, name: Part) -> None:
         at = (*self._root, STATE, name)
@@ -212,14 +214,14 @@ class _OptimizerBinding:
         def allocate(below: Path, entry: Entry) -> Tensor:
             field = below[0] if len(below) == 1 else None
             per_rank = self._saved.is_per_rank((*at, *below))
-            if tensors.misfits(field, entry, per_rank):
+            if tensors.has_wrong_shape(field, entry, per_rank):
                 self._binding.problems.append(
                     f"{dotted((*self._path, STATE, parameter.name, *below))} was saved with shape "
                     f"{entry.shape}, but its parameter has shape {tuple(tensors.template.shape)}"
                 )
             return tensors.allocate(field, entry, per_rank)
 
-        state = self._whole(at, path, live, allocate)
+        state = self._rebuild(at, path, live, allocate)
         if state is not NOTHING:
             self._states[position] = refit(state, live, at) if flattened else state
 
@@ -232,10 +234,10 @@ class _OptimizerBinding:
         if saved.resized or any(saved.was_held(leaf) for _, leaf in saved.under(at)):
             return False
         itself = saved_parameter(saved, parameter)
-        return itself.inner if itself else self._differs_between_ranks
+        return itself.inner if itself else self._is_per_rank
 
     @cached_property
-    def _differs_between_ranks(self) -> bool:
+    def _is_per_rank(self) -> bool:
         return self._saved.is_per_rank(self._root)
 
     def _state_tensors(self, parameter: Parameter, live: dict[Any, Any]) -> StateTensors:
@@ -252,7 +254,7 @@ class _OptimizerBinding:
         for index, listed in enumerate(self._raw[GROUPS]):
             saved = self._groups.get(index, {})
             groups.append(
-                listed | {field: _beside(value, listed.get(field)) for field, value in saved.items()}
+                listed | {field: _on_device_of(value, listed.get(field)) for field, value in saved.items()}
             )
         shared = self._extras.pop(SHARED_STATE, {})
         if self._fsdp1:
@@ -281,10 +283,10 @@ class _OptimizerBinding:
         }
 
 
-def _anew(below: Path, entry: Entry) -> Tensor:
-    return place(entry, None)
+def _allocate_new(below: Path, entry: Entry) -> Tensor:
+    return new_tensor(entry, None)
 
 
-def _beside(saved: Any, live: Any) -> Any:
+def _on_device_of(saved: Any, live: Any) -> Any:
     """A hyperparameter that is a tensor goes to the device of the one that it replaces."""
     return saved.to(live.device) if isinstance(saved, Tensor) and isinstance(live, Tensor) else saved

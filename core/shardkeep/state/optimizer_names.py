@@ -6,10 +6,10 @@ from typing import Any
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state.modules import without_wrappers
 from shardkeep.state.optimizers import GROUPS, NamedOptimizer, Parameter
-from shardkeep.state.saved import Saved, Stored
+from shardkeep.state.saved import Saved, SavedLeaf
 
 
-def saved_parameter(saved: Saved, parameter: Parameter) -> Stored | None:
+def saved_parameter(saved: Saved, parameter: Parameter) -> SavedLeaf | None:
     """The checkpoint's copy of the parameter itself."""
     found = (saved.locate(path) for path in parameter.paths)
     return next((saved.leaves[at] for at in found if at in saved.leaves), None)

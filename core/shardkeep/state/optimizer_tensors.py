@@ -11,7 +11,7 @@ from shardkeep.planner.casting import COUNTERS
 from shardkeep.planner.dtypes import FLOATS
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path
-from shardkeep.state.tree import is_container, items_of
+from shardkeep.state.tree import children_of, is_container
 from shardkeep.tensors import torch_private
 from shardkeep.tensors.memory import DTYPE_NAMES, DTYPES
 
@@ -33,18 +33,18 @@ class StateTensors:
     """The dtype that the parameter itself was saved with, if it was."""
     fsdp1: bool
 
-    def misfits(self, field: Part | None, entry: Entry, per_rank: bool) -> bool:
+    def has_wrong_shape(self, field: Part | None, entry: Entry, per_rank: bool) -> bool:
         """Whether this is the state of a parameter with another shape, which nothing else would show."""
-        odd = not self._follows(field, entry) and not self._is_local(entry, per_rank)
+        odd = not self._is_like_parameter(field, entry) and not self._is_local(entry, per_rank)
         return odd and field in _ELEMENTWISE and self.saved_dtype is None
 
     def allocate(self, field: Part | None, entry: Entry, per_rank: bool) -> Tensor:
         """The live tensor if it fits, or else a new one. `per_rank` is whether ranks saved different ones."""
-        template, follows = self.template, self._follows(field, entry)
+        template, like_parameter = self.template, self._is_like_parameter(field, entry)
         dtype = DTYPES[entry.dtype]
         # State that had its parameter's dtype keeps doing so. Master copies keep their own.
         if (
-            follows
+            like_parameter
             and entry.dtype == self.saved_dtype
             and {entry.dtype, DTYPE_NAMES[template.dtype]} <= FLOATS
         ):
@@ -54,9 +54,9 @@ class StateTensors:
         current = self.live.get(field)
         if fits(current, entry, dtype) and not (pinned and self.live[field].device != self.device):
             return cast(Tensor, current)
-        if follows and torch_private.is_sharded_tensor(template):
+        if like_parameter and torch_private.is_sharded_tensor(template):
             return torch_private.sharded_tensor_like(template, dtype)
-        if follows:
+        if like_parameter:
             return torch.empty_like(template, dtype=dtype, requires_grad=False)
         if entry.shape and not self.fsdp1:
             if self._is_local(entry, per_rank):
@@ -66,7 +66,7 @@ class StateTensors:
         on_device = entry.device != "cpu" or pinned
         return torch.empty(entry.shape, dtype=dtype, device=self.device if on_device else "cpu")
 
-    def _follows(self, field: Part | None, entry: Entry) -> bool:
+    def _is_like_parameter(self, field: Part | None, entry: Entry) -> bool:
         # A counter must not follow a parameter that happens to be a scalar too.
         return entry.shape == tuple(self.template.shape) and (bool(entry.shape) or field not in COUNTERS)
 
@@ -85,7 +85,7 @@ def tensors_in(live: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(live, Tensor):
         yield path, live
     elif is_container(live):
-        for part, child in items_of(live, path):
+        for part, child in children_of(live, path):
             yield from tensors_in(child, (*path, part))
 
 

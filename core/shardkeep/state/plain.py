@@ -13,7 +13,7 @@ from shardkeep.planner.keys import Path, dotted
 from shardkeep.state import values
 from shardkeep.state.nesting import nest
 from shardkeep.state.optimizers import EMPTY_GROUPS, GROUPS, STATE, alike, split_by_sizes
-from shardkeep.state.tree import container_of, holds_live, is_container, items_of
+from shardkeep.state.tree import children_of, container_of, holds_live, is_container
 from shardkeep.tensors.memory import DTYPE_NAMES
 from shardkeep.tensors.shards import is_sharded, memory_of
 
@@ -30,15 +30,20 @@ def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[
                 raise CheckpointError(
                     f"{dotted(path)} is a sharded, sparse or quantized tensor, which can't be read."
                 )
-            twin = tied.setdefault(memory_of(node), path) if node.numel() else path
+            tied_to = tied.setdefault(memory_of(node), path) if node.numel() else path
             entries.append(
-                Entry(path, DTYPE_NAMES[node.dtype], tuple(node.shape), alias=None if twin is path else twin)
+                Entry(
+                    path,
+                    DTYPE_NAMES[node.dtype],
+                    tuple(node.shape),
+                    alias=None if tied_to is path else tied_to,
+                )
             )
             leaves[path] = node
         elif not path or (is_container(node) and holds_live(node)):
             if path and (container := container_of(node, path)):
                 containers.append(container)
-            for part, child in items_of(node, path):
+            for part, child in children_of(node, path):
                 add(child, (*path, part))
         else:
             entries.append(Entry(path, kind="value"))
@@ -61,10 +66,13 @@ def build(catalog: Catalog, leaves: Mapping[Path, Any], allow_pickle: bool) -> d
     tree: dict[Any, Any] = nest(decoded, {container.path: container for container in catalog.containers})
     for container in catalog.containers:
         if container.kind == "optimizer":
-            node = tree
-            for part in container.path:
-                node = node[values.from_part(part)]
-            _to_torch_layout(node, container.groups)
+            _to_torch_layout(item_at(tree, container.path), container.groups)
+    return tree
+
+
+def item_at(tree: Any, path: Path) -> Any:
+    for part in path:
+        tree = tree[values.from_part(part)]
     return tree
 
 

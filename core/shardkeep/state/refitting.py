@@ -8,7 +8,7 @@ from typing import Any
 
 from shardkeep.planner.flat_keys import spells_integer
 from shardkeep.planner.keys import Path, dotted
-from shardkeep.state.flattening import is_hollow
+from shardkeep.state.flattening import flattens_to_nothing
 from shardkeep.state.optimizers import GROUPS, STATE
 from shardkeep.state.tree import holds_live
 
@@ -48,14 +48,18 @@ def refit(saved: Any, live: Any, path: Path) -> Any:
     model = live if isinstance(live, Mapping) else {}
     keys = _original_keys(saved, model, path)
     items = {keys[text]: refit(item, model.get(keys[text]), (*path, text)) for text, item in saved.items()}
-    items |= {key: copy.deepcopy(item) for key, item in model.items() if key not in items and is_hollow(item)}
+    items |= {
+        key: copy.deepcopy(item)
+        for key, item in model.items()
+        if key not in items and flattens_to_nothing(item)
+    }
     return _like(model, items)
 
 
 def _refit_items(saved: dict[int, Any], live: list[Any], path: Path) -> dict[int, Any]:
     items = {i: refit(item, live[i] if i < len(live) else None, (*path, i)) for i, item in saved.items()}
     for index, item in enumerate(live):
-        if index not in items and is_hollow(item) and (index == 0 or index - 1 in items):
+        if index not in items and flattens_to_nothing(item) and (index == 0 or index - 1 in items):
             items[index] = copy.deepcopy(item)
     return items
 

@@ -21,13 +21,13 @@ from shardkeep.state.markers import RNG, PerRank
 from shardkeep.state.modules import without_wrappers
 from shardkeep.state.nesting import nest, read_leaves, read_own
 from shardkeep.state.renaming import Renamer
-from shardkeep.state.tree import container_of, holds_live, is_container, items_of
+from shardkeep.state.tree import children_of, container_of, holds_live, is_container
 from shardkeep.tensors.memory import DTYPE_NAMES, copy
 
 _UNREAD: Any = object()
 
 
-class Stored(Struct, gc=False):
+class SavedLeaf(Struct, gc=False):
     """One saved leaf."""
 
     path: Path
@@ -56,7 +56,7 @@ class Saved:
     ) -> None:
         self.reader = reader
         self.catalog = reader.catalog
-        self.leaves: dict[Path, Stored] = {}
+        self.leaves: dict[Path, SavedLeaf] = {}
         """By the path that each has in the state."""
         self.containers: dict[Path, Container] = {}
         self.kept: set[Path] = set()
@@ -98,7 +98,7 @@ class Saved:
                     read_own(self._loader, self.reader, entry.path, holder, allow_pickle=self._allow_pickle)
                     for holder in holders
                 ]
-                self._graft(path, policy(saved, self.rank, self.world_size), index)
+                self._insert(path, policy(saved, self.rank, self.world_size), index)
             else:
                 self._keep(path, policy, marker)
             self.opened.add(index)
@@ -127,11 +127,11 @@ class Saved:
         saved = nest(
             [(at, item) for (at, _), (_, item) in zip(found, read, strict=True)], self.containers, path
         )
-        self._graft(path, policy([saved], self.rank, self.world_size), found[0][1].index)
+        self._insert(path, policy([saved], self.rank, self.world_size), found[0][1].index)
 
-    def read_values(self, leaves: Sequence[Stored]) -> None:
+    def read_values(self, leaves: Sequence[SavedLeaf]) -> None:
         """Read these leaves' values together, which is much faster than one by one."""
-        by_reader: dict[int, list[Stored]] = {}
+        by_reader: dict[int, list[SavedLeaf]] = {}
         for leaf in leaves:
             if leaf.entry.kind == "value" and leaf.value is _UNREAD:
                 by_reader.setdefault(id(leaf.reader), []).append(leaf)
@@ -140,9 +140,9 @@ class Saved:
             for leaf, data in zip(batch, encoded, strict=True):
                 leaf.value = data
 
-    def value(self, leaf: Stored) -> Any:
+    def value(self, leaf: SavedLeaf) -> Any:
         """A leaf's value, as a new object unless it was grafted."""
-        if isinstance(leaf.value, _Given):
+        if isinstance(leaf.value, _Decoded):
             return leaf.value.value
         self.read_values([leaf])
         return values.decode(leaf.value, leaf.path, allow_pickle=self._allow_pickle)
@@ -153,13 +153,13 @@ class Saved:
             return path
         return self._by_key.get(dotted(path))
 
-    def under(self, path: Path) -> list[tuple[Path, Stored]]:
+    def under(self, path: Path) -> list[tuple[Path, SavedLeaf]]:
         """The leaves at or below a path that `locate` returned."""
         if path in self.leaves:
             return [(path, self.leaves[path])]
         return [(found, self.leaves[found]) for found in self._below.get(path, ())]
 
-    def was_held(self, leaf: Stored) -> bool:
+    def was_held(self, leaf: SavedLeaf) -> bool:
         """Whether the rank with this one's number had the leaf when it was saved."""
         return leaf.inner or self.catalog.holds(self.catalog.entries[leaf.index], self.rank)
 
@@ -167,7 +167,7 @@ class Saved:
         """Whether something at or below a path differed between the ranks that saved it."""
         return any(leaf.inner and leaf.reader is not self.reader for _, leaf in self.under(path))
 
-    def open_up(self, path: Path) -> None:
+    def expand_value(self, path: Path) -> None:
         """If a container with no tensors was saved here as one value, make its items leaves."""
         leaf = self.leaves.get(path)
         if leaf is None or leaf.entry.kind != "value" or not is_container(value := self.value(leaf)):
@@ -175,8 +175,8 @@ class Saved:
         del self.leaves[path]
         if not leaf.inner:
             self.opened.add(leaf.index)
-        for part, child in items_of(value, path):
-            self._graft((*path, part), child, leaf.index)
+        for part, child in children_of(value, path):
+            self._insert((*path, part), child, leaf.index)
         self._forget_indexes()
 
     def move(self, paths: Mapping[Path, Path]) -> None:
@@ -198,7 +198,7 @@ class Saved:
         by_path = {e.path: e for e in catalog.entries} if any(e.alias for _, e, _ in found) else {}
         inner = reader is not self.reader
         for index, entry, path in found:
-            leaf = Stored(entry.path, by_path[entry.alias] if entry.alias else entry, reader, index, inner)
+            leaf = SavedLeaf(entry.path, by_path[entry.alias] if entry.alias else entry, reader, index, inner)
             if (other := self.leaves.setdefault(path, leaf)) is not leaf:
                 self.problems.append(
                     f"rename gives both {dotted(other.path)} and {dotted(leaf.path)} one key"
@@ -217,18 +217,18 @@ class Saved:
                 f"The random generators in {dotted(path)} keep their live state: {sizes}.", stacklevel=2
             )
 
-    def _graft(self, path: Path, value: Any, index: int) -> None:
+    def _insert(self, path: Path, value: Any, index: int) -> None:
         if isinstance(value, Tensor):
             entry = Entry(path, DTYPE_NAMES[value.dtype], tuple(value.shape))
-            self.leaves[path] = Stored(path, entry, _TensorReader(entry, value), index, True)
+            self.leaves[path] = SavedLeaf(path, entry, _TensorReader(entry, value), index, True)
         elif is_container(value) and holds_live(value):
             if container := container_of(value, path):
                 self.containers[path] = container
-            for part, child in items_of(value, path):
-                self._graft((*path, part), child, index)
+            for part, child in children_of(value, path):
+                self._insert((*path, part), child, index)
         else:
-            self.leaves[path] = Stored(
-                path, Entry(path, kind="value"), self.reader, index, True, _Given(value)
+            self.leaves[path] = SavedLeaf(
+                path, Entry(path, kind="value"), self.reader, index, True, _Decoded(value)
             )
         self._forget_indexes()
 
@@ -261,7 +261,7 @@ def _unwrapped(path: Path) -> str:
     return ".".join(names)
 
 
-class _Given(Struct):
+class _Decoded(Struct):
     value: Any
 
 

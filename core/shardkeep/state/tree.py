@@ -110,7 +110,7 @@ class StateTree:
     def _children(self, live: Any, path: Path) -> dict[Part, Node]:
         return {
             part: child if isinstance(child, Tensor) else self.node(child, (*path, part))
-            for part, child in items_of(live, path)
+            for part, child in children_of(live, path)
         }
 
     def _module(self, module: nn.Module, path: Path) -> ModuleNode:
@@ -118,7 +118,7 @@ class StateTree:
         self.modules.append((path, node.live))
 
         def read() -> None:
-            noting(node.live.read, path)
+            call_with_note(node.live.read, path)
             node.children = self._children(node.live.state, path)
 
         self.steps.append(read) if node.live.collective else read()
@@ -128,20 +128,20 @@ class StateTree:
         if torch_private.is_zero_redundancy(live):
             live = ZeroShare(live, path)
         if isinstance(live, Optimizer | ZeroShare) and _is_standard(
-            live, raw := noting(live.state_dict, path)
+            live, raw := call_with_note(live.state_dict, path)
         ):
             self.optimizers.append((path, OptimizerNode(live, raw)))
             return self.optimizers[-1][1]
         node = StatefulNode(live, fsdp1.refers_to_fsdp1(live))
 
         def read() -> None:
-            node.inner = self.node(noting(live.state_dict, path), path)
+            node.inner = self.node(call_with_note(live.state_dict, path), path)
 
         self.steps.append(read) if node.collective else read()
         return node
 
 
-def items_of(container: Any, path: Path) -> Iterator[tuple[Part, Any]]:
+def children_of(container: Any, path: Path) -> Iterator[tuple[Part, Any]]:
     """The items of a mapping or a sequence, by path part."""
     if not isinstance(container, Mapping):
         return enumerate(container)
@@ -209,7 +209,7 @@ def _is_standard(optimizer: Any, raw: Any) -> bool:
     )
 
 
-def noting(call: Callable[[], Any], path: Path, method: str = "state_dict") -> Any:
+def call_with_note(call: Callable[[], Any], path: Path, method: str = "state_dict") -> Any:
     """The result of a call into the user's code. An error of it says whose method that was."""
     try:
         return call()

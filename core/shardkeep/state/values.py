@@ -36,7 +36,7 @@ class Opaque(bytes):
 def encode(value: Any, path: Path, *, allow_pickle: bool) -> bytes:
     """Raises `CheckpointError`, naming the key, for a type that can't be stored."""
     try:
-        return msgspec.json.encode(_Encoder(allow_pickle).tree(value))
+        return msgspec.json.encode(_ValueEncoder(allow_pickle).tree(value))
     except RecursionError:
         raise CheckpointError(
             f"Cannot save {dotted(path)}: it contains itself, or is nested too deeply "
@@ -48,7 +48,7 @@ def encode(value: Any, path: Path, *, allow_pickle: bool) -> bytes:
 
 def decode(data: bytes, path: Path, *, allow_pickle: bool, allow_opaque: bool = False) -> Any:
     try:
-        value = _Decoder(allow_pickle).value(msgspec.json.decode(data))
+        value = _ValueDecoder(allow_pickle).value(msgspec.json.decode(data))
         if type(value) is Opaque and not allow_opaque:
             raise _Unsupported(
                 "it is damaged, or a custom DCP planner serialized it. In that case, load it with that "
@@ -106,7 +106,7 @@ def _base64(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode()
 
 
-class _Encoder:
+class _ValueEncoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
         self._depth = 0
@@ -208,7 +208,7 @@ class _Encoder:
             raise RecursionError
 
 
-class _Decoder:
+class _ValueDecoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
 

@@ -8,7 +8,7 @@ from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
 from shardkeep.planner.merge import root_in
-from shardkeep.planner.parts import is_shared_out
+from shardkeep.planner.parts import is_split_among_replicas
 from shardkeep.state.capture import Capture
 from shardkeep.tensors.shards import Leaf
 
@@ -35,7 +35,9 @@ def items_of_part(capture: Capture, catalog: Catalog, rank: int) -> tuple[list[W
     """The same for a rank that works alone: all but its replicated DTensors counts as its own."""
     items: list[WriteItem] = []
     shared = {
-        entry.path: (i, entry) for i, entry in enumerate(catalog.entries) if is_shared_out(catalog, entry)
+        entry.path: (i, entry)
+        for i, entry in enumerate(catalog.entries)
+        if is_split_among_replicas(catalog, entry)
     }
     for path, (index, entry) in shared.items():
         if entry.alias is None:

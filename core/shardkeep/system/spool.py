@@ -31,7 +31,7 @@ class SpoolFile:
         view = memoryview(buffer)
         if offset < 0 or (self._size is not None and offset + view.nbytes > self._size):
             raise BackendError(f"A write at byte {offset} lies outside {self._purpose} ({self._size} bytes).")
-        with _failing(self._purpose, self._folder):
+        with _as_backend_error(self._purpose, self._folder):
             while view.nbytes:
                 count = os.pwrite(self._descriptor, view, offset)
                 view, offset = view[count:], offset + count
@@ -39,7 +39,7 @@ class SpoolFile:
     def __iter__(self) -> Iterator[memoryview]:
         buffer, offset = memoryview(bytearray(_CHUNK)), 0
         while True:
-            with _failing(self._purpose, self._folder):
+            with _as_backend_error(self._purpose, self._folder):
                 count = os.preadv(self._descriptor, [buffer], offset)
             if not count:
                 return
@@ -55,7 +55,7 @@ class SpoolFile:
 def spool_file(purpose: str, size: int | None, folder: str | None) -> Iterator[SpoolFile]:
     """A file in `folder` for the object named `purpose`, with `size` bytes reserved when that is known."""
     with ExitStack() as stack:
-        with _failing(purpose, folder or "the temporary directory"):
+        with _as_backend_error(purpose, folder or "the temporary directory"):
             folder = os.path.expanduser(folder) if folder else tempfile.gettempdir()
             if not os.path.isabs(folder) and working_directory() is None:
                 raise OSError(IS_GONE)
@@ -89,7 +89,7 @@ def _reserve(descriptor: int, size: int, folder: str) -> None:
 
 
 @contextmanager
-def _failing(purpose: str, folder: str) -> Iterator[None]:
+def _as_backend_error(purpose: str, folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -16,13 +16,3 @@ def overwriting(tensors: Sequence[Tensor]) -> Iterator[None]:
     yield
     synchronize(tensors)
     torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
-
-
-@contextmanager
-def outside_inference_mode() -> Iterator[None]:
-    """Training could never update a tensor that was made in inference mode, such as an optimizer's."""
-    if not torch.is_inference_mode_enabled():
-        yield
-        return
-    with torch.inference_mode(False), torch.no_grad():
-        yield

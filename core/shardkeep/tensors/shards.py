@@ -27,7 +27,7 @@ class Shard(Struct, gc=False):
     tensor: Tensor
 
 
-class Local(Struct, gc=False):
+class LocalPart(Struct, gc=False):
     """This rank's part of a tensor."""
 
     dtype: str
@@ -77,7 +77,7 @@ class Sharder:
         self._meshes: dict[int, tuple[Any, ranks.Runs | None]] = {}
         self._layouts: dict[Hashable, tuple[tuple[Cut, ...], Mesh | None]] = {}
 
-    def split(self, tensor: Tensor, path: Path) -> Local | None:
+    def split(self, tensor: Tensor, path: Path) -> LocalPart | None:
         """None when the tensor's mesh leaves this rank out. Raises for what can't be stored rightly."""
         try:
             if not is_sharded(tensor):
@@ -87,18 +87,20 @@ class Sharder:
                 shape = box.sizes
                 device = "cpu" if tensor.is_cpu else tensor.device.type
                 if 0 in shape:
-                    return Local(DTYPE_NAMES[tensor.dtype], shape, device, None, (), None)
+                    return LocalPart(DTYPE_NAMES[tensor.dtype], shape, device, None, (), None)
                 shards = (Shard(box, tensor),)
-                return Local(DTYPE_NAMES[tensor.dtype], shape, device, None, shards, memory_of(tensor, shape))
+                return LocalPart(
+                    DTYPE_NAMES[tensor.dtype], shape, device, None, shards, memory_of(tensor, shape)
+                )
             if torch_private.is_dtensor(tensor):
                 return self._dtensor(tensor, path)
             if torch_private.is_sharded_tensor(tensor):
                 return _sharded_tensor(tensor)
             return _by_protocol(tensor, path)
-        except _Refused as reason:
+        except _UnsupportedTensor as reason:
             raise CheckpointError(f"Cannot {self._action} {dotted(path)}: {reason}") from None
 
-    def _dtensor(self, tensor: Any, path: Path) -> Local | None:
+    def _dtensor(self, tensor: Any, path: Path) -> LocalPart | None:
         mesh = tensor.device_mesh
         key = (id(mesh), tensor.placements, tensor.ndim)
         if key not in self._layouts:
@@ -116,7 +118,7 @@ class Sharder:
         shape = tuple(tensor.shape)
         expected, boxes = local_boxes(shape, tuple(mesh.shape), cuts, tuple(coordinate))
         if tuple(local.shape) != expected and (local.numel() or prod(expected)):
-            raise _Refused(
+            raise _UnsupportedTensor(
                 f"its local shard has shape {tuple(local.shape)}, but placements {tensor.placements} "
                 f"of shape {shape} give {expected} here. For uneven shards, pass shape and stride to "
                 "DTensor.from_local."
@@ -127,7 +129,7 @@ class Sharder:
         )
         # A mesh that reaches outside the group can't be written in the group's ranks.
         known = layout or _listed(shards)
-        return Local(DTYPE_NAMES[local.dtype], shape, local.device.type, known, shards, memory_of(tensor))
+        return LocalPart(DTYPE_NAMES[local.dtype], shape, local.device.type, known, shards, memory_of(tensor))
 
     def _ranks_of(self, mesh: Any) -> ranks.Runs | None:
         if id(mesh) not in self._meshes:
@@ -136,7 +138,7 @@ class Sharder:
         return self._meshes[id(mesh)][1]
 
 
-class _Refused(Exception):
+class _UnsupportedTensor(Exception):
     pass
 
 
@@ -149,30 +151,34 @@ def _local_of(tensor: Any) -> Tensor:
 def _dense(tensor: Tensor) -> Tensor:
     if type(tensor) not in _ORDINARY:
         if nn.parameter.is_lazy(tensor):
-            raise _Refused("it is not initialised yet. Run the lazy module once first.")
+            raise _UnsupportedTensor("it is not initialised yet. Run the lazy module once first.")
         if torch.masked.is_masked_tensor(tensor):
-            raise _Refused("a copy would lose its mask. Use get_data() and get_mask().")
+            raise _UnsupportedTensor("a copy would lose its mask. Use get_data() and get_mask().")
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             tensor = tensor.as_subclass(Tensor)
         elif hasattr(tensor, "__tensor_flatten__"):
             inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
             if not any(part.dtype == tensor.dtype and part.shape == tensor.shape for part in inner):
-                raise _Refused(
+                raise _UnsupportedTensor(
                     f"{type(tensor).__name__} keeps its elements in another form, which a copy would lose. "
                     "Use its inner tensors, or implement __create_write_items__."
                 )
     if tensor.is_meta:
-        raise _Refused(
+        raise _UnsupportedTensor(
             "it is on the meta device, and has no memory. Materialise it first, as with to_empty()."
         )
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise _Refused("it is sparse or nested. Use a dense tensor, or the tensors that it is made of.")
+        raise _UnsupportedTensor(
+            "it is sparse or nested. Use a dense tensor, or the tensors that it is made of."
+        )
     # Without memory, the address is the offset alone. Asking for the storage would be slower.
     ordinary = type(tensor) in _ORDINARY
     if ordinary and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and _is_freed(tensor):
-        raise _Refused("its memory was freed, as by sharding or offloading. Gather or restore it first.")
+        raise _UnsupportedTensor(
+            "its memory was freed, as by sharding or offloading. Gather or restore it first."
+        )
     if tensor.dtype not in DTYPE_NAMES:
-        raise _Refused(
+        raise _UnsupportedTensor(
             f"{tensor.dtype} is not supported. For a quantized tensor, use int_repr() and its scales."
         )
     return tensor
@@ -190,7 +196,7 @@ def _cuts(placements: tuple[Any, ...], mesh_shape: Shape, ndim: int) -> tuple[Cu
         if stride is None:
             if placement.is_replicate():
                 continue
-            raise _Refused(
+            raise _UnsupportedTensor(
                 f"it has the placement {placement!r}, so no rank holds its values. Redistribute it first."
             )
         # FSDP2 over tensor parallelism writes "cut after these later mesh dimensions" as a stride. When
@@ -211,7 +217,7 @@ def _listed(shards: tuple[Shard, ...]) -> Boxes:
     return Boxes(tuple((shard.box, ()) for shard in shards))
 
 
-def _irregular(tensor: Tensor, placed: list[tuple[Box, Tensor]]) -> Local:
+def _irregular(tensor: Tensor, placed: list[tuple[Box, Tensor]]) -> LocalPart:
     shape = tuple(tensor.size())
     shards = tuple(Shard(box, _dense(part)) for box, part in placed if box.numel)
     for shard in shards:
@@ -221,14 +227,16 @@ def _irregular(tensor: Tensor, placed: list[tuple[Box, Tensor]]) -> Local:
             or len(shape) != len(box.sizes)
             or whole(shape).intersect(box) != box
         ):
-            raise _Refused(f"its shard of shape {tuple(shard.tensor.shape)} does not fit {box} in {shape}.")
+            raise _UnsupportedTensor(
+                f"its shard of shape {tuple(shard.tensor.shape)} does not fit {box} in {shape}."
+            )
     if (dtype := shards[0].tensor.dtype if shards else tensor.dtype) not in DTYPE_NAMES:
-        raise _Refused(f"{dtype} is not supported.")
+        raise _UnsupportedTensor(f"{dtype} is not supported.")
     device = placed[0][1].device.type if placed else "cpu"
-    return Local(DTYPE_NAMES[dtype], shape, device, _listed(shards), shards, id(tensor))
+    return LocalPart(DTYPE_NAMES[dtype], shape, device, _listed(shards), shards, id(tensor))
 
 
-def _sharded_tensor(tensor: Any) -> Local:
+def _sharded_tensor(tensor: Any) -> LocalPart:
     placed = [
         (Box(tuple(shard.metadata.shard_offsets), tuple(shard.metadata.shard_sizes)), shard.tensor)
         for shard in tensor.local_shards()
@@ -236,11 +244,11 @@ def _sharded_tensor(tensor: Any) -> Local:
     return _irregular(tensor, placed)
 
 
-def _by_protocol(tensor: Any, path: Path) -> Local:
+def _by_protocol(tensor: Any, path: Path) -> LocalPart:
     placed = []
     for item in tensor.__create_write_items__(dotted(path), tensor):
         if item.tensor_data is None:
-            raise _Refused("its __create_write_items__ returned an item that is not a tensor.")
+            raise _UnsupportedTensor("its __create_write_items__ returned an item that is not a tensor.")
         box = Box(tuple(item.tensor_data.chunk.offsets), tuple(item.tensor_data.chunk.sizes))
         if box.numel:
             placed.append((box, tensor.__get_tensor_shard__(item.index)))

@@ -87,12 +87,12 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() and bool(torch._debug_has_internal_overlap(tensor) == 1)
 
 
-def saves_its_tensors_alone(parts: Sequence[nn.Module]) -> bool:
+def has_default_state_dict(parts: Sequence[nn.Module]) -> bool:
     """Whether no code but torch's sees the `state_dict` of the module that is made of these."""
     return not any(part._state_dict_hooks for part in parts) and _inherit(parts, _SAVING)
 
 
-def loads_by_copy_alone(parts: Sequence[nn.Module]) -> bool:
+def has_default_load_state_dict(parts: Sequence[nn.Module]) -> bool:
     """Whether its `load_state_dict` does nothing but copy into its tensors."""
     hooked = any(part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks for part in parts)
     return not hooked and _inherit(parts, _LOADING)

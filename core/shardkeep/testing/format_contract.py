@@ -18,7 +18,7 @@ from shardkeep.testing.samples import blank, differences, sharded, tensors
 
 
 @dataclass(frozen=True)
-class Subject:
+class FormatUnderTest:
     """The format under test, at one location."""
 
     name: str
@@ -83,11 +83,11 @@ class FormatContract:
     @pytest.fixture
     def subject(
         self, format_name: str, format_options: Mapping[str, Any], tmp_path: Path
-    ) -> Iterator[Subject]:
+    ) -> Iterator[FormatUnderTest]:
         with plain_store() as storage:
-            yield Subject(format_name, tmp_path / "checkpoint", format_options, storage)
+            yield FormatUnderTest(format_name, tmp_path / "checkpoint", format_options, storage)
 
-    def test_tensors_come_back_bit_for_bit(self, subject: Subject) -> None:
+    def test_tensors_come_back_bit_for_bit(self, subject: FormatUnderTest) -> None:
         state = tensors() | {f"as_{str(dtype)[6:]}": _noise(dtype, 3, 5) for dtype in self.dtypes}
         grid = torch.arange(24.0).view(4, 6)
         state |= {
@@ -105,17 +105,17 @@ class FormatContract:
         sk.verify(subject.uri, options=subject.options)
 
     @pytest.mark.parametrize("dtype", [torch.complex128, torch.float8_e5m2, torch.uint16], ids=str)
-    def test_a_rare_dtype_is_kept_or_refused(self, subject: Subject, dtype: torch.dtype) -> None:
+    def test_a_rare_dtype_is_kept_or_refused(self, subject: FormatUnderTest, dtype: torch.dtype) -> None:
         state = tensors() | {"rare": _noise(dtype, 6)}
         assert subject.refuses(state, "rare") or differences(subject.read(), state) == []
 
-    def test_values_are_kept_or_refused(self, subject: Subject) -> None:
+    def test_values_are_kept_or_refused(self, subject: FormatUnderTest) -> None:
         state = {**tensors(), "step": 7, "notes": {"betas": (0.9, float("inf")), "raw": b"\0", "none": None}}
         if not subject.refuses(state, "step"):
             subject.load(loaded := {**blank(tensors()), "step": 0, "notes": {}})
             assert differences(loaded, state) == []
 
-    def test_nested_and_tied_tensors_load_into_a_model(self, subject: Subject) -> None:
+    def test_nested_and_tied_tensors_load_into_a_model(self, subject: FormatUnderTest) -> None:
         def model() -> nn.Module:
             layers = nn.Sequential(nn.LayerNorm(4), nn.BatchNorm1d(4), nn.LayerNorm(4))
             for parameter in layers.parameters():
@@ -128,13 +128,13 @@ class FormatContract:
         subject.load({"model": loaded, **tensors()})
         assert differences(loaded.state_dict(), saved.state_dict()) == []
 
-    def test_a_tensor_may_be_larger_than_the_memory_budget(self, subject: Subject) -> None:
+    def test_a_tensor_may_be_larger_than_the_memory_budget(self, subject: FormatUnderTest) -> None:
         state = {"large": torch.arange(4_500_000.0).view(3, -1), **tensors()}
         subject.save(state, memory_budget="16MiB")
         subject.load(loaded := blank(state), memory_budget="16MiB")
         assert differences(loaded, state) == []
 
-    def test_several_ranks_save_and_any_number_load(self, subject: Subject) -> None:
+    def test_several_ranks_save_and_any_number_load(self, subject: FormatUnderTest) -> None:
         def save_and_reshard(rank: int) -> list[str]:
             subject.save(sharded(tensors(), 0))
             subject.load(loaded := sharded(blank(tensors()), 1))
@@ -143,7 +143,7 @@ class FormatContract:
         assert on_ranks(2, save_and_reshard) == [[], []]
         assert differences(subject.read(), tensors()) == []
 
-    def test_per_rank_state_is_kept_or_refused(self, subject: Subject) -> None:
+    def test_per_rank_state_is_kept_or_refused(self, subject: FormatUnderTest) -> None:
         def save_and_load(rank: int) -> bool:
             if subject.refuses({**tensors(), "mine": sk.PerRank(torch.full((3,), rank + 1))}, "mine"):
                 return True
@@ -152,13 +152,13 @@ class FormatContract:
 
         assert on_ranks(2, save_and_load) == [True, True]
 
-    def test_it_is_detected_wherever_it_is_moved(self, subject: Subject, tmp_path: Path) -> None:
+    def test_it_is_detected_wherever_it_is_moved(self, subject: FormatUnderTest, tmp_path: Path) -> None:
         subject.save(tensors())
         moved = shutil.move(subject.path, tmp_path / "moved")
         assert sk.inspect(moved).format == subject.name
         assert differences(sk.read(moved), tensors()) == []
 
-    def test_it_finds_no_checkpoint_where_there_is_none(self, subject: Subject) -> None:
+    def test_it_finds_no_checkpoint_where_there_is_none(self, subject: FormatUnderTest) -> None:
         with pytest.raises(sk.CheckpointNotFoundError):
             subject.read()
         subject.path.mkdir()
@@ -168,13 +168,13 @@ class FormatContract:
         with pytest.raises(sk.CheckpointNotFoundError, match="no committed checkpoint"):
             sk.inspect(subject.path)
 
-    def test_it_converts_to_and_from_another_format(self, subject: Subject, tmp_path: Path) -> None:
+    def test_it_converts_to_and_from_another_format(self, subject: FormatUnderTest, tmp_path: Path) -> None:
         sk.save(tmp_path / "source", tensors())
         sk.convert(tmp_path / "source", subject.uri, dst_options=subject.options)
         sk.convert(subject.uri, tmp_path / "copy", src_options=subject.options)
         assert differences(sk.read(tmp_path / "copy"), tensors()) == []
 
-    def test_only_an_overwrite_replaces_a_checkpoint(self, subject: Subject) -> None:
+    def test_only_an_overwrite_replaces_a_checkpoint(self, subject: FormatUnderTest) -> None:
         subject.save(tensors(1))
         with pytest.raises(sk.CheckpointExistsError):
             subject.save(tensors(2))
@@ -184,7 +184,7 @@ class FormatContract:
         assert differences(subject.read(), smaller) == []
         assert sum(file.stat().st_size for file in files_of(subject.path)) < tensors()["rows"].nbytes
 
-    def test_an_overwrite_leaves_foreign_files_alone(self, subject: Subject) -> None:
+    def test_an_overwrite_leaves_foreign_files_alone(self, subject: FormatUnderTest) -> None:
         subject.save(tensors(1))
         folder = subject.path if subject.path.is_dir() else subject.path.parent
         foreign = [folder / "notes.txt", folder / "logs" / "0.log"]
@@ -195,7 +195,9 @@ class FormatContract:
         assert [file.exists() and file.read_text() for file in foreign] == ["Somebody else's."] * 2
 
     @pytest.mark.parametrize("overwrite", [False, True])
-    def test_a_crash_at_any_put_leaves_the_old_or_the_new(self, subject: Subject, overwrite: bool) -> None:
+    def test_a_crash_at_any_put_leaves_the_old_or_the_new(
+        self, subject: FormatUnderTest, overwrite: bool
+    ) -> None:
         for number in itertools.count():
             subject.clear()
             if overwrite:
@@ -219,7 +221,7 @@ class FormatContract:
             subject.save(tensors(3), overwrite=True)
             assert differences(subject.read(), tensors(3)) == []
 
-    def test_a_damaged_object_never_reads_as_other_data(self, subject: Subject) -> None:
+    def test_a_damaged_object_never_reads_as_other_data(self, subject: FormatUnderTest) -> None:
         subject.save(tensors())
         for number, file in enumerate(files_of(subject.path)):
             data = file.read_bytes()
@@ -236,7 +238,7 @@ class FormatContract:
                     pass
             file.write_bytes(data)
 
-    def test_a_changed_byte_is_found_if_there_are_checksums(self, subject: Subject) -> None:
+    def test_a_changed_byte_is_found_if_there_are_checksums(self, subject: FormatUnderTest) -> None:
         subject.save(tensors())
         file = files_of(subject.path)[0]
         data = bytearray(file.read_bytes())

@@ -22,7 +22,7 @@ _RANKS = 2
 
 
 @dataclass(frozen=True)
-class Subject:
+class LayerUnderTest:
     """The layer under test. Where its store is not `shared`, each rank has a location of its own."""
 
     name: str
@@ -65,16 +65,16 @@ class LayerContract:
         return {}
 
     @pytest.fixture
-    def subject(self, layer_name: str, tmp_path: Path) -> Iterator[Subject]:
+    def subject(self, layer_name: str, tmp_path: Path) -> Iterator[LayerUnderTest]:
         with plain_store() as storage:
-            subject = Subject(layer_name, tmp_path, self.layer_options, storage)
+            subject = LayerUnderTest(layer_name, tmp_path, self.layer_options, storage)
             target = resolve(subject.uri(0), self.layer_options(0))
             with Operation("look", 60) as operation, Session(target, operation) as session:
                 shared = session.store.shared
             storage.open_stores = 0
-            yield Subject(layer_name, tmp_path, self.layer_options, storage, shared)
+            yield LayerUnderTest(layer_name, tmp_path, self.layer_options, storage, shared)
 
-    def test_ranks_save_and_load_in_another_sharding(self, subject: Subject) -> None:
+    def test_ranks_save_and_load_in_another_sharding(self, subject: LayerUnderTest) -> None:
         def body(rank: int) -> int:
             with pytest.raises(sk.CheckpointNotFoundError):
                 subject.load(rank)
@@ -83,7 +83,7 @@ class LayerContract:
 
         assert on_ranks(_RANKS, body) == [1] * _RANKS
 
-    def test_new_processes_load_what_others_saved(self, subject: Subject) -> None:
+    def test_new_processes_load_what_others_saved(self, subject: LayerUnderTest) -> None:
         def body(rank: int) -> tuple[int, set[str]]:
             return subject.load(rank), set(
                 sk.inspect(subject.uri(rank), options=subject.options(rank)).tensors
@@ -92,7 +92,7 @@ class LayerContract:
         on_ranks(_RANKS, lambda rank: subject.save(rank, 1))
         assert on_ranks(_RANKS, body) == [(1, set(tensors()))] * _RANKS
 
-    def test_only_an_overwrite_replaces_a_checkpoint(self, subject: Subject) -> None:
+    def test_only_an_overwrite_replaces_a_checkpoint(self, subject: LayerUnderTest) -> None:
         def body(rank: int) -> tuple[int, int]:
             subject.save(rank, 1)
             with pytest.raises(sk.CheckpointExistsError):
@@ -106,7 +106,7 @@ class LayerContract:
             assert tensors(1)["rows"][0].numpy().tobytes() not in file.read_bytes(), f"{file} is left over"
 
     @pytest.mark.parametrize("victim", range(_RANKS))
-    def test_a_crash_at_any_put_leaves_the_old_or_the_new(self, subject: Subject, victim: int) -> None:
+    def test_a_crash_at_any_put_leaves_the_old_or_the_new(self, subject: LayerUnderTest, victim: int) -> None:
         def body(rank: int) -> list[tuple[bool, int]]:
             outcomes = []
             for number in itertools.count():
@@ -126,7 +126,7 @@ class LayerContract:
         assert first[0] == (False, 1), "a save succeeded although a rank could store nothing"
         assert first[-1] == (True, 2)
 
-    def test_a_lost_or_changed_object_never_loads_as_other_data(self, subject: Subject) -> None:
+    def test_a_lost_or_changed_object_never_loads_as_other_data(self, subject: LayerUnderTest) -> None:
         on_ranks(_RANKS, lambda rank: subject.save(rank, 1))
         objects = {file: file.read_bytes() for file in files_of(subject.folder)}
 
@@ -134,19 +134,19 @@ class LayerContract:
             fatal = []
             for file, lost in itertools.product(objects, (True, False)):
                 if rank == 0:
-                    _restore(objects, file, lost)
-                _meet()
+                    _damage_one(objects, file, lost)
+                _barrier()
                 try:
                     assert subject.load(rank) == 1
                 except (sk.CorruptCheckpointError, sk.CheckpointNotFoundError):
                     fatal += [str(file)] if lost else []
-                _meet()
+                _barrier()
             return fatal
 
         fatal = on_ranks(_RANKS, body)
         assert not self.survives_a_lost_object or fatal == [[]] * _RANKS
 
-    def test_it_keeps_to_its_own_objects_and_closes_the_store(self, subject: Subject) -> None:
+    def test_it_keeps_to_its_own_objects_and_closes_the_store(self, subject: LayerUnderTest) -> None:
         foreign = [subject.folder / f"{rank}/checkpoint/notes.txt" for rank in range(_RANKS)]
         for file in foreign:
             file.parent.mkdir(parents=True)
@@ -172,7 +172,7 @@ class LayerContract:
         assert sorted(files_of(subject.folder)) == foreign
 
 
-def _restore(objects: Mapping[Path, bytes], victim: Path, lost: bool) -> None:
+def _damage_one(objects: Mapping[Path, bytes], victim: Path, lost: bool) -> None:
     for file, data in objects.items():
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(data)
@@ -184,6 +184,6 @@ def _restore(objects: Mapping[Path, bytes], victim: Path, lost: bool) -> None:
         victim.write_bytes(data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :])
 
 
-def _meet() -> None:
+def _barrier() -> None:
     with coordinator_of(None).begin("wait for the other ranks", 60) as operation:
         operation.barrier()
