@@ -1,4 +1,8 @@
-"""The `shardkeep` command. Only the subcommands that read tensors import torch."""
+"""The `shardkeep` command. Only the subcommands that read tensors import torch.
+
+`commands` declares the subcommands and their arguments, and most have a module that does their work.
+`settings` parses `--option`, `output` prints results, and `exits` has the exit codes.
+"""
 
 import importlib
 import logging
@@ -20,7 +24,7 @@ from shardkeep.system.working_directory import working_directory
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    # It is most often added at the end of a line that has just failed.
+    # Accept --traceback anywhere, since users tend to append it to a command that has just failed.
     traceback = "--traceback" in arguments
     arguments = [argument for argument in arguments if argument != "--traceback"]
     try:
@@ -50,21 +54,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _import_torch_from_the_root() -> None:
-    """Importing torch in a deleted working directory ends the process, in builds that have MKL."""
+    """Import torch with "/" as the working directory, and then return to the deleted directory.
+
+    In builds with MKL, importing torch in a deleted working directory kills the process.
+    """
     deleted = os.open(".", os.O_RDONLY)
     try:
         os.chdir("/")
-        # Relative entries would now name folders under the root.
+        # Drop relative `sys.path` entries, which would now resolve under "/".
         sys.path[:] = filter(os.path.isabs, sys.path)
         importlib.import_module("torch")
     finally:
-        # Relative paths must go on failing, and not lead to spellings under the root.
+        # Go back, so that the user's relative paths fail and do not resolve under "/".
         os.fchdir(deleted)
         os.close(deleted)
 
 
 def _with_flag_names(message: str) -> str:
-    """The library's advice names its keywords."""
+    """Replace the Python keyword arguments that an error message suggests with their command-line flags."""
     for keyword, flag in [
         ("overwrite=True", "--overwrite"),
         ("keep_best and metric", "--keep-best and --metric"),
@@ -91,7 +98,7 @@ class _OneLineHandler(logging.Handler):
 
 @contextmanager
 def _one_line_warnings() -> Iterator[None]:
-    """They too may quote a checkpoint."""
+    """Print warnings and log records through `complain`, which escapes any checkpoint text in them."""
     handler = _OneLineHandler(logging.WARNING)
     logging.getLogger().addHandler(handler)
     try:

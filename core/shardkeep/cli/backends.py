@@ -1,4 +1,4 @@
-"""`shardkeep backends`."""
+"""`shardkeep backends`: shows the installed plugins, their options, and the source of each option's value."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,6 +25,7 @@ Row = dict[str, Any]
 
 
 def everything(assignments: Sequence[str] | None) -> Result:
+    """List all plugins and backends, with their options."""
     given, known = options_from(assignments), every_option()
     if unknown := sorted(set(given) - known):
         raise CheckpointError(f"Unknown option {unknown[0]!r}. {suggest(unknown[0], known)}")
@@ -59,7 +60,10 @@ def everything(assignments: Sequence[str] | None) -> Result:
 
 
 def of_uri(uri: str, assignments: Sequence[str] | None) -> Result:
-    """It asks nothing of the store. A format that the URI does not name is the one that a save would use."""
+    """Show the backends and options that apply to one URI, without contacting its store.
+
+    If the URI names no format, show the default one, which a save would use.
+    """
     target = resolve(uri, options_from(assignments))
     format = target.format or registry().default_format()
     chosen: dict[str, StoreBackend | FormatBackend | LayerBackend | None]
@@ -132,7 +136,10 @@ def _among(given: Mapping[str, Any], options: Sequence[Option]) -> dict[str, Any
 
 
 def _settled(attempt: Callable[[], Settings], declared: Sequence[Option], given: Mapping[str, Any]) -> Row:
-    """This is where one looks when something is wrong, so an error is shown and does not end the list."""
+    """Return a row with the options from `attempt()`, or with its error.
+
+    Users run this command to diagnose problems, so one backend's error must not end the listing.
+    """
     try:
         return {"options": _options(attempt(), declared, given), "error": None}
     except CheckpointError as error:
@@ -140,7 +147,7 @@ def _settled(attempt: Callable[[], Settings], declared: Sequence[Option], given:
 
 
 def _options(settings: Settings, declared: Iterable[Option], given: Mapping[str, Any]) -> list[Row]:
-    """Beside those declared, the options whose sources here are not the same as for every URI."""
+    """Return rows for the `declared` options, and for others whose source here is not the usual one."""
     helps = {option.name: option.help for option in declared}
     general = settle(_among(given, ())).sources
     return [
@@ -160,7 +167,7 @@ def _option(name: str, value: object, sources: Sequence[str], help: str) -> Row:
 
 
 def _masked(name: str, value: object) -> object:
-    """A mapping may hold credentials under any name, so only its keys are shown."""
+    """Return `value` with likely secrets hidden. A mapping shows only its keys."""
     if isinstance(value, Mapping):
         return dict.fromkeys(value, _HIDDEN)
     secret = _SECRET.search(name) or name == "storage_options" or re.search(r"://[^/]*@", str(value))

@@ -9,7 +9,7 @@ from shardkeep.operations.progress import Progress
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Progress]:
-    """Draws on stderr, and only when that is a terminal. It leaves no line behind."""
+    """Yield a `Progress`, shown as a bar on stderr if that is a terminal. The bar is erased at the end."""
     progress = Progress()
     if not sys.stderr.isatty():
         yield progress
@@ -32,7 +32,7 @@ def progress_bar(title: str) -> Iterator[Progress]:
         bar.update(task, total=progress.total or None, completed=min(progress.done, progress.total))
         return bar.get_renderable()
 
-    # Rich would read what passes through its redirection as markup and escape codes.
+    # Redirection is off, because Rich would interpret redirected text as markup and escape codes.
     with Live(
         console=console, get_renderable=draw, transient=True, redirect_stdout=False, redirect_stderr=False
     ):

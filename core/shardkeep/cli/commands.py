@@ -1,4 +1,7 @@
-"""The subcommands and their arguments. Each imports its work when it runs, so that `--help` is quick."""
+"""Declares the subcommands and their arguments.
+
+Each imports its implementation lazily, so `--help` is quick.
+"""
 
 import re
 from typing import Annotated
@@ -28,7 +31,7 @@ Keys = Annotated[
 Subtree = Annotated[str | None, Option(metavar="KEY", help="Only what is below this key, without it.")]
 
 _FORMAT_HINT = re.compile(r"^\w+\+|\.(pt|pth|bin|safetensors)$")
-"""A destination whose author seems to expect that its name chooses a format."""
+"""Matches a destination, such as `out.pt` or `hf+out`, that seems meant to choose a format but does not."""
 
 
 def _finish(result: Result, as_json: bool) -> None:

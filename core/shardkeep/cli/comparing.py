@@ -1,4 +1,4 @@
-"""`shardkeep diff`."""
+"""`shardkeep diff`: compares two checkpoints, and formats the differences."""
 
 import math
 from collections.abc import Sequence

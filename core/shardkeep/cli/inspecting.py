@@ -1,4 +1,4 @@
-"""`shardkeep inspect`."""
+"""`shardkeep inspect`: shows a checkpoint's keys as a tree, with shapes, dtypes and sizes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,14 +12,14 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.selection import select
 
 _DEEPEST = 64
-"""A key may hold any number of dots, and the tree is drawn by recursion."""
+"""The deepest level of the tree. It bounds the recursion, since a key may hold any number of dots."""
 
 
 @dataclass
 class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
     leaves: list[dict[str, Any]] = field(default_factory=list)
-    """The entry of this very key, if there is one."""
+    """The row of the entry whose key ends at this node, if there is one."""
     bytes: int = 0
     count: int = 0
 
@@ -73,7 +73,7 @@ def _tree(rows: Sequence[dict[str, Any]]) -> _Node:
 
 
 def _parts(key: str) -> list[str]:
-    """An escaped dot belongs to its part."""
+    """Split a key at its unescaped dots."""
     return re.split(r"(?<!\\)\.", key, maxsplit=_DEEPEST - 1)
 
 

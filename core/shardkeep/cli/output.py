@@ -1,4 +1,4 @@
-"""All that the command prints. A checkpoint chooses its own keys, so every line is made harmless here."""
+"""Formats and prints the command's output. Control characters are escaped, since keys are untrusted text."""
 
 import json
 import math
@@ -34,18 +34,21 @@ def show(result: Result, as_json: bool) -> Exit:
 
 
 def complain(level: str, message: str) -> None:
-    """One line on stderr. The items of an error's list go on that line too."""
+    """Print an error or a warning to stderr as one line, joining any bulleted list in the message."""
     line = message.replace(":\n  - ", ": ").replace("\n  - ", " | ")
     print(f"shardkeep: {level}: {printable(line)}", file=sys.stderr)
 
 
 def printable(text: str) -> str:
-    """With control characters, line breaks and direction marks spelt out as escapes."""
+    """Return `text` with control characters, line breaks and direction marks replaced by escapes."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def table(rows: Iterable[Sequence[str]], right: Iterable[int] = ()) -> list[str]:
-    """Aligned columns. Those in `right` hold numbers."""
+    """Return the rows as lines of aligned columns.
+
+    The columns whose indexes are in `right` are right-aligned.
+    """
     cells = [[printable(cell) for cell in row] for row in rows]
     # One very long cell must not push every other row's columns off the screen.
     widths = [
@@ -64,7 +67,7 @@ def size(count: int) -> str:
 
 
 def moment(seconds: float) -> str:
-    """In the local time zone. Empty where the time is not known."""
+    """Format a Unix time in the local time zone. The time 0 means unknown, and gives an empty string."""
     try:
         return f"{datetime.fromtimestamp(seconds, UTC).astimezone():%Y-%m-%d %H:%M:%S %Z}" if seconds else ""
     except (OverflowError, ValueError, OSError):
@@ -87,6 +90,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        # JSON has no such numbers.
+        # JSON has no NaN or infinity.
         return str(value)
     return value if isinstance(value, str | int | float | None) else str(value)

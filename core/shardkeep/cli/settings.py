@@ -1,4 +1,4 @@
-"""`--option name=value`."""
+"""Parses `--option name=value` arguments into options for one URI or several."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -15,12 +15,15 @@ from shardkeep.registry.text import Text
 
 
 def options_from(assignments: Iterable[str] | None) -> dict[str, Any]:
-    """`a.b=1` sets one key of the mapping `a`. Of two assignments to one name, the last counts."""
+    """Parse `name=value` assignments.
+
+    `a.b=1` sets one key of the mapping `a`, and the last assignment wins.
+    """
     options: dict[str, Any] = {}
     for assignment in assignments or ():
         name, equals, text = assignment.partition("=")
         if not equals or not all(parts := name.split(".")):
-            # It is not shown: it may be a secret whose name was forgotten.
+            # Do not quote the argument: it may be a secret whose name was left out.
             raise CheckpointError("An option must be given as name=value, as in --option threads=8.")
         mapping = options
         for part in parts[:-1]:
@@ -36,9 +39,9 @@ def options_from(assignments: Iterable[str] | None) -> dict[str, Any]:
 def for_each(
     shared: Sequence[str] | None, *sides: tuple[str, Sequence[str] | None, bool]
 ) -> list[dict[str, Any]]:
-    """The options of each URI, given with its own assignments and whether it is written.
+    """Return the options for each of `sides`: a URI, its own assignments, and whether it is written to.
 
-    A shared option goes to each URI whose backends have it.
+    Each `shared` assignment goes to every URI whose backends declare that option.
     """
     core = {option.name for option in CORE_OPTIONS}
     wanted = set(options_from(shared))
@@ -55,6 +58,10 @@ def for_each(
 
 
 def _names(uri: str, shared: Sequence[str], own: Sequence[str], writing: bool) -> set[str]:
+    """Return the names of the options that a URI accepts.
+
+    This contacts the store if the format must be detected.
+    """
     target = resolve(uri, options_from(own), writing=writing)
     if target.format is None:
         target = resolve(uri, options_from([*_among(set(target.options), shared), *own]))
@@ -73,7 +80,10 @@ def _among(names: set[str], assignments: Iterable[str]) -> list[str]:
 
 
 def _guessed(text: str) -> Any:
-    """Nothing declares the types inside a mapping. A float stays text if it would lose its spelling."""
+    """Parse a value inside a mapping option, which has no declared type, as JSON or else as text.
+
+    A float that would print differently, such as the version "1.10", stays text.
+    """
     with suppress(ValueError):
         value = json.loads(text)
         if not isinstance(value, float) or repr(value) == text:

@@ -1,4 +1,4 @@
-"""`shardkeep verify`."""
+"""`shardkeep verify`: checks a checkpoint, and formats the findings."""
 
 from collections.abc import Sequence
 

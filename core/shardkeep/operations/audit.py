@@ -1,4 +1,4 @@
-"""A verification that returns its findings, and can also look for NaN and infinity."""
+"""The work of the `shardkeep verify` command: finds damage, and optionally NaN and infinite elements."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -25,9 +25,11 @@ from shardkeep.registry.uri import UriLike
 
 @dataclass(frozen=True)
 class NonFinite:
+    """The counts of NaN and infinite elements in one tensor."""
+
     key: str
     rank: int | None
-    """For per-rank state, whose it is."""
+    """The rank that saved the tensor if it is per-rank state, and otherwise None."""
     nan: int
     inf: int
 
@@ -39,11 +41,14 @@ class Audit:
     """None when the checkpoint could not be opened."""
     damage: Sequence[str]
     non_finite: Sequence[NonFinite] | None
-    """None when they were not looked for, or when damage stopped the search."""
+    """The tensors with NaN or infinite elements. None if no search was asked for, or damage stopped it."""
 
 
 def audit(uri: UriLike, options: Mapping[str, Any] | None, *, finite: bool, progress: Progress) -> Audit:
-    """Raises `CorruptCheckpointError` only when the checkpoint cannot be opened."""
+    """Verify a checkpoint and return the findings. With `finite`, also count NaN and infinite elements.
+
+    Raises `CorruptCheckpointError` only if the checkpoint cannot be opened.
+    """
     with opened("verify", uri, options) as (session, reader):
 
         def run() -> Audit:
@@ -62,7 +67,7 @@ def audit(uri: UriLike, options: Mapping[str, Any] | None, *, finite: bool, prog
 
 
 def _scan(session: Session, reader: Reader, progress: Progress) -> tuple[list[NonFinite], set[Path]]:
-    """The findings, and the tensors that were read whole with their checksums."""
+    """Return the tensors with non-finite elements, and the paths of those whose checksums this verified."""
     loader = Loader(session.store, session.workers, verify=True)
     entries = [entry for entry in reader.catalog.entries if not is_implied(reader, entry)]
     leaves = [leaf for leaf in scan.leaves_of(reader, entries) if scan.is_floating(leaf.entry.dtype)]

@@ -35,6 +35,8 @@ Name = tuple[str, int | None]
 
 @dataclass(frozen=True)
 class DiffInput:
+    """One of the two checkpoints to compare, optionally narrowed to a subtree."""
+
     uri: UriLike
     options: Mapping[str, Any] | None = None
     subtree: str | None = None
@@ -45,14 +47,14 @@ class Difference:
     key: str
     rank: int | None
     what: What
-    """With "dtype", the elements are compared too, if both are numbers."""
+    """The kind of difference. For "dtype", the elements are compared too if both dtypes are numeric."""
     first: TensorInfo | str | None
-    """A value shows as the start of its stored text."""
+    """The first checkpoint's tensor, or the start of its encoded value, or None if it lacks the key."""
     second: TensorInfo | str | None
     elements: int | None = None
-    """How many differ by more than the tolerance."""
+    """The number of elements that differ by more than the tolerance."""
     largest: float | None = None
-    """NaN where only one side has a NaN. None for elements that are not numbers."""
+    """The largest absolute difference: NaN if only one side has a NaN, and None for non-numeric dtypes."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Comparison:
     keys: int
     differences: Sequence[Difference]
     largest: float
-    """Over all elements that were compared, those within the tolerance too."""
+    """The largest absolute difference of any elements, including those within the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,10 @@ class _Side:
         return leaf.path != leaf.entry.path and leaf.reader.tied(leaf.path)
 
     def values(self, names: Sequence[Name]) -> dict[Name, bytes]:
-        """Encoded, so that nothing is unpickled. Equal values have equal encodings."""
+        """Read the value entries among `names`, still encoded.
+
+        Equal values have equal encodings, so comparing them needs no decoding or unpickling.
+        """
         found: dict[Name, bytes] = {}
         wanted = ((self.leaves[n].reader, n) for n in names if n in self.leaves)
         for reader, some in scan.by_reader(wanted):
@@ -90,10 +95,13 @@ class _Side:
 def diff(
     first: DiffInput, second: DiffInput, *, keys: Sequence[str], tolerance: float, progress: Progress
 ) -> Comparison:
-    """NaN equals NaN, and -0 equals 0. `keys` are globs of the keys below each subtree."""
+    """Compare two checkpoints key by key and element by element.
+
+    NaN equals NaN, and -0 equals 0. `keys` are globs, matched against the keys below each subtree.
+    """
     with _side(first) as one, _side(second) as other:
         names = _selected(list(one.leaves | other.leaves), keys)
-        # A tied name that a folder leaves out is compared where the other has it, and not missed where not.
+        # Skip a key that neither checkpoint stores, and that is only implied as an alias of a tied tensor.
         names = [n for n in names if not all(s.is_implied(n) for s in (one, other) if n in s.leaves)]
         values = [side.session.operation.watch(partial(side.values, names)) for side in (one, other)]
         found = {}
@@ -155,7 +163,7 @@ def _shown(leaf: StoredLeaf | None, value: bytes | None) -> TensorInfo | str | N
 
 
 def _what(first: TensorInfo | str | None, second: TensorInfo | str | None) -> What:
-    """How the two differ, if they do."""
+    """Return the kind of difference. For "elements" and "value", the data has yet to be compared."""
     if first is None or second is None:
         return "only_first" if second is None else "only_second"
     if isinstance(first, str) or isinstance(second, str):
@@ -179,7 +187,10 @@ def _is_number(dtype: str) -> bool:
 def _measure(
     one: _Side, other: _Side, names: Sequence[Name], tolerance: float, progress: Progress
 ) -> dict[Name, tuple[int, float | None] | None]:
-    """For each tensor, how many elements differ and by how much. None where a rank's shard has moved."""
+    """Return, for each tensor, the number of differing elements and the largest difference.
+
+    The result is None for a per-rank tensor of which the two checkpoints store different boxes.
+    """
     ours, theirs = (
         side.session.operation.watch(partial(scan.stored_boxes, [side.leaves[name] for name in names]))
         for side in (one, other)
@@ -231,7 +242,7 @@ def _compare(a: Tensor, b: Tensor, tolerance: float, numbers: bool) -> tuple[int
 
 def _distance(x: Tensor, y: Tensor) -> Tensor:
     if not any(tile.is_floating_point() or tile.is_complex() for tile in (x, y)):
-        # A float64 cannot tell neighbouring 64-bit integers apart, but it can their halves.
+        # Subtract the high and low 32 bits separately, because float64 cannot hold every 64-bit integer.
         (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
         return torch.from_numpy(np.abs((x_high - y_high) * 2.0**32 + (x_low - y_low)))
     x, y = scan.widened(x), scan.widened(y)

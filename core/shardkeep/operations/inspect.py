@@ -1,4 +1,4 @@
-"""Looking at a checkpoint from one process, with no state and without torch."""
+"""Implements `shardkeep.inspect`, and opens a checkpoint from a single process. Does not import torch."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +18,10 @@ LOCAL_TIMEOUT = 600
 
 @contextmanager
 def opened(verb: str, uri: UriLike, options: Mapping[str, Any] | None) -> Iterator[tuple[Session, Reader]]:
-    """A checkpoint, opened by this process alone."""
+    """Open a checkpoint in this process alone, and yield its session and reader.
+
+    `verb` is for error messages.
+    """
     with (
         alone().begin(verb, LOCAL_TIMEOUT) as operation,
         Session(resolve(uri, options), operation) as session,
@@ -29,7 +32,7 @@ def opened(verb: str, uri: UriLike, options: Mapping[str, Any] | None) -> Iterat
 
 
 def is_implied(reader: Reader, entry: Entry) -> bool:
-    """Whether this is a tied name that the checkpoint does not itself hold, though a load can fill it."""
+    """Whether `entry` is a tied name that the checkpoint does not store, and that its reader inferred."""
     return entry.alias is not None and reader.tied(entry.path)
 
 

@@ -1,4 +1,4 @@
-"""Judging, over the whole group, whether a checkpoint fits the state."""
+"""Checks across all ranks that a checkpoint's keys fit the state, before a load changes anything."""
 
 import zlib
 from collections.abc import Callable
@@ -22,12 +22,15 @@ from shardkeep.state.saved import Saved
 from shardkeep.state.tree import Branch, StateTree
 from shardkeep.tensors.memory import host_bytes
 
-# What a rank says of each saved entry. The group's combined is the highest.
+# The status that a rank reports for each saved entry: outside the state's top-level keys, unused, unused but
+# allowed, or used. The group takes the maximum, so an entry that any rank uses counts as used.
 _SKIPPED, _UNEXPECTED, _ALLOWED, _USED = range(4)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The unused keys that `allow_unexpected` permitted, and the top-level keys that the state left out."""
+
     unexpected: tuple[str, ...]
     skipped: tuple[str, ...]
 
@@ -57,7 +60,7 @@ class Matching:
         return any(".".join(words[:count]) in self._tops for count in range(1, len(words) + 1))
 
     def judge(self, operation: Operation, binding: Binding, loader: Loader, workers: Workers) -> Outcome:
-        """Collective: raises `StateMismatchError` on every rank if the state of any does not fit."""
+        """Collective: raise `StateMismatchError` on every rank if the state of any rank does not fit."""
         problems = [*binding.problems]
         problems += [
             f"missing from the checkpoint: {dotted(p)}"
@@ -79,7 +82,7 @@ class Matching:
         return Outcome(tuple(map(dotted, allowed)), tuple(skipped))
 
     def _statuses(self, *, alone: bool) -> tuple[bytearray, list[tuple[Path, int]]]:
-        """The status of each entry of the catalog, and of the unused leaves that only this rank knows of."""
+        """Return the status of each catalog entry, and of each unused leaf that only this rank knows of."""
         saved = self._saved
         statuses = bytearray(len(saved.paths))
         inner = []
@@ -106,13 +109,14 @@ class Matching:
         for index in unused:
             entry = saved.catalog.entries[index]
             optional = entry.alias is not None and saved.reader.tied(entry.path)
-            # A rank that loads alone can't ask whether another uses an entry, but it knows who saved it.
+            # A rank that loads alone cannot ask the others, so it assumes that an entry which only other
+            # ranks saved is used by those ranks.
             elsewhere = alone and not saved.resized and not saved.catalog.holds(entry, saved.rank)
             statuses[index] = _USED if optional or elsewhere else status(saved.paths[index])
         return statuses, [(path, status(path)) for path in inner]
 
     def _belongs_to(self, parameters: set[Part], path: Path) -> bool:
-        """Whether this is optimizer state of a parameter that may be left out."""
+        """Whether `path` is optimizer state or a hyperparameter of one of the named `parameters`."""
         return any(
             path[: len(root)] == root
             and len(path) > len(root) + 1
@@ -122,6 +126,10 @@ class Matching:
         )
 
     def _decide(self, messages: list[bytes]) -> bytes:
+        """On rank 0, combine the ranks' problems and statuses.
+
+        Raise on a mismatch, or return the statuses.
+        """
         senders: dict[bytes, list[int]] = {}
         for rank, message in enumerate(messages):
             senders.setdefault(message, []).append(rank)
@@ -159,6 +167,7 @@ def _conflict(first: Want, second: Want) -> str:
 
 
 def _differ(first: Want, second: Want, loader: Loader, workers: Workers) -> bool:
+    """Whether two saved tensors differ anywhere within this rank's shards."""
     dtype = first.local.dtype
 
     def differs(box: Box) -> bool:

@@ -1,10 +1,10 @@
-"""How far a long operation has come, for another thread to show."""
+"""A progress counter that a long operation updates and another thread displays."""
 
 import threading
 
 
 class Progress:
-    """Work in units of the operation's choosing. Only the ratio means something."""
+    """Counts work done and expected, in any unit. Only the ratio of `done` to `total` is meaningful."""
 
     def __init__(self) -> None:
         self.total = 0

@@ -1,4 +1,4 @@
-"""Reading a checkpoint whole, into new objects."""
+"""Implements `shardkeep.read`, which reads a checkpoint into new CPU objects without a live state."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -55,14 +55,17 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
 
 
 def _inside_values(patterns: Collection[str], entries: Iterable[Entry]) -> dict[str, Entry]:
-    """The patterns that name something inside a value, each with that value's entry."""
+    """Return the patterns that name something inside a value entry, each mapped to that entry."""
     values = {dotted(entry.path): entry for entry in entries if entry.kind == "value"} if patterns else {}
     prefixes = ((p, p[:end]) for p in patterns for end, char in enumerate(p) if char == ".")
     return {pattern: values[prefix] for pattern, prefix in prefixes if prefix in values}
 
 
 def _require_stored(reader: Reader, entries: Sequence[Entry], uri: str) -> None:
-    """An index can claim any shape, so a large tensor is allocated only once its pieces are found."""
+    """Raise unless the stored chunks of each large tensor add up to its shape.
+
+    This runs before allocation, because a damaged index can claim any shape.
+    """
     paths = {e.alias or e.path for e in entries if e.kind == "tensor" and e.nbytes > _LARGE}
     if not paths:
         return
@@ -75,6 +78,7 @@ def _require_stored(reader: Reader, entries: Sequence[Entry], uri: str) -> None:
 
 
 def _within(path: Path, value: Any, pattern: str) -> Iterator[tuple[Path, Any]]:
+    """Yield the items inside a decoded value whose keys match `pattern`."""
     if matcher(pattern)(dotted(path)):
         yield path, value
     elif isinstance(value, Mapping | list | tuple):

@@ -1,4 +1,4 @@
-"""Putting a source's contents into a live state: the steps that a load and a recovery share."""
+"""The steps that `load` and `recover` share to put saved contents into a live state."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ from shardkeep.tensors.shards import Sharder
 
 @dataclass(frozen=True)
 class MatchOptions:
-    """How the caller lets the source's keys differ from the state's."""
+    """The caller's arguments that say how saved keys may differ from the state's keys."""
 
     rename: Rename | None
     allow_missing: Iterable[str]
@@ -31,7 +31,11 @@ class MatchOptions:
 
 
 class Restoration:
-    """Settle what is per-rank in `saved`, then `bind`, `judge`, fill `binding.wants`, and `apply`."""
+    """One rank's restoration of a state from a `Reader`.
+
+    The caller first decides the per-rank state in `saved`. It then calls `bind` and `judge`, reads the
+    tensors in `binding.wants`, and calls `apply`.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,10 @@ class Restoration:
         self.asks_for = self._matching.asks_for
 
     def bind(self, group_ranks: Mapping[int, int]) -> Binding:
-        """What the restoration will do. Nothing is changed yet."""
+        """Match the state to the saved leaves, and return the reads and calls needed.
+
+        The state is not changed.
+        """
         values = [(path, leaf) for path, leaf in self.saved.leaves.items() if leaf.entry.kind == "value"]
         self.saved.read_values([leaf for path, leaf in values if self.asks_for(path)])
         sharder = Sharder(group_ranks, "load into")
@@ -69,7 +76,7 @@ class Restoration:
         self._outcome = self._matching.judge(operation, self.binding, self._loader, workers)
 
     def apply(self, operation: Operation) -> None:
-        """Collective: put the values in place, and hand each object its state."""
+        """Collective: assign the loaded values, and call each stateful object's `load_state_dict`."""
         steps = self.binding.steps()
         steps.popleft()()
         operation.barrier(steps)
@@ -92,7 +99,7 @@ class Restoration:
 
 @contextmanager
 def notes_on_error() -> Iterator[list[str]]:
-    """An error ends with the lines that the caller has added to the list by then."""
+    """Yield a list of notes, and append them to the message of a `CheckpointError` that the block raises."""
     notes: list[str] = []
     try:
         yield notes

@@ -1,4 +1,4 @@
-"""Passing over every element of a checkpoint, a slab at a time."""
+"""Helpers for `diff` and `audit`, which read every element of a checkpoint in batches of bounded size."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,24 +16,24 @@ from shardkeep.state.nesting import walk_own
 T = TypeVar("T")
 
 _TILE = 1 << 16
-"""Elements that are widened at once. They stay in the cache, and outside the memory budget's notice."""
+"""The number of elements converted to float64 at once: few enough to stay in the CPU cache."""
 _MAX_BATCH = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class StoredLeaf:
-    """A tensor or a value of the checkpoint, or of what one rank kept for itself."""
+    """A tensor or a value of a checkpoint. `rank` is None unless it is part of that rank's per-rank state."""
 
     key: str
     path: Path
     rank: int | None
     reader: Reader
     entry: Entry
-    """The entry that has the bytes: for a tied tensor, its twin."""
+    """The entry that has the data. For a tied tensor, this is the entry that it is an alias of."""
 
 
 def leaves_of(reader: Reader, entries: Sequence[Entry]) -> list[StoredLeaf]:
-    """The leaves of these entries, with per-rank ones opened up."""
+    """Return the leaves of `entries`, with each `own` entry expanded into the leaves of every rank."""
     found = _leaves(reader, {entry.path for entry in entries}, None)
     for rank, own, below in walk_own(reader, entries):
         found += _leaves(own, {entry.path for entry in below}, rank)
@@ -51,7 +51,7 @@ def _leaves(reader: Reader, paths: set[Path], rank: int | None) -> list[StoredLe
 
 
 def stored_boxes(leaves: Sequence[StoredLeaf]) -> list[list[Box]]:
-    """The boxes that each tensor is stored as. Reading along them takes each byte once."""
+    """Return the boxes of each tensor's stored chunks. Reading box by box reads each byte only once."""
     boxes: dict[StoredLeaf, list[Box]] = {}
     for reader, some in by_reader((leaf.reader, leaf) for leaf in leaves if leaf.entry.nbytes):
         located = reader.locate([(leaf.entry, whole(leaf.entry.shape)) for leaf in some])
@@ -68,7 +68,7 @@ def by_reader(items: Iterable[tuple[Reader, T]]) -> list[tuple[Reader, list[T]]]
 
 
 def batches(pieces: Iterable[tuple[T, Box, int]], slab: int) -> Iterator[list[tuple[T, Box]]]:
-    """Boxes, each with its bytes per element, cut and gathered into reads of at most `slab` bytes."""
+    """Split and group (subject, box, bytes per element) triples into batches of at most `slab` bytes."""
     batch: list[tuple[T, Box]] = []
     size = 0
     for subject, piece, itemsize in pieces:
@@ -90,10 +90,10 @@ def tiles(tensor: Tensor) -> Sequence[Tensor]:
 
 
 def is_floating(dtype: str) -> bool:
-    """Whether elements are numbers that may be NaN. Two FP4 codes in a byte are not."""
+    """Whether a dtype's elements can be NaN. FP4 is excluded, since each byte packs two values."""
     return dtype.startswith(("float", "bfloat", "complex")) and not dtype.startswith("float4")
 
 
 def widened(tile: Tensor) -> Tensor:
-    """In a dtype that has every operation, and holds every float exactly."""
+    """Convert to float64 or complex128, which support every operation and hold every float exactly."""
     return tile.to(torch.complex128 if tile.is_complex() else torch.float64)

@@ -1,4 +1,4 @@
-"""Reading every byte of a checkpoint, to name all that is damaged."""
+"""Implements `shardkeep.verify`, which reads every byte of a checkpoint and reports all damage."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -32,7 +32,10 @@ def verify(uri: UriLike, options: Mapping[str, Any] | None) -> None:
 
 
 class Verifier:
-    """`verified` are tensors whose bytes the caller has just read and checked."""
+    """Reads a whole checkpoint with checksums on, and collects the damage without stopping at the first.
+
+    `verified` lists the tensors whose data the caller has already checked, which are not read again.
+    """
 
     def __init__(
         self, session: Session, reader: Reader, progress: Progress, verified: Collection[Path] = ()
@@ -43,9 +46,10 @@ class Verifier:
         self._loader = Loader(session.store, session.workers, verify=True)
         self._reader = reader
         self._damage: dict[str, str] = {}
-        """The first finding for each object or entry."""
+        """The first error message for each damaged object or entry."""
 
     def run(self) -> list[str]:
+        """Check the shared entries and each rank's per-rank state. Return one message for each finding."""
         catalog = self._reader.catalog
         self._damage = {finding: finding for finding in self._reader.check()}
         self._scan(self._reader, complete=True)
@@ -54,12 +58,13 @@ class Verifier:
             if own := self._try(f"rank {rank}", partial(self._reader.own, rank)):
                 self._scan(own, complete=False)
             elif (unreadable := unreadable + 1) == _MAX_UNREADABLE_RANKS:
-                # A few bytes can claim a million ranks.
+                # Give up, because a damaged catalog can claim a million ranks.
                 self._damage["ranks"] = f"The per-rank state of the ranks after {rank} was not looked at."
                 break
         return list(dict.fromkeys(self._damage.values()))
 
     def _try(self, subject: str, attempt: Callable[[], T]) -> T | None:
+        """Return `attempt()`. If it finds corruption, record that under `subject` and return None."""
         try:
             return attempt()
         except CheckpointChangedError:
@@ -69,6 +74,10 @@ class Verifier:
             return None
 
     def _scan(self, reader: Reader, *, complete: bool) -> None:
+        """Check all entries of one reader.
+
+        With `complete`, each tensor's chunks must also cover its shape.
+        """
         entries = [
             e
             for e in reader.catalog.entries
@@ -98,7 +107,10 @@ class Verifier:
         self._progress.advance(1)
 
     def _locate(self, reader: Reader, entries: Sequence[Entry]) -> list[tuple[Entry, Sequence[Chunk]]]:
-        """The chunks of all the entries that can be found, by halving a batch that fails."""
+        """Return each entry with its stored chunks.
+
+        A batch that fails is bisected to find the damaged entries.
+        """
         tensors = [entry for entry in entries if entry.kind == "tensor"]
         values = [entry for entry in entries if entry.kind == "value"]
         try:

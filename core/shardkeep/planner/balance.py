@@ -1,4 +1,4 @@
-"""Sharing replicated data among its holders, by bytes."""
+"""Spreads the writing of replicated tensors evenly, by bytes, over the ranks that hold them."""
 
 import heapq
 
@@ -11,13 +11,13 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import dotted
 
 MIN_PART = 4 << 20
-"""A box is not cut into parts smaller than this: each costs a request, and often a header."""
+"""The smallest part, in bytes, that a box is split into. Each part costs a request, and often a header."""
 _TRIVIAL = 64
 _FEW_REPLICAS = 8
 
 
 def balance(catalog: Catalog) -> Catalog:
-    """The catalog with `replica` and `parts` chosen so that holders get about the same bytes."""
+    """Return the catalog with `replica` and `parts` set so that holders write about equal bytes."""
     copies = [layout.copies for layout in catalog.layouts]
     if max(copies) == 1:
         return catalog
@@ -37,6 +37,10 @@ def balance(catalog: Catalog) -> Catalog:
 
 
 def _share(entries: list[Entry], sizes: list[tuple[int, int]], replicas: int) -> None:
+    """Assign `sizes`, (bytes, entry index) pairs from the largest down, to replicas, updating `entries`.
+
+    Large entries are split over consecutive replicas. Each small one goes to the least loaded replica.
+    """
     total = sum(size for size, _ in sizes)
     largest_part = max(total // replicas // 4, MIN_PART)
     loads = [0] * replicas
@@ -59,7 +63,10 @@ def _share(entries: list[Entry], sizes: list[tuple[int, int]], replicas: int) ->
 
 
 def spread_by_key(entry: Entry, copies: int, shards: int) -> Entry:
-    """A choice that every holder reaches alone, whatever else is in its state."""
+    """Return `entry` with `replica` chosen from a hash of its key, and `parts` from its size.
+
+    Every holder computes the same result without communicating, whatever else its state contains.
+    """
     parts = min(copies, max(entry.nbytes // shards // MIN_PART, 1))
     replica = xxhash.xxh3_64_intdigest(dotted(entry.path).encode()) % copies
     return replace(entry, replica=replica, parts=parts)

@@ -41,13 +41,13 @@ class Box(Struct, frozen=True, array_like=True, gc=False, order=True, cache_hash
         return Box(tuple(offsets), tuple(sizes))
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
-        """The index that takes this box out of a tensor that holds `outer`."""
+        """Return the slices that select this box from a tensor that holds the region `outer`."""
         return tuple(
             slice(a - b, a - b + n) for a, n, b in zip(self.offsets, self.sizes, outer.offsets, strict=True)
         )
 
     def span(self, outer: "Box") -> tuple[int, int]:
-        """The positions in `outer` of this box's first element, and one past its last."""
+        """Return the row-major positions in `outer` of this box's first element, and of one past its last."""
         first = last = 0
         for a, n, b, m in zip(self.offsets, self.sizes, outer.offsets, outer.sizes, strict=True):
             first = first * m + a - b
@@ -75,7 +75,7 @@ class Box(Struct, frozen=True, array_like=True, gc=False, order=True, cache_hash
             yield from self.narrow(dim, start, min(start + step, rows)).slabs(max_numel)
 
     def run(self, start: int, stop: int, dim: int = 0) -> Iterator["Box"]:
-        """The boxes that hold this box's elements from position `start` to `stop`, in order."""
+        """Yield, in order, the boxes that cover this box's row-major positions `start` to `stop`."""
         if start >= stop:
             return
         if stop - start == self.numel:
@@ -100,7 +100,10 @@ def whole(shape: Shape) -> Box:
 
 
 def even_part(size: int, parts: int, index: int) -> tuple[int, int]:
-    """Part `index` of `size` items, cut as `torch.chunk` cuts: the last parts may be short or empty."""
+    """Return (start, stop) of part `index` when `size` items are split as `torch.chunk` splits them.
+
+    The last parts may be short or empty.
+    """
     step = -(-size // parts)
     return min(step * index, size), min(step * (index + 1), size)
 

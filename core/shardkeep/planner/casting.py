@@ -1,17 +1,18 @@
-"""What the `dtype` option converts."""
+"""Decides which tensors the `dtype` option converts."""
 
 from shardkeep.planner.boxes import Shape
 from shardkeep.planner.dtypes import FLOATS
 from shardkeep.planner.keys import Path, dotted
 
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
-"""The scalars in the state of torch's optimizers."""
+"""The names of the scalar fields in the per-parameter state of torch's optimizers."""
 
 
 def converted(path: Path, dtype: str, shape: Shape, wanted: str | None) -> str:
-    """The dtype that a tensor gets when the option is `wanted`.
+    """Return the dtype that a tensor gets when the `dtype` option is `wanted`.
 
-    An optimizer's counters and hyperparameters stay as they are: in bfloat16 a step count stops at 256.
+    Only floating-point tensors are converted. An optimizer's counters and hyperparameters are not, because in
+    bfloat16 a step count stops increasing at 256.
     """
     if not wanted or dtype not in FLOATS:
         return dtype

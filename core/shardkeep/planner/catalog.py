@@ -1,4 +1,4 @@
-"""The catalog: what a state or a checkpoint holds, and which rank is in charge of each piece."""
+"""The catalog: the entries of a state or a checkpoint, and the rank that writes each piece of them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,11 +15,11 @@ from shardkeep.planner.ranks import Runs
 from shardkeep.planner.validation import problem_of
 
 ALONE = replicated(((0, 1),))
-"""Layout 0 of one rank's own catalog: it has the whole entry."""
+"""Layout 0 in a single rank's catalog, which means that the rank holds the whole entry."""
 
 
 class Catalog(Struct, frozen=True, omit_defaults=True):
-    """The entries of a state, in its order."""
+    """The index of a state or a checkpoint: its entries in order, and how they are laid out over ranks."""
 
     entries: list[Entry]
     containers: list[Container] = field(default_factory=list)
@@ -27,14 +27,17 @@ class Catalog(Struct, frozen=True, omit_defaults=True):
     rank_sets: list[Runs] = field(default_factory=list)
     world_size: int = 1
     flattened: bool = False
-    """Whether torch.distributed.checkpoint took the state apart, which loses key types and empty dicts."""
+    """Whether torch.distributed.checkpoint flattened the state, which loses key types and empty dicts."""
 
     def keys(self) -> list[str]:
         """The dotted key of each entry."""
         return unique_keys([entry.path for entry in self.entries])
 
     def problem(self) -> str | None:
-        """Why this catalog, read from storage, cannot be used. None when it is sound."""
+        """Return a phrase that says why this catalog is invalid, or None.
+
+        Call it on one read from storage.
+        """
         return problem_of(self)
 
     def flaw(self) -> str | None:
@@ -42,24 +45,24 @@ class Catalog(Struct, frozen=True, omit_defaults=True):
         return self.problem()
 
     def holders(self, entry: Entry) -> Runs:
-        """The ranks that had this entry."""
+        """Return the ranks whose state had this entry."""
         return ((0, self.world_size),) if entry.holders is None else self.rank_sets[entry.holders]
 
     def holds(self, entry: Entry, rank: int) -> bool:
         return ranks.position(self.holders(entry), rank) is not None
 
     def pieces(self, entry: Entry, box: Box) -> Iterator[tuple[Box, int]]:
-        """The pieces that share an element with `box`, each with the one rank in charge of it."""
+        """Yield the pieces of `entry` that overlap `box`, each with the rank that writes it."""
         for piece, rank, _ in _pieces(entry, self.layouts[entry.layout].touching(entry.shape, box)):
             if entry.parts == 1 or piece.intersect(box):
                 yield piece, rank
 
     def pieces_held(self, entry: Entry, rank: int) -> Iterator[tuple[Box, int, Sequence[int]]]:
-        """The pieces that `rank` has a copy of, each with the rank in charge and all of its holders."""
+        """Yield the pieces that `rank` has a copy of, each with its writer and all its holders."""
         return _pieces(entry, self.layouts[entry.layout].held_by(entry.shape, rank))
 
     def writer(self, entry: Entry) -> int:
-        """The rank in charge of a value."""
+        """Return the rank that writes a value entry."""
         return next(self.pieces(entry, whole(())))[1]
 
 
@@ -86,8 +89,8 @@ def own_holders(catalog: Catalog, entries: Iterable[Entry]) -> Iterator[int]:
 
 
 def require_loadable(catalog: Catalog) -> None:
-    """Before a commit: refuse what a load would."""
-    # In one rank's catalog, a list of boxes has no holders yet.
+    """Raise `CheckpointError` if a load would reject this catalog. A save calls this before it commits."""
+    # In a single rank's catalog, `Boxes` layouts list no holders yet. Fill in rank 0 for the check.
     layouts = [
         Boxes(tuple((box, held or ((0, 1),)) for box, held in layout.boxes))
         if isinstance(layout, Boxes)

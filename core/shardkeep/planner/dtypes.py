@@ -16,15 +16,18 @@ ITEMSIZE = {name: size for size, names in _NAMES_BY_SIZE.items() for name in nam
 """Bytes per element, for every dtype that can be stored."""
 
 FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
-"""The dtypes that the `dtype` option converts. Narrower floats are codes that need their scales."""
+"""The dtypes that the `dtype` option converts. Narrower floats are quantized, and need their scales."""
 
 
 def can_cast(source: str, target: str) -> bool:
-    """Whether a load may convert `source` to `target`: within one family, never from codes."""
+    """Whether a load may convert `source` to `target`.
+
+    Floats of 16 bits or more convert to each other, and so do complex dtypes. Integers only widen.
+    """
     families = (FLOATS, {"complex32", "bcomplex32", "complex64", "complex128"})
     if source == target or any(source in family and target in family for family in families):
         return True
-    # Integers only widen: anything else could wrap around unnoticed.
+    # Narrowing an integer could wrap around unnoticed.
     widening = ["bool", "uint8", "int16", "int32", "int64"]
     if source == "int8":
         return target in widening[2:]

@@ -16,8 +16,9 @@ ContainerKind = Literal["list", "tuple", "deque", "ordered_dict", "optimizer"]
 class Entry(Struct, frozen=True, gc=False, omit_defaults=True):
     """One leaf of the state.
 
-    A `tensor` has a dtype and a global shape. A `value` is any Python object, as encoded bytes. An
-    `own` entry stands for a subtree that each holder keeps for itself, in a catalog of its own.
+    A `tensor` entry has a dtype and a global shape. A `value` entry is a Python object, stored as encoded
+    bytes. An `own` entry stands for per-rank state: a subtree that each rank stores separately, with its own
+    catalog.
     """
 
     path: Path
@@ -27,15 +28,15 @@ class Entry(Struct, frozen=True, gc=False, omit_defaults=True):
     device: str = "cpu"
     """The type of device that the tensor was on."""
     alias: Path | None = None
-    """The entry that this one is tied to, which holds the bytes for both."""
+    """For a tied tensor, the path of the entry that stores the data for both."""
     buffer: bool = False
-    """A module buffer: its copies are not compared, and the lowest rank's is taken."""
+    """Whether this is a module buffer. Replicas' buffers may differ, and the lowest rank's copy is saved."""
     layout: int = 0
     """An index into `Catalog.layouts`."""
     replica: int = 0
-    """Which of a box's holders is in charge of its first part."""
+    """The position, among the ranks that hold a box, of the rank that writes the box's first part."""
     parts: int = 1
-    """How many holders share each box."""
+    """The number of parts that each box is split into, each written by a different holder."""
     holders: int | None = None
     """The ranks that had this entry, as an index into `Catalog.rank_sets`. None is all of them."""
 

@@ -1,4 +1,4 @@
-"""The nesting behind torch.distributed.checkpoint's flat keys."""
+"""Rebuilds nested paths from the flat dotted keys of torch.distributed.checkpoint (DCP)."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def spells_integer(key: object) -> bool:
 
 
 def recorded_path(key: str, planner_data: object) -> Path:
-    """Where DCP's default planner says that `key` came from. With any other, the key is the whole path."""
+    """Return the nested path that DCP's default planner recorded for `key`, or `(key,)` if there is none."""
     path = planner_data.get(key) if isinstance(planner_data, dict) else None
     if isinstance(path, tuple) and 0 < len(path) <= MAX_DEPTH and {type(part) for part in path} <= {str, int}:
         short = all(isinstance(part, str) or part.bit_length() < 63 for part in path)
@@ -27,15 +27,15 @@ def recorded_path(key: str, planner_data: object) -> Path:
 
 
 def nested_catalog(entries: Sequence[Entry], planner_data: object) -> Catalog:
-    """A catalog of entries whose paths are DCP's flat keys, `(key,)`, nested as `planner_data` records.
+    """Build a catalog from entries with flat paths `(key,)`, nesting them as `planner_data` records.
 
-    Each entry's new path prints as its key did.
+    The dotted form of each new path equals the entry's flat key.
     """
     order = {key: index for index, key in enumerate(planner_data if isinstance(planner_data, dict) else ())}
     entries = sorted(entries, key=lambda entry: order.get(entry.path[0], len(order)))
     paths = [recorded_path(str(entry.path[0]), planner_data) for entry in entries]
     inner = {path[:length] for path in paths for length in range(1, len(path))}
-    # Ranks can disagree on whether a key is a leaf. Then what lies below it stays flat.
+    # A key can be a leaf on one rank and a container on another. The keys below such a key stay flat.
     if clashes := inner.intersection(paths):
         paths = [(dotted(p),) if any(p[:n] in clashes for n in range(1, len(p))) else p for p in paths]
     lengths: dict[Path, int] = {}
@@ -54,7 +54,10 @@ def nested_catalog(entries: Sequence[Entry], planner_data: object) -> Catalog:
 
 
 def _with_positions(paths: list[Path], optimizers: list[Path]) -> list[Path]:
-    """`Optimizer.state_dict` numbers its state, and `load_state_dict` silently ignores "0" for 0."""
+    """Convert the keys of each optimizer's `state` from digit strings back to integers.
+
+    DCP turns the key 0 into "0", which `Optimizer.load_state_dict` would silently ignore.
+    """
     states = {(*root, "state") for root in optimizers}
     if not states:
         return paths

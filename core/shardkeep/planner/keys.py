@@ -1,4 +1,4 @@
-"""Structured paths, and the dotted keys that show and match them."""
+"""Paths (tuples of dict keys and list indexes), their dotted string keys, and glob matching on those keys."""
 
 import re
 from collections import Counter
@@ -12,9 +12,9 @@ class OddKey(Struct, frozen=True, gc=False):
     """A dict key that is neither a string nor an integer."""
 
     value: str
-    """The key, in the value encoding."""
+    """The key, encoded by `state.values`."""
     text: str
-    """How it is shown."""
+    """The key as it appears in a dotted key."""
 
     def __str__(self) -> str:
         return self.text
@@ -62,11 +62,15 @@ def _typed(part: Part) -> str:
 
 
 def matcher(patterns: str | Iterable[str]) -> Callable[[str], bool]:
-    """A test for keys. A pattern is a key or a glob, and also matches everything below what it names."""
+    """Return a predicate that tests a dotted key against `patterns`.
+
+    A pattern is a key or a glob, and also matches every key below one that it matches.
+    """
     names = {patterns} if isinstance(patterns, str) else set(patterns)
     if not names:
         return lambda key: False
-    # There may be a pattern for each expert, so a key meets only the globs that start as it does.
+    # Index the globs by their literal prefix, so that a key is tested only against those that can match. A
+    # mixture-of-experts model may have a pattern for each expert.
     globs: dict[str, list[str]] = {}
     for name in names:
         if (head := literal_head(name)) != name:
@@ -86,12 +90,15 @@ def matcher(patterns: str | Iterable[str]) -> Callable[[str], bool]:
 
 
 def literal_head(pattern: str) -> str:
-    """What every key that the pattern matches starts with."""
+    """Return the part of a glob before its first wildcard."""
     return _WILDCARD.split(pattern, 1)[0]
 
 
 def respell(path: Path, key: str) -> Path:
-    """The path for `key` that keeps as many of `path`'s leading and trailing parts as still fit."""
+    """Split the dotted `key` into a path, reusing the leading and trailing parts of `path` that match it.
+
+    Reused parts keep their type and their inner dots, so that a renamed path keeps its structure.
+    """
     words = key.split(".")
     head: list[Part] = []
     tail: list[Part] = []

@@ -22,7 +22,7 @@ Held = tuple[Box, Sequence[int]]
 class Cut(Struct, frozen=True, array_like=True, gc=False):
     """One mesh dimension sharding one tensor dimension.
 
-    What the earlier cuts left is first cut into `stride` parts, and each of those among the ranks.
+    The range left by earlier cuts is split into `stride` parts, and each part is split among the ranks.
     """
 
     mesh_dim: int
@@ -31,13 +31,13 @@ class Cut(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Mesh(Struct, frozen=True, tag="mesh", cache_hash=True):
-    """A regular layout. Mesh dimensions that no cut names hold replicas."""
+    """A regular layout, like a DTensor's. The tensor is replicated along mesh dimensions that have no cut."""
 
     shape: Shape
     ranks: Runs
     """The rank at each coordinate, in row-major order."""
     cuts: tuple[Cut, ...] = ()
-    """Applied in this order."""
+    """The cuts, in the order in which they apply."""
 
     @property
     def copies(self) -> int:
@@ -45,11 +45,11 @@ class Mesh(Struct, frozen=True, tag="mesh", cache_hash=True):
 
     @property
     def sole_holder(self) -> int | None:
-        """The rank that has everything, if there is only one."""
+        """The rank of a mesh that has only one, or else None."""
         return self.ranks[0][0] if prod(self.shape) == 1 else None
 
     def shard_of(self, rank: int) -> Hashable:
-        """A label that is equal for ranks that hold the same boxes, and None for an outsider."""
+        """Return a key that is equal for ranks that hold the same boxes, or None for a rank outside."""
         coordinate = _coordinate(self, rank)
         return None if coordinate is None else tuple(coordinate[cut.mesh_dim] for cut in self.cuts)
 
@@ -58,7 +58,10 @@ class Mesh(Struct, frozen=True, tag="mesh", cache_hash=True):
         return _held_by(self, shape, rank)
 
     def touching(self, shape: Shape, box: Box) -> Iterator[Held]:
-        """The boxes that share an element with `box`, found without visiting the others."""
+        """Yield the boxes that overlap `box`, with their holders.
+
+        Binary search avoids visiting the others.
+        """
         choices = []
         for dim, size in enumerate(shape):
             starts, rows = _dimension_table(size, self.shape, _cuts_on(self.cuts, dim))
@@ -80,7 +83,7 @@ class Boxes(Struct, frozen=True, tag="boxes", cache_hash=True):
         return max((ranks.count(holders) for _, holders in self.boxes), default=1)
 
     def shard_of(self, rank: int) -> Hashable:
-        """A label that is equal for ranks that hold the same boxes, and None for an outsider."""
+        """Return a key that is equal for ranks that hold the same boxes, or None for a rank with no box."""
         return tuple(box for box, _ in _boxes_by_rank(self).get(rank, ())) or None
 
     def held_by(self, shape: Shape, rank: int) -> Sequence[Held]:
@@ -104,7 +107,10 @@ def replicated(holders: Runs) -> Mesh:
 def local_boxes(
     shape: Shape, mesh_shape: Shape, cuts: tuple[Cut, ...], coordinate: Shape
 ) -> tuple[Shape, tuple[tuple[Box, Box], ...]]:
-    """The shape of the local tensor at a coordinate, and its boxes: each globally, then within it."""
+    """Return the shape of the local tensor at a mesh coordinate, and its boxes.
+
+    Each box is given as a pair: its place in the global tensor, and its place in the local tensor.
+    """
     by_dim = []
     for dim, size in enumerate(shape):
         ranges = [(0, size)]
@@ -128,7 +134,7 @@ def _cuts_on(cuts: tuple[Cut, ...], dim: int) -> tuple[Cut, ...]:
 
 
 def _apply(ranges: list[Range], cut: Cut, parts: int, index: int) -> list[Range]:
-    """What is left of `ranges`, laid end to end, for the rank at `index` of this cut."""
+    """Apply `cut` to the concatenated `ranges`, and return the ranges of part `index` of `parts`."""
     total = sum(stop - start for start, stop in ranges)
     kept: list[Range] = []
     for outer in range(min(cut.stride, total)):
@@ -150,9 +156,12 @@ _tables: dict[tuple[int, Shape, tuple[Cut, ...]], _Table] = {}
 
 
 def _dimension_table(size: int, mesh_shape: Shape, cuts: tuple[Cut, ...]) -> _Table:
-    """Every range of one tensor dimension in order, as (start, stop, offset into the mesh)."""
+    """Return the shard ranges of one tensor dimension, cached: their starts for bisection, and their rows.
+
+    The rows are sorted. Each is (start, stop, this dimension's share of the holder's flat mesh position).
+    """
     if (table := _tables.get((size, mesh_shape, cuts))) is None:
-        # The cache is bounded by rows as well, since a checkpoint chooses how many a table has.
+        # Bound the total rows as well as the tables, because a checkpoint can describe a very large table.
         if len(_tables) >= 256 or sum(len(rows) for _, rows in list(_tables.values())) > MAX_PIECES:
             _tables.clear()
         table = _tables[size, mesh_shape, cuts] = _new_table(size, mesh_shape, cuts)
@@ -190,9 +199,9 @@ def _positions(mesh: Mesh) -> dict[int, int]:
 
 
 class _Replicas(Sequence[int]):
-    """The ranks whose coordinates on the sharded mesh dimensions add up to `offset`, in row-major order.
+    """The ranks that hold one shard, whose first holder is at the flat mesh position `offset`.
 
-    Each is worked out when it is asked for: a reader needs one, of a number that the checkpoint chooses.
+    Ranks are computed on access, because a reader needs only one and a checkpoint can claim very many.
     """
 
     def __init__(self, mesh: Mesh, offset: int) -> None:
@@ -212,7 +221,7 @@ class _Replicas(Sequence[int]):
 
 @lru_cache(maxsize=256)
 def _replication(mesh: Mesh) -> tuple[Sequence[int], list[tuple[int, int]], int]:
-    """The mesh's ranks, the size and step of each dimension of replicas from the last, and the copies."""
+    """Return the mesh's ranks, each replicated dimension's (size, stride) in reverse, and `copies`."""
     sharded = {cut.mesh_dim for cut in mesh.cuts}
     axes = [(size, prod(mesh.shape[d + 1 :])) for d, size in enumerate(mesh.shape) if d not in sharded]
     return ranks.Listed(mesh.ranks), axes[::-1], mesh.copies

@@ -1,17 +1,17 @@
-"""The most that a checkpoint may describe, in any format. A save is held to the same as a load.
+"""Upper limits on what a checkpoint of any format may describe. Saves and loads enforce the same limits.
 
-The limits on stored documents are in `shardkeep_backends.limits`. docs/limits.md lists both.
+The backends' `limits` module has the limits on stored documents. docs/limits.md lists both.
 """
 
 MAX_ENTRIES = 1 << 22
 MAX_DEPTH = 100
-"""Of a path, and of the containers inside one value."""
+"""The most parts in a path, and the deepest nesting of containers inside one value."""
 MAX_DIMENSIONS = 64
-"""Of a tensor, and of a mesh."""
+"""The most dimensions of a tensor or a mesh."""
 MAX_BYTES = (1 << 63) - 1
-"""Of a tensor, with each empty dimension counted as 1: torch's strides must not overflow."""
+"""The largest tensor. Empty dimensions count as 1, so that torch's strides cannot overflow."""
 MAX_WORLD_SIZE = 1 << 20
 MAX_PIECES = 1 << 22
-"""That a mesh cuts one tensor into: its shards, times the strides of its cuts."""
+"""The most pieces that a mesh may cut one tensor into: its shards, times the strides of its cuts."""
 MAX_LISTED_RANKS = 1 << 24
-"""In all of a catalog's `rank_sets` together."""
+"""The most ranks in all of a catalog's `rank_sets` together."""

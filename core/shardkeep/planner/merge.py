@@ -17,24 +17,27 @@ from shardkeep.planner.layouts import Boxes, Cut, Layout, Mesh, replicated
 from shardkeep.planner.ranks import Runs
 
 Purpose = Literal["save", "load", "parts"]
-"""`parts` is a save whose ranks have already written, each without hearing from the others."""
+"""What a merge is for. "parts" is a save with `collective=False`, merged after the ranks have written."""
 
 Variant = tuple[Catalog, Sequence[int]]
-"""One rank's catalog, and all the ranks that have that same one."""
+"""One distinct per-rank catalog, and the ranks that have it."""
 
 
 class Plan(Struct, frozen=True):
+    """A merged catalog, and the indexes of the entries whose copies must be compared between ranks."""
+
     catalog: Catalog
     compare: tuple[int, ...] = ()
-    """Entries with copies on several ranks that nothing declares to be equal."""
+    """Entries that several ranks hold, with no DTensor placement to guarantee that the copies are equal."""
     buffers: tuple[int, ...] = ()
-    """Such entries that are module buffers. See `copies.buffers_to_compare`."""
+    """Like `compare`, for module buffers. `replicas.buffers_to_compare` picks which are compared."""
 
 
 def merge(variants: Sequence[Variant], world_size: int, purpose: Purpose) -> Plan:
-    """The group's catalog. What ranks describe in ways that don't fit together becomes `own`.
+    """Merge the ranks' catalogs into a plan for the group.
 
-    Raises `CheckpointError` when, for a save, the shards of a tensor leave part of it uncovered.
+    An entry whose kind, dtype, shape or sharding conflicts between ranks becomes an `own` (per-rank) entry.
+    For a save, raises `CheckpointError` if the shards of a tensor do not cover it.
     """
     if world_size == 1 and len(variants[0][0].layouts) == 1:
         return Plan(variants[0][0])
@@ -61,7 +64,7 @@ def _is_plain_buffer(entry: Entry) -> bool:
 
 
 def mark_own(catalog: Catalog, differing: Collection[int]) -> Catalog:
-    """The catalog with the `differing` entries, and all that is tied to an `own` entry, as `own`."""
+    """Return the catalog with the entries at `differing`, and all aliases of `own` entries, made `own`."""
     entries = list(catalog.entries)
     for index in differing:
         entries[index] = _own(entries[index])
@@ -73,7 +76,7 @@ def mark_own(catalog: Catalog, differing: Collection[int]) -> Catalog:
 
 
 def root_in(roots: Collection[Path], path: Path) -> Path | None:
-    """The shortest of `roots` that `path` starts with."""
+    """Return the shortest path in `roots` that is a prefix of `path` or equal to it, or None."""
     return next((path[:n] for n in range(1, len(path) + 1) if path[:n] in roots), None)
 
 
@@ -82,7 +85,7 @@ def _own(entry: Entry) -> Entry:
 
 
 def _containers_and_conflicts(variants: Sequence[Variant]) -> tuple[list[Container], set[Path]]:
-    """All containers, and the paths at which the ranks' states have different forms."""
+    """Return the merged containers, and the paths at which the ranks' states differ in structure."""
     if len(variants) == 1:
         return variants[0][0].containers, set()
     leaves = {entry.path for catalog, _ in variants for entry in catalog.entries}
@@ -100,14 +103,15 @@ def _containers_and_conflicts(variants: Sequence[Variant]) -> tuple[list[Contain
                 containers[container.path] = max(first, container, key=lambda c: c.length)
     uneven |= _in_other_orders(variants, {c.path for c in containers.values() if c.kind == "ordered_dict"})
     if uneven:
-        # A list of sharded modules, say, may be longer on one pipeline stage and is still one state.
+        # A container that holds sharded tensors is no conflict: a list of modules may be longer on one
+        # pipeline stage.
         sharded = {entry.path for catalog, _ in variants for entry in catalog.entries if entry.layout}
         conflicts |= uneven - {path[:n] for path in sharded for n in range(1, len(path))}
     return [c for c in containers.values() if not root_in(conflicts, c.path)], conflicts
 
 
 def _in_other_orders(variants: Sequence[Variant], dicts: Collection[Path]) -> set[Path]:
-    """The ordered dicts, such as caches, that have the same keys in another order on some rank."""
+    """Return the paths in `dicts` of ordered dicts that have the same keys in another order on some rank."""
     orders: dict[tuple[Path, frozenset[Part]], list[Part]] = {}
     found = set()
     for catalog, _ in variants if dicts else ():
@@ -123,6 +127,8 @@ def _in_other_orders(variants: Sequence[Variant], dicts: Collection[Path]) -> se
 
 
 class _Merger:
+    """Merges entries one path at a time, and collects the distinct layouts and rank sets that they use."""
+
     def __init__(self, variants: Sequence[Variant], world_size: int, purpose: Purpose) -> None:
         self._variants = variants
         self._world_size = world_size
@@ -134,7 +140,7 @@ class _Merger:
         self._irregular: dict[tuple[tuple[tuple[int, int], ...], Shape], Boxes | None] = {}
 
     def entry(self, members: list[tuple[int, Entry]]) -> tuple[Entry, bool]:
-        """The merged entry, and whether its copies need comparing."""
+        """Merge the (variant, entry) pairs of one path. Also return whether its copies must be compared."""
         first = members[0][1]
         holders = self._holder_set(tuple(dict.fromkeys(variant for variant, _ in members)))
         forms = {(entry.kind, entry.dtype, entry.shape) for _, entry in members}
@@ -173,7 +179,10 @@ class _Merger:
         return self._holders[variants]
 
     def _mesh(self, uses: tuple[tuple[int, int], ...]) -> tuple[Mesh, bool] | None:
-        """One mesh for all holders, if there is one, and whether it joins copies that may differ."""
+        """Return one `Mesh` for the (variant, layout index) pairs in `uses`, or None if no mesh fits them.
+
+        The flag says whether the mesh treats as replicas some copies that might differ.
+        """
         if not any(layout for _, layout in uses):
             mesh = replicated(ranks.pack(self._ranks([variant for variant, _ in uses])))
             return mesh, mesh.copies > 1
@@ -190,13 +199,14 @@ class _Merger:
                 return None
         if len(users) == 1:
             return first, False
-        # Equal meshes side by side, as tensor parallelism under DDP gives: one more replica dimension.
+        # Equal meshes over different ranks, as with tensor parallelism under DDP, are stacked along a new
+        # replica dimension.
         stacked = ranks.pack(rank for mesh in users for rank in ranks.unpack(mesh.ranks))
         cuts = tuple(Cut(cut.mesh_dim + 1, cut.tensor_dim, cut.stride) for cut in first.cuts)
         return Mesh((len(users), *first.shape), stacked, cuts), True
 
     def _boxes(self, uses: tuple[tuple[int, int], ...], entry: Entry) -> Boxes | None:
-        """The explicit layout, or None when boxes overlap in ways that can't be compared."""
+        """Return a layout that lists every rank's boxes, or None if ranks with different shards overlap."""
         by_shard: dict[tuple[Box, ...], list[int]] = {}
         for variant, index in uses:
             catalog, members = self._variants[variant]

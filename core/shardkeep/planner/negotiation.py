@@ -1,8 +1,8 @@
-"""How ranks reach one plan: the messages, each side's moves, and the cache between saves.
+"""The protocol by which the ranks agree on one plan, and the cache of plans between saves.
 
-In a round every rank sends `proposal()`, rank 0 answers with `decide()`, and every rank passes that
-answer to `accept()`. A rank names its catalog by a digest, and sends the catalog only when it is asked
-to speak for all ranks with that digest. When nothing has changed, one round is enough.
+In each round every rank sends `proposal()`, rank 0 answers with `decide()`, and every rank passes that answer
+to `accept()`. A proposal identifies the rank's catalog by a digest. Rank 0 asks one rank per distinct digest
+to send the catalog itself. When nothing has changed since the last save, one round is enough.
 """
 
 from collections import OrderedDict
@@ -25,18 +25,20 @@ _CACHED_PLANS = 4
 
 class _Proposal(Struct, array_like=True, gc=False):
     structure: bytes
+    """The digest of the rank's catalog."""
     basis: bytes
-    """Names the plan and slots that `digests` follow; empty when the rank has no plan."""
+    """Identifies the plan and the slots for which `digests` were computed. Empty if the rank has no plan."""
     digests: bytes | None
     catalog: bytes | None
 
 
 class _Decision(Struct, omit_defaults=True):
     senders: tuple[int, ...] = ()
+    """The ranks that must send their catalog in the next round."""
     plan_id: bytes = b""
     plan: Plan | None = None
     singles: tuple[int, ...] = ()
-    """The entries to give a digest each from now on. When `final`, these are the ones that differ."""
+    """The entries that get a digest each in the next round. If `final`, the entries whose copies differ."""
     final: bool = False
 
 
@@ -73,7 +75,7 @@ class PlanCache:
 
 
 class Negotiation:
-    """One rank's side. Without a `fingerprint` for this rank's entries, copies are not compared."""
+    """One rank's side of the protocol. If `fingerprint` is None, copies of entries are not compared."""
 
     def __init__(
         self,
@@ -104,6 +106,7 @@ class Negotiation:
         return _encode(_Proposal(self._structure, agreed.basis if agreed else b"", digests, catalog))
 
     def decide(self, messages: list[bytes]) -> bytes:
+        """On rank 0, answer the proposals: ask for catalogs, send the plan, ask for digests, or finish."""
         proposals = [_decode_proposal(message) for message in messages]
         plan_id = xxhash.xxh3_128_digest(b"".join(proposal.structure for proposal in proposals))
         agreed = self._agreed
@@ -132,13 +135,14 @@ class Negotiation:
         buffers = replicas.buffers_to_compare(agreed.plan, suspects)
         unsettled = suspects if len(suspects) > len(found) else set(buffers).difference(agreed.singles)
         if unsettled:
-            # Entries found equal keep their own slots until the end, or they could come round again.
+            # Keep the earlier singles too. An entry put back into a shared slot could be suspected again, and
+            # the rounds would never end.
             return _encode(_Decision(singles=tuple(sorted({*agreed.singles, *unsettled}))))
         drifted = set(agreed.plan.buffers).difference(buffers)
         return _encode(_Decision(singles=tuple(i for i in suspects if i not in drifted), final=True))
 
     def accept(self, reply: bytes) -> Catalog | None:
-        """The agreed catalog, or None when another round is needed."""
+        """Apply rank 0's answer. Return the agreed catalog, or None if another round is needed."""
         decision = msgspec.msgpack.decode(reply, type=_Decision)
         self._sends_catalog = self._rank in decision.senders
         if decision.senders:

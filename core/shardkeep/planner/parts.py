@@ -23,13 +23,13 @@ class _Summary(Struct):
 
 
 def is_split_among_replicas(catalog: Catalog, entry: Entry) -> bool:
-    """Whether a rank that works alone writes only its share of this entry of its own catalog."""
+    """Whether the entry is a replicated DTensor, of which each replica writes only a part."""
     layout = catalog.layouts[entry.layout]
     return entry.layout != 0 and isinstance(layout, Mesh) and layout.copies > 1
 
 
 def plan_alone(catalog: Catalog) -> Catalog:
-    """One rank's catalog, with the replicas of each mesh shared out."""
+    """Return one rank's catalog, with the writing of each replicated DTensor split among its replicas."""
     entries = list(catalog.entries)
     for index, entry in enumerate(entries):
         layout = catalog.layouts[entry.layout]
@@ -39,7 +39,10 @@ def plan_alone(catalog: Catalog) -> Catalog:
 
 
 def summarize(catalog: Catalog, world_size: int, fingerprint: Callable[[Entry], bytes] | None) -> bytes:
-    """What `join_parts` needs from one rank, whose catalog came from `plan_alone`."""
+    """Encode one rank's input to `join_parts`: its catalog from `plan_alone`, and its entries' checksums.
+
+    A DTensor whose mesh spans the group needs no checksum, because no rank outside the mesh can have a copy.
+    """
 
     def may_have_other_copies(entry: Entry) -> bool:
         layout = catalog.layouts[entry.layout]
@@ -51,9 +54,9 @@ def summarize(catalog: Catalog, world_size: int, fingerprint: Callable[[Entry], 
 
 
 def join_parts(summaries: Sequence[bytes]) -> Catalog:
-    """The whole catalog, from every rank's summary in rank order.
+    """Merge every rank's summary, given in rank order, into the catalog of the whole checkpoint.
 
-    Raises `CheckpointError` when what the ranks wrote does not add up to one state.
+    Raises `CheckpointError` if what the ranks wrote does not add up to one state.
     """
     try:
         return _joined([msgspec.msgpack.decode(summary, type=_Summary) for summary in summaries])

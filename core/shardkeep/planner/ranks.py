@@ -1,4 +1,4 @@
-"""Lists of ranks, kept as runs so that a regular job of any size takes a few bytes."""
+"""Lists of ranks stored as runs of consecutive ranks, so that a typical list takes a few bytes."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -30,7 +30,7 @@ def count(runs: Runs) -> int:
 
 
 class Listed(Sequence[int]):
-    """The ranks of some runs, by position, with none of them spelt out."""
+    """A sequence view of `Runs` that computes each rank on access, and never expands the runs."""
 
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
@@ -46,7 +46,7 @@ class Listed(Sequence[int]):
 
 
 def position(runs: Runs, rank: int) -> int | None:
-    """Where `rank` stands in the list, or None when it is not there."""
+    """Return the index of `rank` in the list, or None if it is not there."""
     before = 0
     for start, stop in runs:
         if start <= rank < stop:
@@ -56,13 +56,13 @@ def position(runs: Runs, rank: int) -> int | None:
 
 
 def is_valid(runs: Runs, limit: int) -> bool:
-    """Whether stored runs name at least one rank, and stay below `limit` in value and in number."""
+    """Whether runs read from storage hold between 1 and `limit` ranks, all of them below `limit`."""
     in_range = all(0 <= start < stop <= limit for start, stop in runs)
     return in_range and 0 < count(runs) <= limit
 
 
 def describe(ranks: Iterable[int]) -> str:
-    """For messages: "rank 3", or "ranks 0-7, 12"."""
+    """Format ranks for a message, as "rank 3" or "ranks 0-7, 12"."""
     ranks = sorted(ranks)
     texts = [
         ", ".join(map(str, range(start, stop))) if stop - start < 4 else f"{start}-{stop - 1}"

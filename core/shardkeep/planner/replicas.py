@@ -1,4 +1,4 @@
-"""Finding the entries whose copies differ between ranks, from as few digests as possible."""
+"""Finds the entries whose copies differ between ranks, by comparing as few digests as possible."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 
@@ -10,11 +10,11 @@ from shardkeep.planner.merge import Plan
 
 DIGEST_SIZE = 8
 Slot = tuple[int, ...]
-"""Entries with the same layout and holders, which share one digest."""
+"""The indexes of entries that are checksummed into one digest. They have the same layout and holders."""
 
 
 def slots(plan: Plan, singles: Collection[int]) -> list[Slot]:
-    """Group the entries to compare. Each of `singles` has a slot to itself."""
+    """Group the entries to compare into slots. Each entry in `singles` gets a slot of its own."""
     groups: dict[Hashable, list[int]] = {}
     for index in (*plan.compare, *(index for index in plan.buffers if index in singles)):
         entry = plan.catalog.entries[index]
@@ -23,10 +23,11 @@ def slots(plan: Plan, singles: Collection[int]) -> list[Slot]:
 
 
 def buffers_to_compare(plan: Plan, differing: Collection[int]) -> list[int]:
-    """The buffers of the modules whose parameters differ between ranks, given the entries that differ.
+    """Return the buffers of the modules that have an `own` entry, or a parameter among `differing`.
 
-    Replicas' buffers drift apart, and the lowest rank's will do. But these modules are no replicas: they are
-    pipeline stages with the same names, say, and each needs its own running statistics back.
+    Buffers normally drift between replicas, and the lowest rank's copy is saved. Modules with different
+    parameters are not replicas (pipeline stages with the same names, say), so each needs its own buffers
+    back.
     """
     if not plan.buffers:
         return []
@@ -37,7 +38,7 @@ def buffers_to_compare(plan: Plan, differing: Collection[int]) -> list[int]:
 
 
 def digests(plan: Plan, slots: Sequence[Slot], rank: int, fingerprint: Callable[[Entry], bytes]) -> bytes:
-    """One digest for each slot that `rank` holds."""
+    """Return the concatenated digests of the slots that `rank` holds."""
     entries = plan.catalog.entries
     return b"".join(
         xxhash.xxh3_64_digest(b"".join(fingerprint(entries[index]) for index in slot))
@@ -46,7 +47,10 @@ def digests(plan: Plan, slots: Sequence[Slot], rank: int, fingerprint: Callable[
 
 
 def differing(plan: Plan, slots: Sequence[Slot], reports: Sequence[tuple[bytes, bytes]]) -> list[Slot]:
-    """The slots on which two holders of the same boxes disagree, given each rank's (structure, digests)."""
+    """Return the slots for which two ranks that hold the same shard sent different digests.
+
+    `reports` has, for each rank, a key that identifies its catalog, and its output of `digests`.
+    """
     layouts = {slot: plan.catalog.layouts[plan.catalog.entries[slot[0]].layout] for slot in slots}
     sharded = {layout for layout in layouts.values() if not isinstance(layout, Mesh) or layout.cuts}
     seen: dict[tuple[int, Hashable], bytes] = {}

@@ -1,4 +1,4 @@
-"""Part of a catalog: the `keys`, `subtree` and `dtype` of a read or a conversion."""
+"""Applies the `keys`, `subtree` and `dtype` arguments of a read or a conversion to a catalog."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,7 +35,7 @@ def _starting_with(head: str, ordered: Sequence[str]) -> Iterator[str]:
 
 
 class Selection:
-    """Some entries as a catalog of their own, moved out of `subtree` and converted to `dtype`."""
+    """A catalog of the given entries, with the `subtree` prefix removed and floats converted to `dtype`."""
 
     def __init__(
         self, catalog: Catalog, entries: Sequence[Entry], subtree: str | None, dtype: str | None, uri: str
@@ -45,7 +45,7 @@ class Selection:
         self._arguments = (subtree, dtype, uri)
         by_path = {entry.path: entry for entry in catalog.entries}
         self.sources: dict[Path, Entry] = {}
-        """For each new path, the entry that has its bytes."""
+        """For each new path, the entry of the original catalog that has its data."""
         stored: dict[Path, Path] = {}
         moved = {entry.path: path for entry in entries if (path := _below(entry.path, subtree))}
         if subtree is not None and not moved:
@@ -57,7 +57,7 @@ class Selection:
         for old, path in moved.items():
             entry = by_path[old]
             source = self.sources[path] = by_path[entry.alias or old]
-            # When a tensor is left out, the first of those tied to it takes over its bytes.
+            # If the entry that stores a tied tensor is not selected, its first selected alias stores it.
             holder = stored.setdefault(source.path, moved.get(source.path, path))
             new_dtype = converted(source.path, entry.dtype, entry.shape, dtype)
             selected.append(
@@ -72,12 +72,12 @@ class Selection:
         self.catalog = replace(catalog, entries=selected, containers=containers)
 
     def like(self, catalog: Catalog, entries: Sequence[Entry]) -> "Selection":
-        """The same move and conversion, of other entries."""
+        """Return a selection of other entries, with the same `subtree` and `dtype`."""
         return Selection(catalog, entries, *self._arguments)
 
 
 def _below(path: Path, subtree: str | None) -> Path:
-    """What is left of `path` without the subtree's key in front. Empty when it is not below it."""
+    """Return `path` without the `subtree` prefix, or an empty path if it is not below `subtree`."""
     if subtree is None:
         return path
     for length in range(1, len(path) + 1):

@@ -1,4 +1,4 @@
-"""Judging a catalog that anyone may have written, in time and memory that grow only with its text."""
+"""Validates an untrusted catalog, in time and memory proportional to its encoded size."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Invalid(Exception):
 
 
 def problem_of(catalog: _CatalogFields) -> str | None:
-    """What the catalog has that makes it unusable, as a phrase. None when it is valid."""
+    """Return a phrase that names what is invalid in the catalog, such as "an impossible mesh", or None."""
     try:
         _check_counts(catalog)
         by_path = {entry.path: entry for entry in catalog.entries}
@@ -89,7 +89,7 @@ def _check_paths(catalog: _CatalogFields, by_path: dict[Path, Entry]) -> None:
 
 def _check_entries(catalog: _CatalogFields, by_path: dict[Path, Entry]) -> None:
     layouts = [(_dimensions(layout), layout.copies) for layout in catalog.layouts]
-    # Most entries have the same form as many others.
+    # Check one entry of each distinct form, since most entries share theirs with many others.
     forms = {(e.kind, e.dtype, e.shape, e.layout, e.parts, e.holders): e for e in catalog.entries}
     for entry in forms.values():
         key = _shown(entry.path)
@@ -124,7 +124,7 @@ def _check_shape(shape: Shape, itemsize: int, key: str) -> None:
 
 
 def _dimensions(layout: Layout) -> range:
-    """The numbers of tensor dimensions that a layout fits."""
+    """Validate a layout, and return the range of tensor `ndim`s that it can apply to."""
     if isinstance(layout, Mesh):
         _check_mesh(layout)
         return range(max((cut.tensor_dim + 1 for cut in layout.cuts), default=0), limits.MAX_DIMENSIONS + 1)

@@ -1,4 +1,4 @@
-"""Where each option's value comes from: the call, then the environment, then plugins, then its default."""
+"""Chooses each option's value: from the call, else the environment, else plugins, else its default."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,16 +14,17 @@ from shardkeep.registry.scopes import Scope
 from shardkeep.registry.text import Text, from_environment, variable_of, warn_of_misspelt_variables
 
 _MERGED = "storage_options"
-"""Merged key by key, so that a call can add its credentials to a site's endpoint."""
+"""This option is merged key by key, so that a call can add credentials to an endpoint set by a plugin."""
 _CALL = "the call"
 
 Specificity = tuple[int, int]
+"""Orders plugins' defaults, the highest winning: (level of the scope, number of path parts matched)."""
 _EVERYWHERE, _PREFIXED, _FIRST_SPELLING = 0, 1, 2
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """One spelling of a location. An alias is a second one."""
+    """One way to write a location: with the store's own scheme, or with an alias that expands to it."""
 
     schemes: Collection[str]
     location: str
@@ -34,15 +35,17 @@ class Spelling:
 class Settings:
     values: Mapping[str, Any] = field(repr=False)
     sources: Mapping[str, Sequence[str]]
-    """What each value came from, the strongest first. Empty for an option's own default."""
+    """For each option, the sources of its value, highest precedence first. Empty for its own default."""
 
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A value that one source gives for an option."""
+
     source: str
     value: Any = field(repr=False)
     specificity: Specificity | None = None
-    """How specific a plugin's default is."""
+    """Set for a plugin's default. None for the call and the environment."""
 
 
 def settle(
@@ -51,7 +54,11 @@ def settle(
     spellings: Sequence[Spelling] = (),
     prefixes: Collection[str] = (),
 ) -> Settings:
-    """The values of core's options and of `declared`. `spellings` go from the store's to the one written."""
+    """Choose and check the value of each core option and each option in `declared`.
+
+    `spellings` and `prefixes` (format and layer names) select the plugin defaults that apply. `spellings` run
+    from the store's own URI to the one that the caller wrote, and later ones take precedence.
+    """
     declared = list(declared)
     if not isinstance(given, Mapping | None):
         raise CheckpointError(f"options must be a mapping, not {type(given).__name__}.")
@@ -87,7 +94,7 @@ def settle(
 
 
 def every_option() -> set[str]:
-    """The names that core or any backend declares."""
+    """Return the names of all options that core or any backend declares."""
     plugins = registry()
     backends: list[StoreBackend | FormatBackend | LayerBackend]
     backends = [*plugins.provided(StoreBackend), *plugins.formats(), *plugins.provided(LayerBackend)]
@@ -113,7 +120,7 @@ def _defaults(
 
 
 def _require_agreement(name: str, candidates: Sequence[_Candidate]) -> None:
-    """Between equally specific defaults, the order of installation must not decide."""
+    """Raise if two equally specific defaults conflict, so that plugin order never decides a value."""
     for one, other in pairwise(candidates):
         tied = one.specificity and one.specificity == other.specificity
         if tied and _merged(one.value, other.value) != _merged(other.value, one.value):

@@ -1,4 +1,4 @@
-"""The hooks that plugins implement. Hooks resolve, configure and observe; no bytes pass through them."""
+"""The pluggy hooks that plugins implement. They declare backends and observe events, and carry no data."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Core's options, and the check of a call's options against all that is declared."""
+"""Declares the core options, and checks a call's options against those declared."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -71,13 +71,16 @@ CORE_OPTIONS = (
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, and all of them."""
+    """Return text for an error about an unknown name: the closest known name, then all known names."""
     known = sorted(set(known))
     return f"{nearest(name, known)}Known: {', '.join(known)}."
 
 
 def resolve_options(given: Mapping[str, Any] | None, declared: Iterable[Option]) -> dict[str, Any]:
-    """Every declared option's value. None stands for the default."""
+    """Parse `given`, and return a value for every declared option.
+
+    An absent or None value gets the default.
+    """
     if given is not None and not isinstance(given, Mapping):
         raise CheckpointError(f"options must be a mapping, not {type(given).__name__}.")
     known = {option.name: option for option in (*declared, *CORE_OPTIONS)}

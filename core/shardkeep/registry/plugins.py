@@ -45,7 +45,7 @@ class Plugin:
 
     @property
     def absence(self) -> str | None:
-        """Why it is not in use, or None when it is."""
+        """A sentence that says why the plugin is disabled or failed to load, or None if it is in use."""
         if self.disabled:
             return f"The plugin {self.name} is disabled by {DISABLE}."
         version = f" (version {self.version})" if self.version else ""
@@ -53,12 +53,12 @@ class Plugin:
 
 
 class Registry:
-    """The plugins of this process. One that fails to load takes only its own backends with it."""
+    """The plugins of this process. If one fails to load, the others stay usable."""
 
     def __init__(self) -> None:
         self.manager = pluggy.PluginManager(GROUP)
         self.manager.add_hookspecs(hooks)
-        # Replaced and never changed, so that other threads can go through it without a lock.
+        # This list is replaced and never mutated, so that other threads can iterate over it without a lock.
         self.plugins: Sequence[Plugin] = ()
         named = (item.partition(":") for item in os.environ.get(DISABLE, "").replace(",", " ").split())
         self._disabled = {(_canonical(distribution), name) for distribution, _, name in named}
@@ -94,13 +94,14 @@ class Registry:
             self.plugins = [plugin for plugin in self.plugins if plugin.name != name]
 
     def scheme(self, scheme: str) -> StoreBackend | Alias:
-        """The store or alias of this name: they share a namespace."""
+        """Return the store or the alias for a URI scheme. Stores and aliases share one namespace."""
         stores = self.declared(StoreBackend)
         claims: list[tuple[Plugin, str, StoreBackend | Alias]]
         claims = [(plugin, name, store) for plugin, store in stores for name in store.schemes]
         claims += [(plugin, alias.scheme, alias) for plugin, alias in self.declared(Alias)]
         claimed = any(name == scheme and self.may_claim(plugin, name) for plugin, name, _ in claims)
-        # A broken plugin's scheme must not pass to a catch-all, which would put the bytes elsewhere.
+        # Fall back to stores that accept any scheme, unless this scheme's own plugin failed to load: the
+        # fallback could write the data somewhere else.
         if not claimed and not any(p.failure and p.entry_point == scheme for p in self.plugins):
             claims += [(plugin, scheme, s) for plugin, s in stores if s.accepts and s.accepts(scheme)]
         return self._only(claims, "store", scheme)
@@ -111,7 +112,7 @@ class Registry:
         return found
 
     def prefix(self, prefix: str) -> FormatBackend | LayerBackend:
-        """The format or layer of this name: they share a namespace."""
+        """Return the format or the layer for a URI prefix. Formats and layers share one namespace."""
         named: list[tuple[Plugin, FormatBackend | LayerBackend]]
         named = [*self.declared(FormatBackend), *self.declared(LayerBackend)]
         return self._only([(plugin, b.name, b) for plugin, b in named], "format or layer", prefix)
@@ -137,13 +138,14 @@ class Registry:
         return any(backend is b for p in self.plugins if p.distribution for b in p.declarations)
 
     def provided(self, kind: type[B]) -> list[B]:
+        """Return the backends of this kind that are not disabled."""
         return [b for plugin, b in self.declared(kind) if self.may_claim(plugin, getattr(b, "name", ""))]
 
     def declared(self, kind: type[B]) -> list[tuple[Plugin, B]]:
         return [(plugin, b) for plugin in self.plugins for b in plugin.declarations if isinstance(b, kind)]
 
     def may_claim(self, plugin: Plugin, name: str) -> bool:
-        """False where the environment disables this one name of the plugin's distribution."""
+        """Whether `plugin` may provide `name`, which SHARDKEEP_DISABLE_PLUGINS=distribution:name forbids."""
         return (_canonical(plugin.distribution or ""), name) not in self._disabled
 
     def _load(self, point: EntryPoint) -> None:
@@ -160,7 +162,8 @@ class Registry:
         except (Exception, SystemExit) as error:
             record = replace(record, failure=_explained(error))
             self.plugins = [*self.plugins, record]
-            # Nobody asks for a site's defaults or an observer by name, so no error would tell of them.
+            # Warn now: a plugin that only sets defaults or observes events is never looked up by name, so no
+            # later error would mention it.
             logger.warning("%s", record.absence)
             logger.debug("The traceback of %s:", record.name, exc_info=True)
 
@@ -182,6 +185,10 @@ class Registry:
         self.plugins = [*self.plugins, replace(record, declarations=guarded)]
 
     def _only(self, claims: Sequence[tuple[Plugin, str, B]], kind: str, name: str) -> B:
+        """Return the one backend that claims `name`.
+
+        Raise `BackendError` if there is none, or more than one.
+        """
         standing = [claim for claim in claims if self.may_claim(claim[0], claim[1])]
         found = [(plugin, backend) for plugin, claimed, backend in standing if claimed == name]
         if len(found) == 1:
@@ -200,6 +207,8 @@ class Registry:
 
 
 class _Declared:
+    """A plugin made from a list of backend declarations."""
+
     __name__ = "in-process"
 
     def __init__(self, declarations: Iterable[Backend]) -> None:
@@ -211,7 +220,7 @@ class _Declared:
 
 
 class _Hashable:
-    """pluggy keeps plugins in sets, where a dataclass, say, cannot go."""
+    """A hashable proxy for a plugin object, such as a dataclass, since pluggy keeps plugins in sets."""
 
     def __init__(self, plugin: object) -> None:
         vars(self).update({name: getattr(plugin, name) for name in dir(plugin) if name.startswith(GROUP)})
@@ -237,7 +246,10 @@ def _conflict_error(what: str, claims: Sequence[tuple[Plugin, str]]) -> BackendE
 
 
 def _guarded(plugin: Plugin, declaration: Backend) -> Backend:
-    """Plugins put off their heavy imports. One that fails later is still that plugin's failure alone."""
+    """Wrap a declaration's callbacks, so that an `ImportError` from a lazy import names its plugin.
+
+    `accepts` and `detect` then log a warning and return False. The other callbacks raise `BackendError`.
+    """
 
     def late(function: Callable[..., Any], *, asking: bool = False) -> Any:
         def call(*arguments: Any) -> Any:

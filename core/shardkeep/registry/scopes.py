@@ -1,4 +1,4 @@
-"""The URIs that a plugin's `Defaults` are for."""
+"""Parses the `match` of a plugin's `Defaults`, and tests which URIs it covers."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from shardkeep.registry.uri import BARE_PATH_SCHEME, NAME, parse
 class Scope:
     kind: Literal["all", "prefix", "location"]
     name: str = ""
-    """A format's or layer's name, or a location's scheme."""
+    """The format or layer name of a "prefix" scope, or the scheme of a "location" scope."""
     parts: tuple[str, ...] = ()
 
     @classmethod
@@ -33,7 +33,10 @@ class Scope:
         return cls("location", scheme, _parts(scheme, uri.location))
 
     def holds(self, schemes: Collection[str], location: str) -> bool:
-        """Whether a location is at or below this location. `run-1` is not above `run-10`."""
+        """Whether `location` is at or below this scope's path.
+
+        Whole parts are compared: `run-1` excludes `run-10`.
+        """
         if self.kind != "location" or self.name not in schemes:
             return False
         try:

@@ -1,4 +1,4 @@
-"""A URI with its options, resolved to backends."""
+"""Resolves a URI and its options to a `Target`, and opens the target's store."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,30 +16,32 @@ from shardkeep.registry.uri import BARE_PATH_SCHEME, Uri, UriLike, parse
 from shardkeep.system.spool import spool_file
 from shardkeep.system.working_directory import IS_GONE, working_directory
 
-# A store gives up a little before the watchdog would, so the error that surfaces is the store's own.
+# A store's timeout is this fraction of the operation's, so that the store's more specific error comes first.
 _STORE_SHARE_OF_TIMEOUT = 0.8
 
 
 @dataclass(frozen=True)
 class Target:
+    """The store, layer and format backends that a URI selects, with the options checked for them."""
+
     scheme: str
-    """The store's, with any alias expanded. So is `location`."""
+    """The store's scheme. Aliases are already expanded, here and in `location`."""
     location: str
     store: StoreBackend
     layer: LayerBackend | None
     format: FormatBackend | None
-    """None until it is detected."""
+    """None if the URI names no format and none has been detected yet."""
     given: Mapping[str, Any] | None = field(repr=False)
     options: Mapping[str, Any] = field(repr=False)
     spellings: Sequence[Spelling] = ()
 
     @property
     def alias(self) -> Alias | None:
-        """The alias that the URI was written with. Only that spelling has the alias's options."""
+        """The alias that the URI was written with, if any. Its options apply only to URIs written with it."""
         return self.spellings[-1].alias
 
     def settings(self, format: FormatBackend | None) -> Settings:
-        """The options with `format`, or with every format when it is None."""
+        """Return the option values for use with `format`, or with any format if it is None."""
         formats = [format] if format else registry().formats()
         declared: list[Option] = [option for backend in formats for option in backend.options]
         declared += [*self.store.options, *(self.layer.options if self.layer else ())]
@@ -49,12 +51,16 @@ class Target:
     def with_format(self, format: FormatBackend | None) -> "Target":
         """This target with its options checked for `format`, or for every format when it is None."""
         if format:
-            # Two plugins that claim the name of a detected format are as much an error as of a named one.
+            # This lookup raises if two plugins claim the format's name, as it would had the URI named it.
             registry().prefix(format.name)
         return replace(self, format=format, options=self.settings(format).values)
 
     def beside(self, uri: UriLike) -> "Target":
-        """Another URI of the same call. With the same scheme, it has the call's options for the store."""
+        """Resolve another URI that the same call uses.
+
+        With the same scheme and alias, it inherits the call's core and store options. Otherwise it inherits
+        only the memory budget.
+        """
         other = resolve(uri, {"memory_budget": self.options["memory_budget"]})
         if (other.scheme, other.alias) != (self.scheme, self.alias):
             return other
@@ -62,7 +68,10 @@ class Target:
         return resolve(uri, {name: value for name, value in (self.given or {}).items() if name in names})
 
     def open_store(self, timeout: float, progress: Callable[[], None] = lambda: None) -> Store:
-        """The bare store. It gets half of the memory budget, and the engine the other half."""
+        """Open the store, without any layer.
+
+        It gets half of the memory budget, and the engine the other half.
+        """
         memory = self.options["memory_budget"] // 2
         context = StoreContext(
             self.scheme, self.location, self.options, timeout * _STORE_SHARE_OF_TIMEOUT, memory, progress
@@ -80,7 +89,7 @@ class Target:
 
 
 def resolve(uri: UriLike, options: Mapping[str, Any] | None, *, writing: bool = False) -> Target:
-    """Choose the backends. For `writing`, a URI that names no format gets the default one."""
+    """Return the `Target` of a URI. With `writing`, a URI that names no format gets the default format."""
     target = _expanded(parse(uri), options, ())
     if writing and target.store.read_only:
         raise BackendError(
@@ -90,6 +99,7 @@ def resolve(uri: UriLike, options: Mapping[str, Any] | None, *, writing: bool = 
 
 
 def _expanded(uri: Uri, options: Mapping[str, Any] | None, aliases: tuple[str, ...]) -> Target:
+    """Build the target, expanding aliases recursively. `aliases` are those seen so far, to detect a cycle."""
     scheme = uri.scheme or BARE_PATH_SCHEME
     if scheme in aliases:
         raise BackendError(f"The aliases go round in a circle: {' -> '.join([*aliases, scheme])}.")
@@ -122,6 +132,8 @@ def _prefixes(uri: Uri, scheme: str) -> tuple[FormatBackend | None, LayerBackend
 
 
 class _SpoolingStore(StoreWrapper):
+    """Implements the `spool` option: writes each object to a local file before passing it to the store."""
+
     def __init__(self, inner: Store, context: StoreContext) -> None:
         super().__init__(inner)
         self._context = context

@@ -19,12 +19,15 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "
 
 @dataclass(frozen=True)
 class Text:
-    """An option's value, whose type is not known until the option is."""
+    """An option's value given as text, to be converted once the option and its parser are known."""
 
     text: str = field(repr=False)
 
     def value_for(self, option: Option) -> Any:
-        """The first reading that the option takes, or else the text itself, for it to refuse."""
+        """Return the first interpretation (text, JSON or boolean) that the option's parser accepts.
+
+        If it accepts none, return the text, so that the caller's own parse reports the error.
+        """
         for reading in self._readings(option.default):
             with suppress(ValueError, TypeError):
                 option.parse(reading)
@@ -49,13 +52,16 @@ def variable_of(name: str) -> str:
 
 
 def from_environment(name: str) -> Text | None:
-    """An empty variable counts as not set."""
+    """Return the value of the option's `SHARDKEEP_*` variable, or None if that is unset or empty."""
     text = os.environ.get(variable_of(name))
     return Text(text) if text else None
 
 
 def warn_of_misspelt_variables(names: Iterable[str]) -> None:
-    """Others are left alone: a site's scripts may have variables of their own with our prefix."""
+    """Warn once about each unknown `SHARDKEEP_*` variable whose name is close to an option's.
+
+    Other unknown variables are ignored, since a user's scripts may use the prefix too.
+    """
     if present := {variable for variable in os.environ if variable.startswith(_PREFIX)}:
         known = frozenset([DISABLE, *map(variable_of, names)])
         for variable in present - known:

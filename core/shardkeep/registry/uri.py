@@ -13,7 +13,7 @@ NAME = r"[A-Za-z][A-Za-z0-9_.-]*"
 _SCHEMES = re.compile(rf"((?:{NAME}\+)*{NAME})://(.*)", re.DOTALL)
 _COLLAPSED = re.compile(rf"(?:{NAME}\+)*[A-Za-z][A-Za-z0-9_.-]+:/(?!/)")
 _PASSWORD = re.compile(r"[^/@:]*:(?!\d*/)[^@]*@")
-"""A secret key may have slashes in it. A port or a drive that is followed by one is no password."""
+"""Matches `user:password@`. The password may contain slashes, but `host:port/` and `C:/` do not match."""
 _MAX_LENGTH = 4096
 
 
@@ -24,7 +24,7 @@ class Uri:
     scheme: str | None
     """None for a bare path."""
     location: str
-    """Empty only where the URI ends in `://`, as an alias's may."""
+    """Empty only if the URI ends in `://`, which is valid for an alias."""
 
 
 def parse(uri: UriLike) -> Uri:

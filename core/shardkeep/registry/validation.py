@@ -1,4 +1,4 @@
-"""The checks that a plugin passes before any of it is used. Each raises `InvalidPlugin`."""
+"""Validates a plugin and its declarations before they are used. Each check raises `InvalidPlugin`."""
 
 import inspect
 import re
@@ -46,7 +46,7 @@ def validate_plugin(plugin: object, manager: pluggy.PluginManager) -> None:
 
 
 def validate_declarations(results: Iterable[object]) -> list[Backend]:
-    """What a plugin's `shardkeep_backends` returned, as one list."""
+    """Validate what a plugin's `shardkeep_backends` hooks returned, and return it as one list."""
     declarations: list[Backend] = []
     for result in results:
         if not isinstance(result, Iterable):

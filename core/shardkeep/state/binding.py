@@ -1,4 +1,4 @@
-"""Matching the live state to a checkpoint. Binding changes nothing; it lists what a load will do."""
+"""Matches the live state to a checkpoint, and lists what a load must do without changing the state."""
 
 import copy
 import warnings
@@ -40,15 +40,16 @@ from shardkeep.tensors.memory import DTYPES, allocate
 from shardkeep.tensors.shards import LocalPart, Sharder, is_sharded
 
 Put = Callable[[Any], None]
-"""Puts a new object in the place of a live one."""
+"""A callback that replaces a live object with a new one, in the container that holds it."""
 Allocator = Callable[[Path, Entry], Tensor]
-"""Makes the tensor for a saved entry, given its path below the subtree that is being restored."""
+"""Returns the tensor to read a saved entry into, given the entry's path within the restored subtree."""
 
 NOTHING: Any = object()
+"""Means that nothing was saved at a path. None cannot mean that, because it is a valid saved value."""
 
 
 class Want(Struct, gc=False):
-    """A saved tensor, and the live one to fill with it."""
+    """A read request: a saved tensor, and this rank's part of the live tensor that receives it."""
 
     path: Path
     leaf: SavedLeaf
@@ -56,31 +57,40 @@ class Want(Struct, gc=False):
 
 
 class Action(Struct):
-    """Something to do once the tensors are filled."""
+    """A call to make after the tensors have been read, such as a `load_state_dict`."""
 
     run: Callable[[], object]
     collective: bool = False
     last: bool = False
+    """Whether it runs after all other actions, as restoring the random generators does."""
 
 
 class Binding:
+    """The plan of one rank's load: tensors to read (`wants`), calls to make (`actions`), and mismatches."""
+
     def __init__(
         self, saved: Saved, sharder: Sharder, bind_optimizer: Callable[["Binding", OptimizerNode, Path], None]
     ) -> None:
         self.saved = saved
         self.wants: list[Want] = []
         self.tied_pairs: list[tuple[Want, Want]] = []
-        """Tensors that are tied in the state but not in the checkpoint. Only the first is in `wants`."""
+        """Pairs of tensors that share memory in the state but were saved separately.
+
+        Only the first is read.
+        """
         self.actions: list[Action] = []
         self.missing: list[Path] = []
         self.defaulted: list[Path] = []
-        """Missing, and never an error."""
+        """Keys that the checkpoint lacks and that keep their live value.
+
+        They are reported, but are no error.
+        """
         self.tied: list[Path] = []
-        """Absent from the checkpoint, and filled through a tied_to."""
+        """Keys with no data of their own in the checkpoint, filled through a tensor that they are tied to."""
         self.cast: list[Path] = []
         self.problems: list[str] = saved.problems
         self.regroupings: dict[int, Regrouping] = {}
-        """By the id of each optimizer whose groups have moved."""
+        """How parameter groups were reordered since the save, by `id` of the optimizer. Schedulers use it."""
         self._sharder = sharder
         self._bind_optimizer = bind_optimizer
         self._by_memory: dict[Hashable, Want] = {}
@@ -90,20 +100,25 @@ class Binding:
         self._in_state_dict = False
 
     def bind_root(self, root: Node) -> None:
+        """Match the whole state tree to the checkpoint, filling in this object's lists."""
         with _outside_inference_mode():
             self._bind(root, (), lambda _: None)
         for path, memory in self._absent:
             covered = memory in self._by_memory and self.saved.reader.tied(path)
             (self.tied if covered else self.missing).append(path)
         if self._matched_by_key:
-            # A key that only prints like a saved one must not take what belongs to that one.
+            # A key that matched only by its dotted form counts as missing if the saved path that it found
+            # belongs to another live key.
             live = {path for path, _ in walk(root, ())}
             self.missing += [path for path, found in self._matched_by_key if found in live]
 
     def steps(self) -> deque[Callable[[], None]]:
-        """The actions, in runs. The first run has no collectives; each other starts with one."""
+        """Take the actions, and return them grouped into steps.
+
+        The first step runs no collective, and each later step starts with an action that does.
+        """
         runs: list[list[Action]] = [[]]
-        # Handed over: actions refer to this object, and that cycle would keep the tensors alive.
+        # Clear the list: actions refer to this object, and the reference cycle would keep tensors alive.
         actions, self.actions = self.actions, []
         for action in sorted(actions, key=lambda action: action.last):
             if action.collective:
@@ -123,11 +138,15 @@ class Binding:
     def rebuild(
         self, found: Path, path: Path, allocator: Allocator, live: Mapping[Path, Node] | None = None
     ) -> Any:
-        """The saved subtree at `found` as new objects. Its tensors are filled with all the others."""
+        """Build the subtree saved at `found` as new objects for the state's `path`, or return NOTHING.
+
+        Its tensors come from `allocator` and are added to `wants`, so they hold no data until the load reads
+        them. Per-rank parts that keep their live value are taken from `live`.
+        """
         saved = self.saved
         leaves = saved.under(found)
         if not saved.resized:
-            # Another rank's container may have had more keys than this one's.
+            # Keep only the leaves that this rank saved: another rank's container may have had more keys.
             leaves = [(at, leaf) for at, leaf in leaves if self.saved.was_held(leaf)] or leaves
         tensors: dict[tuple[int, Path], Tensor] = {}
         built: list[tuple[Path, Any]] = []
@@ -190,6 +209,7 @@ class Binding:
             self._absent.append((path, local.memory))
 
     def _fill(self, tensor: Tensor, path: Path, leaf: SavedLeaf) -> None:
+        """Add a request to read `leaf` into `tensor`, or record why the two do not fit."""
         local = self._sharder.split(tensor, path)
         if local is None:
             return
@@ -218,7 +238,11 @@ class Binding:
             self.tied_pairs.append((first, want))
 
     def _replacement(self, node: Node, path: Path) -> Any:
-        """What was saved at `path`, whole. NOTHING, with the key noted as missing, when there is none."""
+        """Return a new object built from what was saved at `path`, to replace the live `node`.
+
+        If nothing was saved there, return NOTHING, and record the key as missing unless its absence is
+        expected.
+        """
         found = self._locate(path)
         live = dict(walk(node, ()))
         flattened = self.saved.catalog.flattened and not isinstance(node, Tensor)
@@ -235,7 +259,10 @@ class Binding:
         return NOTHING
 
     def _warn_if_gathered(self, found: Path, path: Path, live: Mapping[Path, Node]) -> None:
-        """A sharded job that gets whole tensors runs out of memory, or fails in its next step."""
+        """Warn if a tensor that was saved sharded will load whole, because no live tensor gives its sharding.
+
+        A sharded job that gets whole tensors runs out of memory, or fails in its next step.
+        """
         for at, leaf in self.saved.under(found) if self.saved.world_size > 1 else ():
             layout = leaf.reader.catalog.layouts[leaf.entry.layout]
             cut = layout.cuts if isinstance(layout, Mesh) else len(layout.boxes) > 1
@@ -249,7 +276,7 @@ class Binding:
                 return
 
     def _replace(self, live: Any, value: Any, put: Put) -> None:
-        # Refilling lets those who hold the same list or dict see the load, as they do with a tensor.
+        # Update a list, dict or set in place, so that other references to it see the loaded contents.
         if type(live) is not type(value) or type(live) not in (list, dict, set) or id(live) in self._refilled:
             put(value)
         elif live is not value:
@@ -293,7 +320,11 @@ class Binding:
 
     @contextmanager
     def _within_state_dict(self) -> Iterator[None]:
-        """Here containers are copied, not refilled: `load_state_dict` may clear its own before it reads."""
+        """Within this block, bind containers so that the load copies them and does not update them in place.
+
+        `state_dict()` may return the object's own containers, which `load_state_dict` may clear before it
+        reads its argument.
+        """
         outer, self._in_state_dict = self._in_state_dict, True
         yield
         self._in_state_dict = outer
@@ -302,7 +333,7 @@ class Binding:
         changes: dict[Part, Any] = {}
         children = dict(node.children)
         for name, child in node.children.items():
-            # Extra state may change its form, even when it is a tensor.
+            # Extra state is replaced and not filled in place, because its saved type or shape may differ.
             if str(name).endswith(torch_private.EXTRA_STATE) and not _fills_in_place(child):
                 del children[name]
                 if (value := self._replacement(child, (*path, name))) is not NOTHING:
@@ -327,7 +358,8 @@ class Binding:
                 self._bind(inner, path, partial(state.__setitem__, 0))
         else:
             state[0] = self._replacement(inner, path)
-        # A scheduler that was this rank's own was saved for this rank's order of groups.
+        # A scheduler saved as per-rank state already has this rank's order of groups, so only a shared
+        # scheduler is reordered.
         shared = isinstance(node.live, LRScheduler) and not self.saved.is_per_rank(path)
         shared = shared and self.saved.locate(path) is not None
 
@@ -340,7 +372,10 @@ class Binding:
             self.actions.append(Action(load, node.collective, isinstance(node.live, RNG)))
 
     def _is_absent_or_mixed(self, inner: Branch, path: Path) -> bool:
-        """Whether the saved subtree is not this object's state: absent, or a mix of pipeline stages'."""
+        """Whether the saved subtree is absent, or merges the keys of several ranks (pipeline stages).
+
+        Such a subtree cannot replace the object's state dict whole, so it is matched key by key.
+        """
         found = self.saved.locate(path)
         if found is None:
             return True
@@ -356,7 +391,7 @@ class Binding:
 
 @contextmanager
 def _outside_inference_mode() -> Iterator[None]:
-    """Training could never update a tensor that was made in inference mode, such as an optimizer's."""
+    """Leave inference mode for this block, because training cannot update a tensor created in that mode."""
     if not torch.is_inference_mode_enabled():
         yield
         return
@@ -365,6 +400,7 @@ def _outside_inference_mode() -> Iterator[None]:
 
 
 def _fills_in_place(node: Node) -> bool:
+    """Whether `node` holds a sharded tensor or a stateful object, which a load cannot build anew."""
     return any(
         is_sharded(below) if isinstance(below, Tensor) else not isinstance(below, Value | Branch)
         for _, below in walk(node, ())
@@ -372,14 +408,18 @@ def _fills_in_place(node: Node) -> bool:
 
 
 def _is_replaced(node: Node) -> bool:
-    """Whether a load puts a new object in this one's place."""
+    """Whether a load replaces this node's object, and so has to assign to the container that holds it."""
     if isinstance(node, Branch) and isinstance(node.live, tuple):
         return any(map(_is_replaced, node.children.values()))
     return isinstance(node, Value)
 
 
 def new_tensor(entry: Entry, live: object) -> Tensor:
-    """A new tensor for an entry: beside the live one, or else on the kind of device that it came from."""
+    """Allocate an uninitialised tensor for `entry`.
+
+    It goes on the device of `live` if that is a tensor, else on the saved device type if this process has it,
+    else on the CPU.
+    """
     device = torch.device("cpu")
     if isinstance(live, Tensor) and not live.is_meta:
         device = live.device

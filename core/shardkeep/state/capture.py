@@ -1,4 +1,4 @@
-"""A walked state as flat entries, ready to save."""
+"""Flattens one rank's live state into the catalog and the leaves that a save writes."""
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property, partial
@@ -27,9 +27,11 @@ from shardkeep.tensors.shards import Leaf, Shard, Sharder
 
 
 class Capture:
-    """One rank's state. `catalog` and `leaves` may be used once all of `steps` have run.
+    """One rank's state, flattened for a save.
 
-    With `per_rank` off, `PerRank` marks nothing: for one process and a format with no such notion.
+    Run all of `steps`, the `state_dict` calls that use collectives, before reading `catalog`, `leaves` or
+    `cast`: the first such read flattens the state. With `per_rank=False`, `PerRank` wrappers are ignored,
+    which suits a single process that writes a format without per-rank state.
     """
 
     def __init__(
@@ -65,7 +67,10 @@ class Capture:
 
     @cached_property
     def catalog(self) -> Catalog:
-        """What the other ranks need to know: a `PerRank` subtree is one `own` entry."""
+        """The entries that this rank reports to the others.
+
+        A `PerRank` subtree appears as one `own` entry.
+        """
         self._flatten()
         shared = self._containers
         if self._per_rank and self._tree.markers:
@@ -118,7 +123,8 @@ class Capture:
             self._add(form, path)
         elif isinstance(node, OwnNode) and self._per_rank and not self._marked:
             self._entries.append(Entry(path, kind="own"))
-            # What a rank keeps for itself must be whole without the shared entries, and they without it.
+            # Track ties separately inside a `PerRank`: per-rank and shared entries are stored apart, so
+            # neither may be an alias of the other.
             shared, self._tied, self._marked = self._tied, {}, True
             self._add(node.inner, path)
             self._tied, self._marked = shared, False
@@ -144,7 +150,7 @@ class Capture:
             self._entries.append(entry)
 
     def own_catalog(self, leaves: list[Leaf]) -> Catalog:
-        """The catalog of some leaves by themselves. A tie to any other leaf is undone."""
+        """Return a catalog of just these leaves. An entry tied to a leaf outside them loses its alias."""
         paths = {leaf.entry.path for leaf in leaves}
         inner = {path[:n] for path in paths for n in range(1, len(path))}
         entries = [

@@ -1,7 +1,7 @@
-"""State as torch.distributed.checkpoint flattens it: one leaf for each dotted key.
+"""Flattens a state the way torch.distributed.checkpoint (DCP) does, into one leaf for each dotted key.
 
-It opens every mapping, and every list that holds a mapping or a tensor. All else is one leaf, even a
-tuple of tensors. On the way, keys become strings, mappings lose their types, and empty ones vanish.
+DCP descends into every mapping, and into every list that holds a mapping or a tensor. Anything else is one
+leaf, even a tuple of tensors. Keys become strings, mappings lose their types, and empty mappings vanish.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,13 +19,13 @@ from shardkeep.state.optimizers import GROUPS, MEMBERSHIP
 from shardkeep.state.plain import build, item_at
 
 Groups = Sequence[tuple[int, Sequence[str] | None]]
-"""The number of parameters in each of an optimizer's groups, and its `param_names`, if it has them."""
+"""For each parameter group of an optimizer: its number of parameters, and its `param_names` if any."""
 
 
 def flat_leaves(
     catalog: Catalog, encoded: Mapping[Path, bytes], groups: Mapping[str, Groups], allow_pickle: bool
 ) -> dict[str, tuple[Path, Any]]:
-    """See `backend.flat_leaves`."""
+    """Return the path and the leaf for each DCP key of a catalog. Implements `backend.flat_leaves`."""
     by_path = {entry.path: entry for entry in catalog.entries}
     entries = [entry for entry in catalog.entries if entry.kind != "own"]
     if catalog.flattened:
@@ -61,7 +61,7 @@ def _by_key(leaves: Iterable[tuple[Path, Any]]) -> dict[str, tuple[Path, Any]]:
 
 
 def flattens_to_nothing(node: Any) -> bool:
-    """Whether flattening leaves no trace of this object."""
+    """Whether DCP's flattening yields no leaf for this object, as for an empty dict."""
     return next(_leaves(node, ()), None) is None
 
 
@@ -85,7 +85,10 @@ def _is_flattened_list(node: Any) -> bool:
 
 
 def _regrouped(merged: list[dict[str, Any]], live: Groups) -> list[dict[str, Any]]:
-    """The groups as the live optimizer has them, with the `param_names` that a catalog does not keep."""
+    """Split `merged` into the live optimizer's groups, and add the `param_names` that a catalog omits.
+
+    Return `merged` unchanged if the live groups do not fit it.
+    """
     members = [(name, group) for group in merged for name in group["params"]]
     if sum(size for size, _ in live) != len(members):
         return merged
@@ -101,7 +104,10 @@ def _regrouped(merged: list[dict[str, Any]], live: Groups) -> list[dict[str, Any
 
 
 def _by_parameter(groups: list[dict[str, Any]]) -> dict[str, Any]:
-    """The keys of `flatten_optimizer_state_dict=True`. Those of the state print alike in both layouts."""
+    """Return the `param_groups.<name>.<field>` keys that `flatten_optimizer_state_dict=True` expects.
+
+    The `state` keys need no such copy, because their dotted form is the same in both layouts.
+    """
     return {
         f"{GROUPS}.{name}.{field}": value
         for group in groups

@@ -1,4 +1,4 @@
-"""FSDP1, whose state can only be reached through calls that run collectives."""
+"""Gets and sets the state of FSDP1 modules and their optimizers, through torch calls that run collectives."""
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -16,7 +16,7 @@ def _uses_fsdp1(module: nn.Module) -> bool:
 
 
 def refers_to_fsdp1(holder: object, depth: int = 2) -> bool:
-    """Whether an object has such a module among its attributes, so its `state_dict` may run collectives."""
+    """Whether `holder` is or refers to an FSDP1 module, so that its `state_dict` may run collectives."""
     if isinstance(holder, nn.Module):
         return _uses_fsdp1(holder)
     if isinstance(holder, list | tuple):
@@ -31,7 +31,7 @@ def refers_to_fsdp1(holder: object, depth: int = 2) -> bool:
 
 @contextmanager
 def sharded(module: nn.Module) -> Iterator[Any]:
-    """Make the module's state dicts sharded for a while, whatever the user has chosen. Yields FSDP."""
+    """Switch the module to sharded state dicts for this block, and yield the FSDP class."""
     from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
     with warnings.catch_warnings():
@@ -41,9 +41,10 @@ def sharded(module: nn.Module) -> Iterator[Any]:
 
 
 def _group_for_optimizer(module: nn.Module, members: Collection[int]) -> Any:
-    """The group over which torch should compare optimizer keys, when the global ranks `members` save.
+    """Return the process group for `FSDP.optim_state_dict`, when the global ranks `members` save.
 
-    Its default is the world. With flat parameters it also broadcasts from global rank 0, whatever the group.
+    None is torch's default, the world. With flat parameters torch also broadcasts from global rank 0,
+    whatever the group, so this raises for a group that cannot work.
     """
     import torch.distributed as dist
 
@@ -65,7 +66,7 @@ def _group_for_optimizer(module: nn.Module, members: Collection[int]) -> Any:
 
 
 def optimizer_state(module: nn.Module, optimizer: Any, members: Collection[int]) -> dict[str, Any]:
-    """The optimizer's state dict by parameter name, sharded as the module's is."""
+    """Return the optimizer's state dict keyed by parameter name, and sharded like the module's."""
     with sharded(module) as fsdp:
         state: dict[str, Any] = fsdp.optim_state_dict(
             module, optimizer, group=_group_for_optimizer(module, members)
@@ -74,7 +75,7 @@ def optimizer_state(module: nn.Module, optimizer: Any, members: Collection[int])
 
 
 def flatten_optimizer_state(module: nn.Module, optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """The inverse of `optimizer_state`: what `optimizer.load_state_dict` takes."""
+    """Convert a state dict in the form of `optimizer_state` to what `optimizer.load_state_dict` takes."""
     with sharded(module) as fsdp:
         flat: dict[str, Any] = fsdp.optim_state_dict_to_load(module, optimizer, state)
     return flat

@@ -34,9 +34,9 @@ class PerRank:
 
 
 class RNG:
-    """This rank's Python, NumPy, torch and accelerator generators.
+    """Put this in a state to save and restore this rank's Python, NumPy, torch and accelerator generators.
 
-    They are restored last. On another world size they keep their live state, with a warning.
+    They are restored after everything else. On another world size they keep their live state, with a warning.
     """
 
     def state_dict(self) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class RNG:
 
         numpy_state: Any = np.random.get_state(legacy=False)
         if numpy_state["bit_generator"] == "MT19937":
-            # As an array, it would keep the state out of files for `torch.load(weights_only=True)`.
+            # Use a list, because `torch.load(weights_only=True)` rejects a file that holds a NumPy array.
             numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
         state = {
             "python": random.getstate(),
@@ -53,7 +53,7 @@ class RNG:
             "torch": torch.get_rng_state().numpy().tobytes(),
         }
         name, module = _accelerator()
-        # A device that was never used has no state worth the cost of starting it.
+        # Skip an accelerator that was never initialised: reading its state would initialise it.
         if module is not None and getattr(module, "is_initialized", lambda: True)():
             state["devices"] = {name: module.get_rng_state().numpy().tobytes()}
             # A process may use devices other than its current one, as a model that is split over them does.
@@ -75,9 +75,10 @@ class RNG:
         name, module = _accelerator()
         for device, data in state.get("devices", {}).items():
             if device == name:
-                # This starts the device. Until then CUDA queues the new state, and an earlier seed after it.
+                # Initialise the device first. Otherwise CUDA queues the new state, and then applies an
+                # earlier queued seed over it.
                 module.get_rng_state()
-                # Indexes mean the same only if this rank sits where it sat.
+                # Restore all devices only if the current device and the device count are as saved.
                 every = state.get("all_devices")
                 if every and (every["current"], len(every["states"])) == (
                     module.current_device(),

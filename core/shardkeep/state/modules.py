@@ -1,4 +1,4 @@
-"""Modules under their unwrapped names."""
+"""Reads and loads module state dicts under names without the DDP, FSDP1 and torch.compile prefixes."""
 
 import inspect
 from collections.abc import Iterator
@@ -14,14 +14,14 @@ from shardkeep.tensors import torch_private
 
 
 def without_wrappers(name: str) -> str:
-    """A name without the attributes that compile, activation checkpointing and FSDP1 put into it."""
+    """Remove from a name the parts that torch.compile, activation checkpointing and FSDP1 insert."""
     if "_orig_mod" not in name and "_wrapped_module" not in name:
         return name
     return ".".join(word for word in name.split(".") if word not in torch_private.WRAPPER_ATTRIBUTES)
 
 
 class LiveModule:
-    """A module in the state."""
+    """An `nn.Module` of the live state, with its state dict keyed by unwrapped names."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -30,7 +30,8 @@ class LiveModule:
         self._has_default_state_dict = torch_private.has_default_state_dict(self._parts)
         self.collective = any(map(torch_private.is_fsdp1, self._parts))
         """Whether `read` and `write` run collectives."""
-        # DDP's attribute is plain "module", which anyone may use, so it is dropped only where DDP is.
+        # DDP inserts "module", which is also a common attribute name. Record where DDP wrappers are, so that
+        # `unwrap` drops it only there.
         parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
         self._parallel = sorted(
             (
@@ -58,7 +59,8 @@ class LiveModule:
             with fsdp1.sharded(module):
                 self._raw = module.state_dict()
         elif self._has_default_state_dict:
-            # Quicker than detaching each tensor, but a hook could then change the parameters themselves.
+            # `keep_vars` saves detaching each tensor. It is safe only without hooks, which could otherwise
+            # modify the parameters themselves.
             with torch.no_grad():
                 self._raw = module.state_dict(keep_vars=True)
         else:
@@ -70,12 +72,15 @@ class LiveModule:
             )
 
     def write(self) -> None:
-        """Hand `state`, filled in place, to whatever hooks and overrides the module has."""
+        """Pass the loaded `state` to `load_state_dict`, so that the module's hooks and overrides run.
+
+        The call is skipped for a module that has none, since its tensors were already filled in place.
+        """
         if self._has_default_state_dict and torch_private.has_default_load_state_dict(self._parts):
             return
         self._raw.update(zip(list(self._raw), self.state.values(), strict=True))
         load = self.module.load_state_dict
-        # Keys are matched already, and a module may leave some out of its state dict, such as frozen ones.
+        # Not strict: the keys were already checked, and a module may omit frozen ones from its state dict.
         lenient = {"strict": False} if "strict" in inspect.signature(load).parameters else {}
         with fsdp1.sharded(self.module) if self.collective else nullcontext():
             result = load(self._raw, **lenient)
@@ -89,7 +94,7 @@ class LiveModule:
         return {self.unwrap(name) for name, _ in self.module.named_buffers(remove_duplicate=False)}
 
     def parameters(self) -> Iterator[tuple[Tensor, list[str]]]:
-        """Each parameter with its name, or an FSDP1 flat parameter with the names of all that it holds."""
+        """Yield each parameter with its names: one name, or all that an FSDP1 flat parameter holds."""
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
             inner = torch_private.flat_parameter_names(parameter)
             owner = name[: name.rfind(".") + 1]

@@ -1,4 +1,4 @@
-"""Flat entries back into the containers that they came from."""
+"""Reads saved entries into new objects, and rebuilds the nested containers that they came from."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,11 +18,14 @@ from shardkeep.tensors.memory import DTYPES, allocate
 
 
 class _Inner(dict[Part, Any]):
-    """A node that `nest` made, as opposed to a dict that is somebody's value."""
+    """A dict that `nest` created for an inner node, as opposed to a saved value that is a dict."""
 
 
 def nest(leaves: Iterable[tuple[Path, Any]], containers: Mapping[Path, Container], root: Path = ()) -> Any:
-    """The object at `root`, from the leaves at or below it. A sequence with gaps stays a dict by index."""
+    """Build the object at `root` from the leaves at or below it.
+
+    A sequence with gaps becomes a dict by index.
+    """
     top = _Inner()
     for path, leaf in leaves:
         if len(path) == len(root):
@@ -57,7 +60,7 @@ def _build(node: _Inner, path: Path, containers: Mapping[Path, Container]) -> An
 def read_leaves(
     loader: Loader, reader: Reader, entries: Sequence[Entry], *, allow_pickle: bool, dtype: str | None = None
 ) -> list[tuple[Path, Any]]:
-    """Tensor and value entries as new CPU objects. Tied tensors come back tied."""
+    """Read tensor and value entries into new CPU objects. Tied entries share one tensor."""
     by_path = {entry.path: entry for entry in reader.catalog.entries} if any(e.alias for e in entries) else {}
     loaded: dict[Path, Any] = {}
     fills = []
@@ -93,7 +96,7 @@ def walk_own(
 def read_own(
     loader: Loader, reader: Reader, root: Path, rank: int, *, allow_pickle: bool, dtype: str | None = None
 ) -> Any:
-    """What one rank saved under an `own` entry."""
+    """Read the subtree that `rank` saved under the `own` entry at `root`, into new objects."""
     own = reader.own(rank)
     if own not in _subtree_indexes:
         _subtree_indexes[own] = _SubtreeIndex(own.catalog)
@@ -103,7 +106,7 @@ def read_own(
 
 
 class _SubtreeIndex:
-    """A catalog by subtree. A rank may have thousands of `own` entries, which are read one at a time."""
+    """A catalog's entries by path prefix, so that `read_own` does not scan the catalog on every call."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.containers = {container.path: container for container in catalog.containers}

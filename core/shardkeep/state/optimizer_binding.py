@@ -1,4 +1,7 @@
-"""Restoring an optimizer, fresh or not, from our form or from torch's own `state_dict()` layout."""
+"""Plans the load of an optimizer, whether or not it has taken a step yet.
+
+The checkpoint may hold it by parameter name (see `optimizers`), or in torch's own `state_dict()` layout.
+"""
 
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
@@ -35,6 +38,7 @@ from shardkeep.tensors.shards import is_sharded
 def bind_optimizer(
     tree: StateTree, may_miss: Callable[[str], bool], binding: Binding, node: OptimizerNode, path: Path
 ) -> None:
+    """Add to `binding` the tensor reads and the `load_state_dict` call that restore one optimizer."""
     _OptimizerBinding(tree, may_miss, binding, node, path).bind()
 
 
@@ -57,14 +61,14 @@ class _OptimizerBinding:
         self._parameters = named.parameters
         self._fsdp1 = named.fsdp1_module
         self._states: dict[int, Any] = {}
-        """By position in `_parameters`."""
+        """The state to load for each parameter, by its position in `_parameters`."""
         self._groups: dict[int, dict[str, Any]] = {}
-        """The saved hyperparameters of each live group."""
+        """The saved hyperparameters, by index of the live group."""
         self._firsts: dict[int, Parameter] = {}
         self._tensors: dict[Hashable, Tensor] = {}
         self._extras: dict[Any, Any] = {}
         self._listed: list[dict[str, Any]] | None = None
-        """The saved groups, when they are in torch's layout."""
+        """The saved `param_groups` list, if the checkpoint has torch's layout."""
 
     def bind(self) -> None:
         root = self._saved.locate(self._path)
@@ -90,7 +94,7 @@ class _OptimizerBinding:
         self._binding.actions.append(Action(load, collective=self._fsdp1 is not None))
 
     def _bind_extras(self) -> None:
-        """All that belongs to no parameter."""
+        """Bind the saved items that belong to no parameter: other top-level keys, and empty groups."""
         root = self._root
         for part in dict.fromkeys(at[len(root)] for at, _ in self._saved.under(root) if len(at) > len(root)):
             if part not in (STATE, GROUPS):
@@ -107,7 +111,7 @@ class _OptimizerBinding:
         self._binding.defaulted += [(*self._path, str(key)) for key in absent]
 
     def _note_regrouping(self, saved_names: list[Part], names: list[Part | None]) -> None:
-        """Tell this optimizer's schedulers, if its groups are no longer where they were."""
+        """If the parameter groups were reordered since the save, record how, for the schedulers."""
         members, container = None, self._saved.containers.get(self._root)
         if self._listed is not None:
             members = [group["params"] for group in self._listed]
@@ -170,7 +174,11 @@ class _OptimizerBinding:
             )
 
     def _require_same_kind(self, index: int, live: dict[str, Any], saved: dict[str, Any]) -> None:
-        """A new version of an optimizer adds or drops settings. Another optimizer does both."""
+        """Record a problem if a group seems to have been saved by another class of optimizer.
+
+        A new version of one optimizer only adds or only drops numeric hyperparameters. Another class does
+        both.
+        """
         lacking, foreign = (sorted(coefficients(a) - b.keys()) for a, b in ((live, saved), (saved, live)))
         may_miss = all(self._may_miss(dotted((*self._path, GROUPS, index, field))) for field in lacking)
         if foreign and not may_miss:
@@ -180,9 +188,11 @@ class _OptimizerBinding:
             )
 
     def _hyperparameter(self, group: int, below: Path, entry: Entry) -> Tensor:
-        """One tensor for a saved entry and for a live group, whose parameters must have saved equal values.
+        """Return the tensor to read a tensor hyperparameter into, shared by all parameters of a live group.
 
-        State is never shared so: FSDP1 gives parameters one step count, which each would then advance.
+        Sharing makes the load check that these parameters were saved with equal values. Per-parameter state
+        is never shared this way: FSDP1 saves one step count for many parameters, and each would then advance
+        it.
         """
         if entry.path not in self._tensors:
             use = (group, below, entry.shape, entry.dtype)
@@ -190,7 +200,7 @@ class _OptimizerBinding:
         return self._tensors[entry.path]
 
     def _rebuild(self, at: Path, path: Path, live: Any, allocator: Allocator) -> Any:
-        """A saved subtree as new objects, but for the sharded tensors that `live` has in the same places."""
+        """Like `Binding.rebuild`, but reuse the sharded tensors of `live` that match the saved ones."""
         tensors = dict(tensors_in(live))
 
         def allocate(below: Path, entry: Entry) -> Tensor:
@@ -274,7 +284,7 @@ class _OptimizerBinding:
                 undo_conversions(loaded, state)
 
     def _by_name(self, groups: list[dict[str, Any]]) -> dict[str, Any]:
-        """The state dict as FSDP1 takes it."""
+        """Return the state dict keyed by parameter name, as `FSDP.optim_state_dict_to_load` takes it."""
         names = [str(parameter.paths[0][-1]) for parameter in self._parameters]
         members = split_by_sizes(names, self._named.sizes) or []
         return {
@@ -288,5 +298,5 @@ def _allocate_new(below: Path, entry: Entry) -> Tensor:
 
 
 def _on_device_of(saved: Any, live: Any) -> Any:
-    """A hyperparameter that is a tensor goes to the device of the one that it replaces."""
+    """Return `saved`, moved to the device of `live` if both are tensors."""
     return saved.to(live.device) if isinstance(saved, Tensor) and isinstance(live, Tensor) else saved

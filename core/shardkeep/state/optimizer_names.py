@@ -1,4 +1,4 @@
-"""Which of a saved optimizer's parameters is which of the live one's."""
+"""Matches the parameters of a live optimizer to those of a saved one, by name or else by position."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,13 +10,16 @@ from shardkeep.state.saved import Saved, SavedLeaf
 
 
 def saved_parameter(saved: Saved, parameter: Parameter) -> SavedLeaf | None:
-    """The checkpoint's copy of the parameter itself."""
+    """Return the saved leaf that holds the parameter's weights, or None if the checkpoint has none."""
     found = (saved.locate(path) for path in parameter.paths)
     return next((saved.leaves[at] for at in found if at in saved.leaves), None)
 
 
 class SavedNames:
-    """The parameters of the optimizer at `root`. `listed` are its groups, if it is in torch's layout."""
+    """The names that the optimizer saved at `root` uses for its parameters.
+
+    `listed` is its `param_groups` list if it was saved in torch's layout, and otherwise None.
+    """
 
     def __init__(self, saved: Saved, root: Path, listed: Sequence[Mapping[str, Any]] | None) -> None:
         self._saved = saved
@@ -32,12 +35,12 @@ class SavedNames:
             below += [at for at in saved.kept if at[:depth] == (*root, GROUPS)]
             pairs = [(at[depth], at[depth]) for at in below if len(at) > depth]
         self.names: list[Part] = list(dict.fromkeys(name for _, name in pairs))
-        """What the saved optimizer calls its parameters, in its order."""
+        """The saved names (or integer keys), in the saved order."""
         bare = {without_wrappers(s).removeprefix("module."): name for s, name in pairs if isinstance(s, str)}
         self._by_spelling: dict[Any, Part] = bare | dict(pairs)
 
     def match(self, named: NamedOptimizer, path: Path) -> list[Part | None]:
-        """The saved name of each live parameter. What stands in the way goes to the load's problems."""
+        """Return the saved name of each live parameter, or None. Mismatches are added to `Saved.problems`."""
         if not any(isinstance(spelling, str) for spelling in self._by_spelling):
             return self._by_position(named, path)
         found = self._by_name(named.parameters, path)
@@ -50,7 +53,8 @@ class SavedNames:
     def _by_position(self, named: NamedOptimizer, path: Path) -> list[Part | None]:
         ordered = named.parameters
         if named.fsdp1_module:
-            # Flattening reorders parameters. The saved model still has the order that the optimizer had.
+            # FSDP1 reorders parameters when it flattens them. Sort them into the order of the saved model,
+            # which is the order that the saved optimizer had.
             indexes = {id(p): leaf.index if (leaf := saved_parameter(self._saved, p)) else 0 for p in ordered}
             ordered = sorted(ordered, key=lambda p: (p.group, indexes[id(p)]))
         keys: list[Any] = list(range(len(self.names)))
@@ -66,7 +70,7 @@ class SavedNames:
         return [by_id.get(id(parameter)) for parameter in named.parameters]
 
     def _by_name(self, parameters: Sequence[Parameter], path: Path) -> list[Part | None]:
-        # The name that a parameter was saved under comes first, so that a rename takes its state along.
+        # Try the path that the weights were saved under first, so that optimizer state follows a rename.
         leaves = [saved_parameter(self._saved, parameter) for parameter in parameters]
         places = [
             [leaf.path, *p.paths] if leaf else p.paths for p, leaf in zip(parameters, leaves, strict=True)
@@ -74,11 +78,12 @@ class SavedNames:
         long = [self._first([dotted(at) for at in paths]) for paths in places]
         short = [self._first([str(at[-1]) for at in paths]) for paths in places]
         last = [self._first([parameter.label, parameter.name]) for parameter in parameters]
-        # One parameter's long name may be another's short one, so the spelling that fits more goes first.
+        # One parameter's full path may equal another's name within its module, so try first whichever of the
+        # two spellings matches more parameters.
         choices = [*sorted((long, short), key=lambda names: names.count(None)), last]
         found: list[Part | None] = [None] * len(parameters)
         taken: dict[Part, tuple[int, Parameter]] = {}
-        # A parameter that the checkpoint lacks gets only the names that the others have left.
+        # Parameters whose weights are in the checkpoint choose first. The others get the names left over.
         turns = [(names, known) for known in (True, False) for names in choices]
         for turn, (names, known) in enumerate(turns):
             for index, (parameter, name) in enumerate(zip(parameters, names, strict=True)):

@@ -1,4 +1,4 @@
-"""The tensors that a parameter's saved optimizer state is read into: their kind, dtype and device."""
+"""Chooses the class, dtype and device of the tensors that saved optimizer state is read into."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,36 +20,47 @@ _ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_b
 
 @dataclass
 class StateTensors:
-    """For one parameter. A `field` is the key of a tensor in its state, or None for one that lies deeper."""
+    """Allocates the optimizer state tensors of one parameter.
+
+    A `field` is a tensor's key in the parameter's state, such as "exp_avg", or None for a tensor nested
+    deeper.
+    """
 
     template: Any
-    """The parameter as the checkpoint has it: for FSDP1, its entry in the sharded state dict."""
+    """The tensor whose shape and sharding the state copies: the parameter, or its FSDP1 state dict entry."""
     device: torch.device
     group: Mapping[str, Any]
-    """The hyperparameters that it will have after the load."""
+    """The hyperparameters that the parameter will have after the load."""
     live: Mapping[Any, Any]
-    """Its state now."""
+    """The parameter's optimizer state before the load."""
     saved_dtype: str | None
-    """The dtype that the parameter itself was saved with, if it was."""
+    """The dtype of the parameter's saved weights, or None if the checkpoint does not have them."""
     fsdp1: bool
 
     def has_wrong_shape(self, field: Part | None, entry: Entry, per_rank: bool) -> bool:
-        """Whether this is the state of a parameter with another shape, which nothing else would show."""
+        """Whether an elementwise field, such as "exp_avg", was saved for a parameter of another shape.
+
+        This is checked only if the weights were not saved, since they would report the mismatch themselves.
+        """
         odd = not self._is_like_parameter(field, entry) and not self._is_local(entry, per_rank)
         return odd and field in _ELEMENTWISE and self.saved_dtype is None
 
     def allocate(self, field: Part | None, entry: Entry, per_rank: bool) -> Tensor:
-        """The live tensor if it fits, or else a new one. `per_rank` is whether ranks saved different ones."""
+        """Return the tensor to read `entry` into: the live one if it fits, or else a new one.
+
+        `per_rank` says whether the ranks saved different tensors under this key.
+        """
         template, like_parameter = self.template, self._is_like_parameter(field, entry)
         dtype = DTYPES[entry.dtype]
-        # State that had its parameter's dtype keeps doing so. Master copies keep their own.
+        # State saved in its parameter's dtype takes the live parameter's dtype. Other state, such as float32
+        # master weights, keeps its saved dtype.
         if (
             like_parameter
             and entry.dtype == self.saved_dtype
             and {entry.dtype, DTYPE_NAMES[template.dtype]} <= FLOATS
         ):
             dtype = template.dtype
-        # These kernels read the step count on the parameter's device.
+        # Fused and capturable kernels need the step count on the parameter's device.
         pinned = not entry.shape and (self.group.get("fused") or self.group.get("capturable"))
         current = self.live.get(field)
         if fits(current, entry, dtype) and not (pinned and self.live[field].device != self.device):
@@ -67,7 +78,7 @@ class StateTensors:
         return torch.empty(entry.shape, dtype=dtype, device=self.device if on_device else "cpu")
 
     def _is_like_parameter(self, field: Part | None, entry: Entry) -> bool:
-        # A counter must not follow a parameter that happens to be a scalar too.
+        # A step counter is a scalar, but must not copy the dtype or device of a scalar parameter.
         return entry.shape == tuple(self.template.shape) and (bool(entry.shape) or field not in COUNTERS)
 
     def _is_local(self, entry: Entry, per_rank: bool) -> bool:
@@ -90,7 +101,10 @@ def tensors_in(live: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
 
 
 def undo_conversions(loaded: dict[Any, Any], exact: dict[Any, Any]) -> None:
-    """torch casts all state to its parameter's dtype and garbles strings. Neither may happen."""
+    """Put back into `loaded` the values of `exact` that `Optimizer.load_state_dict` converted.
+
+    That method casts state to the parameter's dtype, and garbles strings.
+    """
     for field, value in exact.items():
         if field in loaded and _differs_in_kind(loaded[field], value):
             loaded[field] = value

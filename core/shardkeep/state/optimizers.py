@@ -1,7 +1,7 @@
-"""Optimizers by parameter name.
+"""Names an optimizer's parameters after the model's, and builds the form in which the optimizer is saved.
 
-The saved form is `{"state": {name: ...}, "param_groups": {name: hyperparameters}}`. Nothing in it
-depends on the order of parameters or groups, so it merges across pipeline stages and reshards.
+The saved form is `{"state": {name: ...}, "param_groups": {name: hyperparameters}}`. Nothing in it depends on
+the order of parameters or groups, so it merges across pipeline stages and reshards.
 """
 
 from collections import Counter
@@ -24,9 +24,9 @@ from shardkeep.tensors.shards import memory_of
 STATE = "state"
 GROUPS = "param_groups"
 SHARED_STATE = "shared_state"
-"""Where entries of `optimizer.state` go that belong to no parameter."""
+"""The key for items of `optimizer.state` that belong to no parameter."""
 EMPTY_GROUPS = "empty_groups"
-"""The hyperparameters of groups with no parameter to name them by, by the group's index."""
+"""The key for the hyperparameters of groups that have no parameters, by group index."""
 MEMBERSHIP = ("params", "param_names")
 """The fields of a group that list its parameters. All others are hyperparameters."""
 _FROM_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
@@ -34,14 +34,14 @@ _FROM_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_mome
 
 @dataclass
 class Parameter:
-    """One parameter as the model shows it. An FSDP1 flat parameter is several of these."""
+    """One model parameter in an optimizer. An FSDP1 flat parameter gives one for each that it holds."""
 
     group: int
     key: Any
-    """What `optimizer.state_dict()` calls it."""
+    """Its key in `optimizer.state_dict()`."""
     live: Tensor
     paths: list[Path]
-    """Where it stands in the state: nowhere, in one place, or in several when it is tied."""
+    """Its paths in the state: none if its model is not in the state, and several if it is tied."""
     label: str | None
     """Its name in the group's `param_names`, if there are any."""
     name: Part = 0
@@ -61,7 +61,10 @@ class NamedOptimizer:
 
 
 def name_parameters(tree: StateTree, node: OptimizerNode) -> NamedOptimizer:
-    """Find the optimizer's parameters among the modules and tensors of the same state."""
+    """Name each parameter of the optimizer by finding it among the modules and tensors of the state.
+
+    A parameter that is not found is named by its position.
+    """
     by_id: dict[int, list[list[Path]]] = {}
     fsdp1_owners: dict[int, LiveModule] = {}
     for path, module in tree.modules:
@@ -113,7 +116,7 @@ def _require_within(module: LiveModule, parameters: Sequence[Parameter]) -> None
 
 
 def split_by_sizes(names: Sequence[Part], sizes: Sequence[int]) -> list[Sequence[Part]] | None:
-    """The names in each group of a saved optimizer. None when `sizes` is not about these names."""
+    """Split `names` into groups of the given sizes. Return None if the sizes do not add up."""
     if not sizes or min(sizes) < 0 or sum(sizes) != len(names):
         return None
     return [names[stop - size : stop] for size, stop in zip(sizes, accumulate(sizes), strict=True)]
@@ -124,13 +127,16 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def coefficients(group: dict[str, Any]) -> set[str]:
-    """The optimizer's own numeric fields, which tell its kind as its switches do not."""
+    """Return the names of a group's numeric hyperparameters, without those that schedulers add.
+
+    These names tell optimizer classes apart, which flags such as `foreach` do not.
+    """
     numeric = {field for field, value in group.items() if type(value) in (int, float, tuple)}
     return {str(field) for field in numeric.difference(MEMBERSHIP, _FROM_SCHEDULERS)}
 
 
 def alike(first: Any, second: Any) -> bool:
-    """Whether two hyperparameters, or groups of them, are the same. A tensor is like only itself."""
+    """Whether two hyperparameters, or containers of them, are equal. Tensors are compared by identity."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(alike(first[field], second[field]) for field in first)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
@@ -144,7 +150,10 @@ def alike(first: Any, second: Any) -> bool:
 
 
 def saved_form(tree: StateTree, named: NamedOptimizer, path: Path, members: Collection[int]) -> Branch:
-    """The optimizer as a tree to flatten. FSDP1 runs collectives here, among the global ranks `members`."""
+    """Return the optimizer's saved form, keyed by parameter name, as a tree.
+
+    With FSDP1 this runs collectives among the global ranks `members`.
+    """
     raw = named.node.raw
     states = dict(raw[STATE])
     if isinstance(named.node.live, ZeroShare):
@@ -158,7 +167,7 @@ def saved_form(tree: StateTree, named: NamedOptimizer, path: Path, members: Coll
     for parameter in named.parameters:
         states.pop(parameter.key, None)
     groups = [hyperparameters(group) for group in raw[GROUPS]]
-    # An empty state is left out, so that it can't clash with another stage's that is not empty.
+    # Leave an empty state out, so that it cannot conflict with another rank's non-empty state.
     form: dict[str, dict[Any, Any]] = {
         STATE: {name: state for name, state in found.items() if state is not None and not _is_empty(state)},
         GROUPS: {parameter.name: groups[parameter.group] for parameter in named.parameters},

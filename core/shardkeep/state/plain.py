@@ -1,4 +1,4 @@
-"""Trees of plain data, as `torch.save` files hold them. See `backend.trees`."""
+"""Converts nested plain data, as `torch.save` files hold it, to a catalog and back. See `backend.trees`."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -19,6 +19,7 @@ from shardkeep.tensors.shards import is_sharded, memory_of
 
 
 def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[Path, Any]]:
+    """Return the catalog of `tree`, and for each path its tensor or its encoded value."""
     entries: list[Entry] = []
     containers: list[Container] = []
     leaves: dict[Path, Any] = {}
@@ -54,6 +55,7 @@ def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[
 
 
 def build(catalog: Catalog, leaves: Mapping[Path, Any], allow_pickle: bool) -> dict[Any, Any]:
+    """Rebuild the nested data from a catalog and its leaves, with optimizers in torch's layout."""
     decoded = [
         (
             e.path,
@@ -77,11 +79,13 @@ def item_at(tree: Any, path: Path) -> Any:
 
 
 def _to_torch_layout(optimizer: dict[Any, Any], sizes: Sequence[int]) -> None:
+    """Turn the optimizer's `param_groups`, saved by parameter name, into torch's list of groups, in place."""
     by_name, empty = optimizer.get(GROUPS, {}), optimizer.pop(EMPTY_GROUPS, {})
     optimizer.setdefault(STATE, {})
     members = split_by_sizes(list(by_name), sizes)
     if members is None or not all(alike(by_name[names[0]], by_name[n]) for names in members for n in names):
-        # Pipeline stages have no groups in common. Neighbours with equal hyperparameters become one.
+        # The saved sizes do not apply, as after merging pipeline stages. Make one group of each run of
+        # consecutive parameters with equal hyperparameters.
         runs: list[list[Any]] = []
         for name, group in by_name.items():
             if not runs or not alike(by_name[runs[-1][0]], group):

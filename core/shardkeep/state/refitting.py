@@ -1,4 +1,7 @@
-"""Taking from the live state what a checkpoint does not record: most of all, one of DCP's."""
+"""Restores structure that a checkpoint did not record, such as container types and key types.
+
+DCP checkpoints need this most, since DCP's flattening loses both. The live state serves as the model.
+"""
 
 import copy
 import warnings
@@ -14,7 +17,10 @@ from shardkeep.state.tree import holds_live
 
 
 def retype(saved: Any, live: Any) -> Any:
-    """`saved` with the types of `live`'s containers, where it holds tensors and so was taken apart."""
+    """Return `saved` with the container types of `live`, such as namedtuple and defaultdict.
+
+    Only containers that hold tensors need this: the others are saved as one value, with their types.
+    """
     if not holds_live(saved):
         return saved
     if type(saved) is dict and isinstance(live, Mapping):
@@ -32,9 +38,9 @@ def _like(model: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def refit(saved: Any, live: Any, path: Path) -> Any:
-    """`saved` with the key types, mapping types and empty dicts of `live`. Its leaves stay the same objects.
+    """Return `saved` with the key types, mapping types and empty dicts of `live`, reusing its leaves.
 
-    Without this a scheduler's milestones would come back as strings, and never be reached.
+    Without this, a scheduler's integer milestones would load from DCP as strings, and never be reached.
     """
     if type(saved) is list:
         items = _refit_items(dict(enumerate(saved)), live if isinstance(live, list) else [], path)
@@ -79,14 +85,14 @@ def _original_keys(saved: dict[Any, Any], live: Mapping[Any, Any], path: Path) -
 
 
 def nested_optimizer_paths(root: Path, paths: Sequence[Path]) -> dict[Path, Path]:
-    """Our paths for the leaves of an optimizer from `flatten_optimizer_state_dict=True`.
+    """Map the leaves of an optimizer saved with `flatten_optimizer_state_dict=True` to nested paths.
 
-    Its keys are `param_groups.<name>.<field>` and `state.<name>.<field>`, each one string.
+    That layout has keys `param_groups.<name>.<field>` and `state.<name>.<field>`, each a single string.
     """
     depth = len(root)
     flat = [(path, str(path[depth]).partition(".")) for path in paths if len(path) > depth]
     if any(path[depth] == GROUPS for path, _ in flat):
-        # The nested layout is there too, as in a folder that we wrote for DCP.
+        # Shardkeep's own DCP output has the nested layout too, so nothing needs to move.
         return {}
     moves: dict[Path, Path] = {}
     names = set()

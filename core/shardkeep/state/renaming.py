@@ -1,4 +1,4 @@
-"""The `rename` argument of a load."""
+"""Applies the `rename` argument of a load, which maps saved keys to keys of the live state."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,7 +14,11 @@ Rename = Mapping[str, str] | Callable[[str], str | None]
 
 
 class Renamer:
-    """A mapping renames a key and all that is below it. A function sees each key; None leaves it."""
+    """Renames saved paths.
+
+    A mapping renames a key and everything below it. A function is called with each key, and returns the new
+    key, or None to leave it.
+    """
 
     def __init__(self, rename: Rename | None, optimizers: Sequence[Path]) -> None:
         if rename is not None and not isinstance(rename, Mapping) and not callable(rename):
@@ -24,7 +28,7 @@ class Renamer:
         self.active = bool(rename)
 
     def paths(self, catalog: Catalog) -> list[Path]:
-        """The path in the state of each entry."""
+        """Return the renamed path of each entry of the catalog."""
         if not self.active:
             return [entry.path for entry in catalog.entries]
         return [
@@ -32,7 +36,7 @@ class Renamer:
         ]
 
     def containers(self, catalog: Catalog, moves: Sequence[tuple[Path, Path]]) -> dict[Path, Container]:
-        """The containers of the entries that `moves` lists as (saved path, new path), by new path."""
+        """Return the containers above the entries in `moves`, (saved path, new path) pairs, by new path."""
         saved = {container.path: container for container in catalog.containers}
         found = {}
         for old, new in moves if saved else ():
@@ -51,7 +55,8 @@ class Renamer:
             return path
         if not isinstance(new, str) or not new:
             raise CheckpointError(f"rename must give a key that is a string, but gave {new!r} for {key}.")
-        # Inside an optimizer the saved names stay: it finds its state through the renamed parameters.
+        # Parameter names inside an optimizer are not renamed: `SavedNames` finds each parameter's state
+        # through the path that its weights were saved under.
         for depth, part in enumerate(path):
             for optimizer in self._optimizers if part in (STATE, GROUPS) else ():
                 if f"{new}.".startswith(f"{dotted(optimizer)}.{part}."):

@@ -1,4 +1,4 @@
-"""A checkpoint as one rank sees it: renamed, with its own per-rank state in place, and searchable."""
+"""Indexes a checkpoint by the paths of the live state, for one rank's load."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -28,22 +28,24 @@ _UNREAD: Any = object()
 
 
 class SavedLeaf(Struct, gc=False):
-    """One saved leaf."""
+    """One tensor or value of the checkpoint, and whether the load has used it."""
 
     path: Path
     """Its path in the checkpoint, before any renaming."""
     entry: Entry
-    """The entry that has the bytes: another one, if this leaf is tied."""
+    """The entry that has the data. For a tied tensor, this is the entry that it is an alias of."""
     reader: Reader
     index: int
-    """The position in the checkpoint's catalog of this leaf, or of the entry that it lies within."""
+    """The catalog index of this leaf, or, if it is `inner`, of the entry that contains it."""
     inner: bool = False
-    """Whether it lies within that entry, so that no other rank knows of it."""
+    """Whether it is part of an `own` entry or of an expanded value, and so known only to this rank."""
     value: Any = _UNREAD
     used: bool = False
 
 
 class Saved:
+    """The saved leaves that one rank can load, after renaming and with its per-rank state included."""
+
     def __init__(
         self,
         reader: Reader,
@@ -57,13 +59,14 @@ class Saved:
         self.reader = reader
         self.catalog = reader.catalog
         self.leaves: dict[Path, SavedLeaf] = {}
-        """By the path that each has in the state."""
+        """The leaves, by renamed path."""
         self.containers: dict[Path, Container] = {}
         self.kept: set[Path] = set()
-        """Per-rank subtrees that keep their live value."""
+        """The paths of per-rank subtrees that are not loaded, and keep their live value."""
         self.problems: list[str] = []
         self.opened: set[int] = set()
-        """Entries that count as used, because what lies within them is judged leaf by leaf."""
+        """The indexes of catalog entries that count as used, because their inner leaves are checked instead.
+        """
         self.rank = rank
         self.resized = world_size != self.catalog.world_size
         self.world_size = world_size
@@ -79,7 +82,11 @@ class Saved:
     def settle_own(
         self, wanted: Callable[[Path], bool], markers: Mapping[Path, PerRank], default: Any
     ) -> None:
-        """Choose this rank's version of each `own` entry that is wanted."""
+        """Add this rank's per-rank state to `leaves`, for each `own` entry whose path is `wanted`.
+
+        On another world size, the `on_resize` of the enclosing `PerRank`, or else `default`, decides what
+        loads.
+        """
         by_rank: dict[int, dict[Path, int]] = {}
         for index, entry in enumerate(self.catalog.entries):
             if entry.kind != "own" or not wanted(path := self.paths[index]):
@@ -106,12 +113,14 @@ class Saved:
             own = self.reader.own(rank)
             found = zip(own.catalog.entries, self._renamer.paths(own.catalog), strict=True)
             self._add(own, [(roots[root], e, path) for e, path in found if (root := root_in(roots, e.path))])
-        # A format with no per-rank state holds one process's as if it were everyone's.
+        # A format without per-rank state stores a single process's `PerRank` values as ordinary entries.
+        # `on_resize` applies to those too.
         if self.resized and self.catalog.world_size == 1 and not self.catalog.flattened:
             for path, marker in markers.items():
                 self._settle_unmarked(path, marker, marker.on_resize or default)
 
     def _settle_unmarked(self, path: Path, marker: PerRank, policy: Any) -> None:
+        """Apply the `on_resize` policy to a `PerRank` subtree that was saved as ordinary entries."""
         found = self.under(path)
         if not found or policy == "first" or any(leaf.inner for _, leaf in found):
             return
@@ -130,7 +139,7 @@ class Saved:
         self._insert(path, policy([saved], self.rank, self.world_size), found[0][1].index)
 
     def read_values(self, leaves: Sequence[SavedLeaf]) -> None:
-        """Read these leaves' values together, which is much faster than one by one."""
+        """Read the encoded values of these leaves in one batch per reader, and cache them in the leaves."""
         by_reader: dict[int, list[SavedLeaf]] = {}
         for leaf in leaves:
             if leaf.entry.kind == "value" and leaf.value is _UNREAD:
@@ -141,14 +150,18 @@ class Saved:
                 leaf.value = data
 
     def value(self, leaf: SavedLeaf) -> Any:
-        """A leaf's value, as a new object unless it was grafted."""
+        """Return a leaf's Python value: a newly decoded object, unless `_insert` supplied it."""
         if isinstance(leaf.value, _Decoded):
             return leaf.value.value
         self.read_values([leaf])
         return values.decode(leaf.value, leaf.path, allow_pickle=self._allow_pickle)
 
     def locate(self, path: Path) -> Path | None:
-        """The leaf or subtree for a path of the state: the same path, or else the one that prints alike."""
+        """Return the path of the saved leaf or subtree that matches a path of the state, or None.
+
+        An equal path is preferred, and then one with the same dotted key, ignoring wrapper prefixes if need
+        be.
+        """
         if path in self.leaves or path in self._below or path in self.kept:
             return path
         return self._by_key.get(dotted(path))
@@ -160,7 +173,7 @@ class Saved:
         return [(found, self.leaves[found]) for found in self._below.get(path, ())]
 
     def was_held(self, leaf: SavedLeaf) -> bool:
-        """Whether the rank with this one's number had the leaf when it was saved."""
+        """Whether the saving rank with this rank's number had the leaf."""
         return leaf.inner or self.catalog.holds(self.catalog.entries[leaf.index], self.rank)
 
     def is_per_rank(self, path: Path) -> bool:
@@ -168,7 +181,7 @@ class Saved:
         return any(leaf.inner and leaf.reader is not self.reader for _, leaf in self.under(path))
 
     def expand_value(self, path: Path) -> None:
-        """If a container with no tensors was saved here as one value, make its items leaves."""
+        """If a container was saved at `path` as one value, replace that leaf with a leaf for each item."""
         leaf = self.leaves.get(path)
         if leaf is None or leaf.entry.kind != "value" or not is_container(value := self.value(leaf)):
             return
@@ -180,13 +193,13 @@ class Saved:
         self._forget_indexes()
 
     def move(self, paths: Mapping[Path, Path]) -> None:
-        """Give leaves other paths, which print as their old ones do."""
+        """Move leaves to new paths that have the same dotted keys as the old ones."""
         if paths:
             self.leaves = {paths.get(path, path): leaf for path, leaf in self.leaves.items()}
             self._forget_indexes()
 
     def renamed(self) -> dict[str, str]:
-        """The saved keys that were given another, each with its new one."""
+        """Return the new key for each saved key that `rename` changed."""
         if not self._renamer.active:
             return {}
         moves = [(entry.path, path) for entry, path in zip(self.catalog.entries, self.paths, strict=True)]
@@ -207,6 +220,7 @@ class Saved:
         self._forget_indexes()
 
     def _keep(self, path: Path, policy: str | None, marker: PerRank | None) -> None:
+        """Keep the live value of a per-rank subtree on a resized job. Without a policy, record a problem."""
         self.kept.add(path)
         sizes = f"saved on {self.catalog.world_size} ranks, and this job has {self.world_size}"
         if policy is None:
@@ -218,6 +232,7 @@ class Saved:
             )
 
     def _insert(self, path: Path, value: Any, index: int) -> None:
+        """Add an in-memory object to `leaves` at `path`, as if it were part of the catalog entry `index`."""
         if isinstance(value, Tensor):
             entry = Entry(path, DTYPE_NAMES[value.dtype], tuple(value.shape))
             self.leaves[path] = SavedLeaf(path, entry, _TensorReader(entry, value), index, True)
@@ -247,7 +262,7 @@ class Saved:
     @cached_property
     def _by_key(self) -> dict[str, Path]:
         paths = [*self._below, *self.leaves, *self.kept]
-        # Files from torch.save often have the wrappers' names in them. A key as it stands comes first.
+        # Keys from `torch.save` often have wrapper prefixes, so index both forms. The exact key wins.
         return {_unwrapped(path): path for path in paths} | {dotted(path): path for path in paths}
 
 
@@ -262,11 +277,13 @@ def _unwrapped(path: Path) -> str:
 
 
 class _Decoded(Struct):
+    """Wraps a leaf's value that is already a Python object, to tell it from encoded bytes."""
+
     value: Any
 
 
 class _TensorReader(Reader):
-    """A tensor that is already in memory."""
+    """A `Reader` that serves one tensor from memory."""
 
     def __init__(self, entry: Entry, tensor: Tensor) -> None:
         self.catalog = Catalog([entry])

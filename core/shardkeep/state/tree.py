@@ -1,4 +1,4 @@
-"""The live state as a tree of nodes: the one walk that saving and loading share."""
+"""Walks the live state into a tree of nodes, which both saving and loading work from."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ _SEQUENCES = (list, tuple, deque)
 
 @dataclass(slots=True)
 class Value:
-    """Anything that holds no tensor and no live object."""
+    """An object with no tensor or stateful object inside. It is saved, and replaced, as a whole."""
 
     live: Any
 
 
 @dataclass(slots=True)
 class Branch:
-    """A container that is matched key by key."""
+    """A container whose items are saved and loaded one by one."""
 
     live: Any
     children: dict[Part, Node]
@@ -54,6 +54,8 @@ class OptimizerNode:
 
 @dataclass(slots=True)
 class StatefulNode:
+    """An object with `state_dict` and `load_state_dict` that is no module and no standard optimizer."""
+
     live: Any
     collective: bool
     inner: Node = field(default_factory=lambda: Value(None))
@@ -62,6 +64,8 @@ class StatefulNode:
 
 @dataclass(slots=True)
 class OwnNode:
+    """A subtree that each rank saves for itself: a `PerRank` or an `RNG`."""
+
     live: PerRank
     inner: Node
 
@@ -70,7 +74,10 @@ Node = Tensor | Value | Branch | ModuleNode | OptimizerNode | StatefulNode | Own
 
 
 class StateTree:
-    """The tree is complete once all `steps` have run. Those are the calls that run collectives."""
+    """The live state as a tree of nodes, with its modules, optimizers and `PerRank` markers listed.
+
+    `state_dict` calls that run collectives are deferred to `steps`. The tree is complete once those have run.
+    """
 
     def __init__(self, state: object) -> None:
         self.steps: deque[Callable[[], None]] = deque()
@@ -142,7 +149,7 @@ class StateTree:
 
 
 def children_of(container: Any, path: Path) -> Iterator[tuple[Part, Any]]:
-    """The items of a mapping or a sequence, by path part."""
+    """Yield the (path part, item) pairs of a mapping or a sequence."""
     if not isinstance(container, Mapping):
         return enumerate(container)
     return ((to_part(key, path), child) for key, child in container.items())
@@ -162,7 +169,7 @@ def holds_live(live: Any) -> bool:
 
 
 def container_of(live: Any, path: Path) -> Container | None:
-    """How to build this container again, unless it is a dict."""
+    """Return the catalog record needed to rebuild this container, or None if it loads as a dict."""
     if isinstance(live, Mapping):
         return Container(path, "ordered_dict") if isinstance(live, OrderedDict) else None
     if isinstance(live, deque):
@@ -171,7 +178,7 @@ def container_of(live: Any, path: Path) -> Container | None:
 
 
 def walk(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
-    """A node and all below it, except the insides of optimizers."""
+    """Yield a node and all its descendants with their paths. Optimizers are not descended into."""
     yield path, node
     if isinstance(node, Branch | ModuleNode):
         for part, child in node.children.items():
@@ -210,7 +217,7 @@ def _is_standard(optimizer: Any, raw: Any) -> bool:
 
 
 def call_with_note(call: Callable[[], Any], path: Path, method: str = "state_dict") -> Any:
-    """The result of a call into the user's code. An error of it says whose method that was."""
+    """Call a user's `state_dict` or `load_state_dict`. If it raises, add a note that names its key."""
     try:
         return call()
     except Exception as error:

@@ -1,7 +1,7 @@
-"""Python values as JSON that keeps their types, and runs no code when it is read.
+"""Encodes Python values as JSON that keeps their types. Decoding runs no code unless pickling is allowed.
 
-None, booleans, strings, 64-bit integers, finite floats and lists are themselves. Everything else is
-an object with one key, which names the type. Equal values have equal encodings on every rank.
+None, booleans, strings, 64-bit integers, finite floats and lists are plain JSON. Anything else is an object
+with one key, which names the type. Equal values have equal encodings on every rank.
 """
 
 import base64
@@ -30,11 +30,11 @@ _FACTORY_NAMES = {factory: name for name, factory in _FACTORIES.items()}
 
 
 class Opaque(bytes):
-    """A value that somebody else serialized, and that only they can read."""
+    """Bytes that a custom DCP planner serialized, and that only that planner can decode."""
 
 
 def encode(value: Any, path: Path, *, allow_pickle: bool) -> bytes:
-    """Raises `CheckpointError`, naming the key, for a type that can't be stored."""
+    """Encode a value. For a type that cannot be stored, raise `CheckpointError` naming `path`."""
     try:
         return msgspec.json.encode(_ValueEncoder(allow_pickle).tree(value))
     except RecursionError:
@@ -47,6 +47,7 @@ def encode(value: Any, path: Path, *, allow_pickle: bool) -> bytes:
 
 
 def decode(data: bytes, path: Path, *, allow_pickle: bool, allow_opaque: bool = False) -> Any:
+    """Decode the output of `encode`. For malformed data, raise `CorruptCheckpointError` naming `path`."""
     try:
         value = _ValueDecoder(allow_pickle).value(msgspec.json.decode(data))
         if type(value) is Opaque and not allow_opaque:
@@ -60,13 +61,13 @@ def decode(data: bytes, path: Path, *, allow_pickle: bool, allow_opaque: bool = 
     except MemoryError:
         raise
     except Exception as error:
-        # NumPy and torch have many ways to refuse a field.
+        # NumPy and torch raise many types of exception for malformed data.
         reason = f"{type(error).__name__}: {str(error)[:200]}"
         raise CorruptCheckpointError(f"The value of {dotted(path)} is malformed ({reason}).") from error
 
 
 def to_part(key: Hashable, parent: Path) -> Part:
-    """The path part for a dict key."""
+    """Convert a dict key to a path part: itself if it is a string or a 64-bit integer, else an `OddKey`."""
     if (type(key) is str and (key.isascii() or _is_utf8(key))) or (type(key) is int and key in _INT64):
         return key
     text = ascii(key)
@@ -74,7 +75,7 @@ def to_part(key: Hashable, parent: Path) -> Part:
 
 
 def from_part(part: Part) -> Any:
-    """The dict key for a path part."""
+    """Convert a path part back to the dict key."""
     if not isinstance(part, OddKey):
         return part
     key = decode(part.value.encode(), (part,), allow_pickle=False)
@@ -152,7 +153,7 @@ class _ValueEncoder:
         if kind is Opaque:
             return {"opaque": _base64(value)}
         if _is_plain_tensor(value):
-            # Only from DCP, where a tuple is one leaf whatever it holds.
+            # A tensor is inside a value only in DCP checkpoints, where a tuple is one leaf whatever it holds.
             data = bytes(host_bytes(to_host(value.detach(), value.dtype)))
             return {"tensor": [DTYPE_NAMES[value.dtype], list(value.shape), _base64(data)]}
         if isinstance(value, np.dtype) and not value.hasobject:
@@ -218,7 +219,8 @@ class _ValueDecoder:
         if type(tree) is not dict:
             return tree
         [(tag, body)] = tree.items()
-        # A builder gets only what its tag calls for: a tuple made of a range could have any length.
+        # Check each body's JSON type against its tag. Otherwise a few bytes could describe a tuple built from
+        # a huge range.
         if tag in _OF_ITEMS:
             return _OF_ITEMS[tag](self._items(body, depth))
         if tag in _OF_PAIRS:
@@ -288,14 +290,17 @@ def _level(trees: Any, depth: int) -> Any:
 
 
 def _plain(descr: Any) -> Any:
-    """NumPy iterates over what it is given, so a descr holds nothing that is longer than its text."""
+    """Return a NumPy dtype description after checking that it holds only lists, tuples, strings and ints.
+
+    NumPy iterates over the description, so a huge `range` inside it could exhaust memory.
+    """
     if type(descr) in (list, tuple):
         return type(descr)(map(_plain, descr))
     return descr if type(descr) is int else _typed(descr, str)
 
 
 def _array(dtype: "np.dtype[Any]", shape: list[int], data: str) -> Any:
-    # Over a buffer, NumPy allocates nothing more.
+    # Build the array over the decoded bytes, so that a huge claimed shape allocates nothing.
     buffer = bytearray(_bytes(data))
     array = np.ndarray(_typed(shape, list), dtype, buffer)
     if array.nbytes != len(buffer) or list(array.shape) != shape:

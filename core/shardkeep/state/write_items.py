@@ -1,4 +1,4 @@
-"""The write items of one rank: the pieces of its captured state that the plan gives it to write."""
+"""Selects the pieces of a captured state that the plan assigns to this rank, as `WriteItem`s."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ from shardkeep.tensors.shards import Leaf
 
 
 def items_of(capture: Capture, catalog: Catalog, rank: int) -> tuple[list[WriteItem], list[OwnState]]:
-    """This rank's share of the group's `catalog`, and what it keeps for itself."""
+    """Return the items of the group's `catalog` that this rank writes, and its per-rank state."""
     roots: dict[Path, int] = {}
     items: list[WriteItem] = []
     unshared = [layout.copies == 1 for layout in catalog.layouts]
@@ -32,7 +32,10 @@ def items_of(capture: Capture, catalog: Catalog, rank: int) -> tuple[list[WriteI
 
 
 def items_of_part(capture: Capture, catalog: Catalog, rank: int) -> tuple[list[WriteItem], list[OwnState]]:
-    """The same for a rank that works alone: all but its replicated DTensors counts as its own."""
+    """Like `items_of`, for `collective=False`, where `catalog` is this rank's alone.
+
+    Replicated DTensors are split among their replicas. Everything else is written as per-rank state.
+    """
     items: list[WriteItem] = []
     shared = {
         entry.path: (i, entry)

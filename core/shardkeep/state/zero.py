@@ -1,7 +1,7 @@
-"""`ZeroRedundancyOptimizer`, whose ranks each hold the state of some parameters.
+"""Saves and loads a `ZeroRedundancyOptimizer`, in which each rank holds the state of some parameters.
 
-Its own `state_dict()` gives what was last consolidated, however long ago, and only on one rank. State by
-parameter name needs no consolidation: the ranks' shares merge as those of pipeline stages do.
+Its own `state_dict()` returns the last consolidated state, however old, and only on one rank. So each rank
+saves its local state by parameter name, and these merge as the optimizers of pipeline stages do.
 """
 
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from shardkeep.planner.keys import Path, dotted
 
 
 class ZeroShare:
-    """This rank's share, as an optimizer that has every parameter and the state of some."""
+    """Presents a `ZeroRedundancyOptimizer` as an optimizer with all parameters but only this rank's state."""
 
     def __init__(self, zero: Any, path: Path) -> None:
         if not isinstance(getattr(zero, "optim", None), Optimizer):
@@ -39,7 +39,7 @@ class ZeroShare:
         return id(parameter) in self._mine
 
     def require_within(self, members: Collection[int]) -> None:
-        """Refuse a save by the global ranks `members`, if it would leave out the shares of others."""
+        """Raise unless the saving global ranks, `members`, include all that hold part of the state."""
         import torch.distributed as dist
 
         if not all(rank in members for rank in dist.get_process_group_ranks(self.zero.process_group)):

@@ -1,1 +1,1 @@
-"""The process and its operating system: forks, signals, exit, the garbage collector and temporary files."""
+"""Process-level helpers: fork safety, Ctrl-C, exit hooks, garbage collector pauses and temporary files."""

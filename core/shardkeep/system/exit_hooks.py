@@ -25,8 +25,9 @@ def watch(work: Unfinished) -> None:
         return
     _registered = True
     try:
-        # This must run before thread pools are shut down, since cloud clients resolve names in one, and
-        # also in a multiprocessing child, which skips atexit. Threading's own hooks run last in, first out.
+        # Use threading's exit hooks, since a multiprocessing child skips atexit. They run last in, first out,
+        # so importing the thread pool module first makes `_finish` run before pools are shut down. Cloud
+        # clients need a pool to resolve host names.
         importlib.import_module("concurrent.futures.thread")
         getattr(threading, "_register_atexit", atexit.register)(_finish)
     except RuntimeError:
@@ -34,7 +35,7 @@ def watch(work: Unfinished) -> None:
 
 
 def has_begun() -> bool:
-    """Whether it is too late to leave anything to the exit."""
+    """Whether the interpreter is already exiting, so that it is too late to `watch` new work."""
     return _begun
 
 
@@ -45,5 +46,5 @@ def _finish() -> None:
         work.at_exit()
 
 
-# A forked child has none of the threads that it would wait for.
+# A forked child has none of the parent's background threads, so it must not wait for their work.
 os.register_at_fork(after_in_child=_watched.clear)

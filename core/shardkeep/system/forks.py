@@ -42,7 +42,7 @@ _mmap.restype = ctypes.c_void_p
 
 @contextmanager
 def forks_delayed() -> Iterator[None]:
-    """Other threads' forks wait for this block, so they never see a descriptor that is open but unlisted.
+    """Make other threads' forks wait for this block, so that no child inherits an unregistered descriptor.
 
     Many threads may be in such blocks at once. One thread must not nest them.
     """
@@ -56,17 +56,23 @@ def forks_delayed() -> Iterator[None]:
 
 
 def keep_file_from_forks(file: _File) -> None:
-    """List a file until it is closed. Open it, list it and close it under `forks_delayed`."""
+    """Register a file whose descriptor is replaced in forked children, until the file is closed.
+
+    Open, register and close the file inside `forks_delayed`.
+    """
     _files.add(file)
 
 
 def keep_mapping_from_forks(owner: object, address: int) -> None:
-    """List the file mapping that contains `address`. It must stay mapped while `owner` lives. Linux only."""
+    """Register the file mapping that contains `address`, to be replaced in forked children. Linux only.
+
+    The mapping must stay mapped for as long as `owner` is alive.
+    """
     _mappings[owner] = address
 
 
 class Descriptor:
-    """An open file that forked children do not get. `opener` returns its number."""
+    """A file descriptor that forked children do not inherit. `opener` opens it and returns its number."""
 
     _number = -1
 
@@ -77,7 +83,7 @@ class Descriptor:
 
     @classmethod
     def temporary(cls, folder: str | None) -> Self:
-        """A new file with no name."""
+        """Open a new anonymous temporary file in `folder`."""
 
         def opener() -> int:
             with tempfile.TemporaryFile(dir=folder) as file:
@@ -108,9 +114,10 @@ class Descriptor:
 
 
 def map_file(descriptor: int) -> mmap.mmap:
-    """A shared, writable mapping of a whole file, which forked children do not get. Linux only."""
+    """Map a whole file, shared and writable, such that forked children do not inherit it. Linux only."""
     size = os.fstat(descriptor).st_size
-    # The file is mapped over anonymous memory, because mmap.mmap would keep an unlisted copy of `descriptor`.
+    # Map the file over anonymous memory, because `mmap.mmap(descriptor)` would keep an unregistered duplicate
+    # of the descriptor.
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     keep_mapping_from_forks(memory, address)
@@ -133,7 +140,7 @@ def _before_fork() -> None:
 
 
 def _in_parent() -> None:
-    # It is not held if this module was imported while another thread forked.
+    # The lock is not held if this module was imported while another thread was forking.
     with suppress(RuntimeError):
         _forking.release()
 

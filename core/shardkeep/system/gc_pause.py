@@ -1,10 +1,10 @@
-"""Keeping Python's cycle collector out of short saves and loads.
+"""Pauses Python's cyclic garbage collector during short saves and loads.
 
-They make a few objects for every tensor. None is garbage, but enough of them set off a walk of the
-whole heap, which in a process that has imported torch takes a tenth of a second or more.
+A save or a load creates a few objects per tensor. None is garbage, but enough of them trigger a full
+collection, which takes a tenth of a second or more in a process that has imported torch.
 
-A pause raises the collector's first threshold. It leaves `gc.enable` and `gc.disable` to the program,
-since a `gc.disable()` that the program made during a pause could not be told from the pause's own.
+A pause raises the collector's first threshold. It does not call `gc.disable`, because it could not then tell
+whether the program had also disabled the collector during the pause.
 """
 
 import gc
@@ -14,18 +14,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _LONGEST = 1.0
-"""Seconds. A longer call can afford the collector, and its store's client may need it."""
+"""The longest pause, in seconds. A longer call can afford a collection, and its store client may need one."""
 _PAUSED = (1 << 30) + 1
 """A threshold that is never reached, and that no program would choose."""
 
 _lock = threading.RLock()
 _owner: object = None
-"""Identifies the pause in force. One that begins meanwhile does not prolong it."""
+"""The token of the current pause. A pause that begins during another does not extend it."""
 _programs_threshold = gc.get_threshold()[0]
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
+    """Pause automatic garbage collection for this block, or for `_LONGEST` seconds if that is shorter."""
     token = object()
     timer = threading.Timer(_LONGEST, _resume, [token])
     timer.daemon = True
@@ -61,7 +62,7 @@ def _resume(token: object) -> None:
 
 
 def _resume_in_child() -> None:
-    """A forked child has no timer thread, and a worker never returns from the call that paused."""
+    """End the pause in a forked child, which has no timer thread and may never leave the paused block."""
     global _lock
     _lock = threading.RLock()
     _resume(_owner)

@@ -1,8 +1,8 @@
-"""Ctrl-C, taken where an operation can be given up cleanly.
+"""Defers Ctrl-C to a point where an operation can be aborted cleanly.
 
-Python raises `KeyboardInterrupt` between any two instructions: within a lock's bookkeeping, between a commit
-and the removal of what it replaces, or in the clean-up itself. So the first Ctrl-C is only noted, and the
-operation raises it at its next wait. A second is raised at once, wherever that is.
+Python raises `KeyboardInterrupt` between any two instructions: inside a lock's bookkeeping, between a commit
+and the removal of what it replaces, or during clean-up. So the first Ctrl-C only sets a flag, and the
+operation raises `KeyboardInterrupt` at its next wait. A second Ctrl-C raises it at once.
 """
 
 import os
@@ -18,9 +18,9 @@ _noted = False
 
 @contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """A Ctrl-C that nothing has raised by the end of the block is raised there.
+    """Defer the first Ctrl-C in this block. If the block does not raise it, raise it when the block ends.
 
-    A program's own handler is left alone.
+    Does nothing outside the main thread, or if the program has installed its own SIGINT handler.
     """
     global _deferring, _noted
     if not _in_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
@@ -40,7 +40,7 @@ def interrupts_deferred() -> Iterator[None]:
 
 
 def is_interrupted() -> bool:
-    """Whether a Ctrl-C is waiting for this thread."""
+    """Whether a deferred Ctrl-C is pending. Always False outside the main thread."""
     return _noted and _in_main_thread()
 
 
@@ -65,5 +65,5 @@ def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-# A data loader's `state_dict` may fork its workers.
+# Restore normal Ctrl-C in a forked child: a data loader's `state_dict` may fork its workers during a save.
 os.register_at_fork(after_in_child=_stop_deferring)

@@ -1,4 +1,4 @@
-"""Objects that are built in a local temporary file before they are uploaded."""
+"""Local temporary files in which objects are built before they are uploaded."""
 
 import errno
 import os
@@ -17,7 +17,10 @@ _DESCRIPTORS = "/proc/self/fd"
 
 
 class SpoolFile:
-    """Written at any offset. To `Store.put` it is both a stream of buffers and a path."""
+    """A temporary file that can be written at any offset.
+
+    It is both an iterable of buffers and a `PathLike`, so `Store.put` can stream it or upload it by path.
+    """
 
     def __init__(self, descriptor: int, path: str, size: int | None, purpose: str, folder: str) -> None:
         self._descriptor = descriptor
@@ -53,7 +56,10 @@ class SpoolFile:
 
 @contextmanager
 def spool_file(purpose: str, size: int | None, folder: str | None) -> Iterator[SpoolFile]:
-    """A file in `folder` for the object named `purpose`, with `size` bytes reserved when that is known."""
+    """Yield a temporary file in `folder`, with `size` bytes reserved if `size` is given.
+
+    `purpose` names the object in error messages.
+    """
     with ExitStack() as stack:
         with _as_backend_error(purpose, folder or "the temporary directory"):
             folder = os.path.expanduser(folder) if folder else tempfile.gettempdir()
@@ -79,7 +85,7 @@ def _reserve(descriptor: int, size: int, folder: str) -> None:
     if size > free:
         raise OSError(errno.ENOSPC, f"it needs {size:,} bytes, and {free:,} are free")
     os.ftruncate(descriptor, size)
-    # Other threads and ranks spool to the same disk, so the space must be taken, not only seen.
+    # Allocate the space now, because other threads and ranks may fill the same disk after the check above.
     if hasattr(os, "posix_fallocate"):
         try:
             os.posix_fallocate(descriptor, 0, size)

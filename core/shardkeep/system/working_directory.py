@@ -6,7 +6,7 @@ IS_GONE = "the path is relative, and the working directory has been deleted"
 
 
 def working_directory() -> str | None:
-    """None when it has been deleted."""
+    """Return the working directory, or None if it has been deleted."""
     try:
         return os.getcwd()
     except FileNotFoundError:

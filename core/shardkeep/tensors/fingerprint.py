@@ -11,12 +11,12 @@ from shardkeep.tensors.memory import copy, host_bytes, tensor_bytes, to_host
 from shardkeep.tensors.shards import Shard
 
 _SLAB = 4 << 20
-# Odd, and arbitrary otherwise: multiplying by them permutes the 64-bit integers.
+# Arbitrary odd multipliers. Multiplying by an odd number permutes the 64-bit integers, so it loses no bits.
 _MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85)
 
 
 def fingerprint(data: bytes | Sequence[Shard]) -> bytes:
-    """A digest of every byte of a value or of a rank's shards, whatever their strides."""
+    """Return a checksum of an encoded value, or of all elements of a rank's shards whatever their strides."""
     if isinstance(data, bytes):
         return xxhash.xxh3_64_digest(data)
     digest = xxhash.xxh3_64()
@@ -38,7 +38,10 @@ def fingerprint(data: bytes | Sequence[Shard]) -> bytes:
 
 
 def _sum_on_device(slab: Tensor) -> Tensor:
-    """Mix each word with its position and add them up, so that only 8 bytes leave the device."""
+    """Checksum a slab on its device, so that only 8 bytes are copied to the host.
+
+    Each 32-bit word (or byte) is hashed together with its position, and the hashes are summed.
+    """
     dense = torch.empty(slab.shape, dtype=slab.dtype, device=slab.device)
     copy(dense, slab)
     flat = dense.view(-1).view(torch.uint8)

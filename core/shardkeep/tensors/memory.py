@@ -1,4 +1,4 @@
-"""Tensor memory as bytes, and copies that work for every dtype and device."""
+"""Allocates tensors, views their memory as bytes, and copies them for every dtype and device."""
 
 import contextlib
 import ctypes
@@ -28,7 +28,7 @@ DTYPES = _Dtypes({name: getattr(torch, name) for name in ITEMSIZE if hasattr(tor
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Few kernels exist for these, so they are moved as integers of the same width.
+# torch has few kernels for these dtypes, so `copy` moves them as integers of the same width.
 _OPAQUE = {
     dtype
     for name, dtype in DTYPES.items()
@@ -41,7 +41,10 @@ _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
 class _Memory(ctypes.Array[ctypes.c_ubyte]):
-    """All memory from an address on. ctypes would keep a type alive for each length that we named."""
+    """A ctypes array that spans the whole address space.
+
+    One type serves all tensors, because ctypes would create and keep a new type for every array length.
+    """
 
     _type_ = ctypes.c_ubyte
     _length_ = 1 << 62
@@ -50,16 +53,16 @@ class _Memory(ctypes.Array[ctypes.c_ubyte]):
 
 
 def address_space(owner: object) -> memoryview:
-    """All memory, for `tensor_bytes` to cut many views from. Each of them keeps `owner` alive."""
+    """Return a view of the whole address space, for `tensor_bytes` to slice. Slices keep `owner` alive."""
     memory = _Memory.from_address(0)
     memory.owner = owner
     return memoryview(memory).cast("B")
 
 
 def tensor_bytes(tensor: Tensor, space: memoryview | None = None) -> memoryview | None:
-    """The tensor's own memory, if that holds its elements in row-major order.
+    """Return a zero-copy byte view of a plain, contiguous CPU tensor, or None for any other tensor.
 
-    The view keeps the tensor alive. If `space` is given, its owner must.
+    The view keeps the tensor alive. If `space` from `address_space` is given, its owner must do that instead.
     """
     plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous()
     if not plain or tensor.is_conj() or tensor.is_neg():
@@ -72,20 +75,20 @@ def tensor_bytes(tensor: Tensor, space: memoryview | None = None) -> memoryview 
 
 
 def host_bytes(tensor: Tensor) -> memoryview:
-    """The memory of a tensor that this module made."""
+    """Like `tensor_bytes`, for a tensor known to be contiguous and on the CPU, such as one from `to_host`."""
     view = tensor_bytes(tensor)
     assert view is not None
     return view
 
 
 def bytes_as_tensor(data: Buffer, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """A flat tensor over a buffer that is not empty. One that is read-only is copied."""
+    """Return a 1-D tensor over a non-empty buffer. A read-only buffer is copied first."""
     view = memoryview(data)
     return torch.frombuffer(bytearray(view) if view.readonly else view, dtype=torch.uint8).view(dtype)
 
 
 def allocate(shape: Shape, dtype: torch.dtype) -> Tensor:
-    """An uninitialised CPU tensor. Large ones ask for huge pages, which fill several times faster."""
+    """Allocate an uninitialised CPU tensor. A large one asks for huge pages, which fill faster."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if _madvise and tensor.nbytes >= 2 * _HUGE_PAGE:
         start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -95,7 +98,11 @@ def allocate(shape: Shape, dtype: torch.dtype) -> Tensor:
 
 
 def allocate_briefly(shape: Shape, dtype: torch.dtype) -> Tensor:
-    """Like `allocate`, for a tensor that is soon dropped. The allocator would keep its memory, per thread."""
+    """Like `allocate`, for a short-lived tensor.
+
+    A large one gets its own anonymous mapping, which returns to the OS when it is freed. malloc would keep
+    the memory in a per-thread arena.
+    """
     size = math.prod(shape) * dtype.itemsize
     if size < _MAPPED:
         return allocate(shape, dtype)
@@ -107,12 +114,12 @@ def allocate_briefly(shape: Shape, dtype: torch.dtype) -> Tensor:
 
 
 def new_buffer(size: int) -> memoryview:
-    """Uninitialised bytes, aligned for any dtype."""
+    """Allocate `size` uninitialised bytes, aligned for any dtype."""
     return host_bytes(allocate_briefly((size,), torch.uint8))
 
 
 def copy(target: Tensor, source: Tensor) -> None:
-    """`target.copy_(source)`, unseen by autograd, from any thread."""
+    """Do `target.copy_(source)` without autograd, for any dtype, and also into an inference tensor."""
     usual = type(target) is Tensor and not (target.requires_grad or source.requires_grad)
     if usual and not target.is_inference() and target.dtype not in _OPAQUE:
         target.copy_(source)
@@ -125,7 +132,7 @@ def copy(target: Tensor, source: Tensor) -> None:
 
 
 def to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The tensor as a contiguous CPU tensor of `dtype`: itself, if it is one."""
+    """Return the tensor as a contiguous CPU tensor of `dtype`, copying it only if it is not one already."""
     if tensor.dtype == dtype and tensor_bytes(tensor) is not None:
         return tensor
     host = allocate_briefly(tuple(tensor.shape), dtype)

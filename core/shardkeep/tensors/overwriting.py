@@ -1,4 +1,4 @@
-"""Changing live tensors behind torch's back."""
+"""Synchronization and autograd bookkeeping for a load that writes directly into live tensors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,11 @@ from shardkeep.tensors.memory import synchronize
 
 @contextmanager
 def overwriting(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Around reads into these tensors, which go past the caller's streams and past autograd."""
+    """Wrap a block in which I/O threads write into `tensors`, bypassing the caller's streams and autograd.
+
+    The devices are synchronized before and after. The tensors' version counters are then incremented, so that
+    autograd sees the in-place change.
+    """
     synchronize(tensors)
     yield
     synchronize(tensors)

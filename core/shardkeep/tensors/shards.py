@@ -1,4 +1,4 @@
-"""Any kind of tensor as the boxes that this rank holds of it."""
+"""Splits any kind of tensor (plain, DTensor, ShardedTensor, custom) into the boxes that this rank holds."""
 
 from collections.abc import Hashable, Mapping
 from math import prod
@@ -28,7 +28,7 @@ class Shard(Struct, gc=False):
 
 
 class LocalPart(Struct, gc=False):
-    """This rank's part of a tensor."""
+    """The shards that this rank holds of one tensor, with the tensor's global shape and layout."""
 
     dtype: str
     shape: Shape
@@ -36,9 +36,9 @@ class LocalPart(Struct, gc=False):
     layout: Layout | None
     """None for a tensor that is not sharded."""
     shards: tuple[Shard, ...]
-    """None of them is empty."""
+    """The non-empty shards."""
     memory: Hashable
-    """Equal for tensors that are tied; None when that can't matter."""
+    """A key that is equal for tied tensors (see `memory_of`), or None for an empty tensor."""
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -48,7 +48,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def memory_of(tensor: Tensor, shape: Shape | None = None) -> Hashable:
-    """A label that is equal for tensors that are the same elements in the same memory."""
+    """Return a key that is equal for tied tensors: those that view the same elements of the same memory."""
     if type(tensor) in _ORDINARY:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return id(tensor)
@@ -69,7 +69,11 @@ def memory_of(tensor: Tensor, shape: Shape | None = None) -> Hashable:
 
 
 class Sharder:
-    """Takes tensors apart for one group. `action` is "save" or "load into", for messages."""
+    """Splits tensors into their local shards, caching the layouts of device meshes.
+
+    `group_ranks` maps global ranks to ranks in the group. `action` is "save" or "load into", for error
+    messages.
+    """
 
     def __init__(self, group_ranks: Mapping[int, int], action: str) -> None:
         self._group_ranks = group_ranks
@@ -78,11 +82,15 @@ class Sharder:
         self._layouts: dict[Hashable, tuple[tuple[Cut, ...], Mesh | None]] = {}
 
     def split(self, tensor: Tensor, path: Path) -> LocalPart | None:
-        """None when the tensor's mesh leaves this rank out. Raises for what can't be stored rightly."""
+        """Return this rank's part of `tensor`, or None if the tensor's mesh does not include this rank.
+
+        Raises `CheckpointError` for a tensor that cannot be stored faithfully, such as a sparse or meta
+        tensor.
+        """
         try:
             if not is_sharded(tensor):
                 tensor = _dense(tensor)
-                # Tensors of one shape share their box, and with it the tuple of their sizes.
+                # `whole` is cached, so tensors of one shape share one box and one shape tuple.
                 box = whole(tuple(tensor.shape))
                 shape = box.sizes
                 device = "cpu" if tensor.is_cpu else tensor.device.type
@@ -127,7 +135,7 @@ class Sharder:
         shards = tuple(
             Shard(box, local if at == origin else local.detach()[at.within(origin)]) for box, at in boxes
         )
-        # A mesh that reaches outside the group can't be written in the group's ranks.
+        # A mesh with ranks outside the group has no `Mesh` layout, so list this rank's boxes instead.
         known = layout or _listed(shards)
         return LocalPart(DTYPE_NAMES[local.dtype], shape, local.device.type, known, shards, memory_of(tensor))
 
@@ -149,6 +157,7 @@ def _local_of(tensor: Any) -> Tensor:
 
 
 def _dense(tensor: Tensor) -> Tensor:
+    """Return `tensor` in a form whose elements can be copied, or raise `_UnsupportedTensor`."""
     if type(tensor) not in _ORDINARY:
         if nn.parameter.is_lazy(tensor):
             raise _UnsupportedTensor("it is not initialised yet. Run the lazy module once first.")
@@ -171,7 +180,8 @@ def _dense(tensor: Tensor) -> Tensor:
         raise _UnsupportedTensor(
             "it is sparse or nested. Use a dense tensor, or the tensors that it is made of."
         )
-    # Without memory, the address is the offset alone. Asking for the storage would be slower.
+    # A freed storage has a null address, so `data_ptr` equals the offset. That test is quicker than
+    # `_is_freed`, so it goes first.
     ordinary = type(tensor) in _ORDINARY
     if ordinary and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and _is_freed(tensor):
         raise _UnsupportedTensor(
@@ -189,6 +199,7 @@ def _is_freed(tensor: Tensor) -> bool:
 
 
 def _cuts(placements: tuple[Any, ...], mesh_shape: Shape, ndim: int) -> tuple[Cut, ...]:
+    """Convert DTensor placements to the cuts that they make, in the order in which they apply."""
     cuts: list[Cut] = []
     for mesh_dim in reversed(range(len(placements))):
         placement = placements[mesh_dim]
@@ -199,8 +210,8 @@ def _cuts(placements: tuple[Any, ...], mesh_shape: Shape, ndim: int) -> tuple[Cu
             raise _UnsupportedTensor(
                 f"it has the placement {placement!r}, so no rank holds its values. Redistribute it first."
             )
-        # FSDP2 over tensor parallelism writes "cut after these later mesh dimensions" as a stride. When
-        # sizes are uneven, only that reading matches what it holds.
+        # FSDP2 over tensor parallelism uses a strided shard to mean "cut after these later mesh dimensions".
+        # Reorder the cuts in that case: with uneven sizes, a literal stride would not match the local shards.
         dim = placement.dim % ndim
         position, covered = 0, 1
         for index, later in enumerate(cuts):
@@ -245,6 +256,7 @@ def _sharded_tensor(tensor: Any) -> LocalPart:
 
 
 def _by_protocol(tensor: Any, path: Path) -> LocalPart:
+    """Split a tensor subclass through DCP's `__create_write_items__` protocol."""
     placed = []
     for item in tensor.__create_write_items__(dotted(path), tensor):
         if item.tensor_data is None:
@@ -256,6 +268,8 @@ def _by_protocol(tensor: Any, path: Path) -> LocalPart:
 
 
 class Leaf(Struct, gc=False):
+    """A catalog entry together with this rank's data for it."""
+
     entry: Entry
     data: tuple[Shard, ...] | bytes
     """Views of the live tensor's memory, or an encoded value."""

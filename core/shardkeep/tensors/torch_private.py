@@ -1,7 +1,7 @@
-"""Every private name of torch that Shardkeep relies on, so that a new torch has one place to break.
+"""Wraps the private torch API that Shardkeep uses, so that a torch upgrade needs fixes only here.
 
-Classes are looked up only in modules that are already imported: an object can't be an instance of
-one that is not, and importing FSDP or DTensor takes about a second.
+Classes are looked up only in modules that are already imported. An object cannot be an instance of a class
+that was never imported, and importing FSDP or DTensor takes about a second.
 """
 
 import sys
@@ -47,7 +47,7 @@ def shard_stride(placement: Any) -> int | None:
 
 
 def flat_parameter_names(parameter: Tensor) -> tuple[str, ...] | None:
-    """The names, within its wrapper, of what an FSDP1 flat parameter holds."""
+    """Return the names of the parameters inside an FSDP1 flat parameter, or None for any other parameter."""
     return getattr(parameter, "_fqns", None)
 
 
@@ -56,7 +56,7 @@ def is_managed_by_fsdp1(parameter: Tensor) -> bool:
 
 
 def fsdp1_replicas(wrapper: Any) -> int:
-    """How many copies of its shards an FSDP1 wrapper keeps under HSDP."""
+    """Return the number of HSDP replicas of an FSDP1 module, which is 1 without HSDP."""
     across = getattr(wrapper, "_inter_node_pg", None)
     return 1 if across is None else int(across.size())
 
@@ -78,7 +78,7 @@ def sharded_tensor_like(template: Any, dtype: torch.dtype) -> Tensor:
 
 
 def storage_identity(tensor: Tensor) -> int:
-    """Equal for views of one storage, even an empty one, which has no address."""
+    """Return an id that is equal for views of one storage, even an empty storage, which has no address."""
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -88,18 +88,18 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 
 def has_default_state_dict(parts: Sequence[nn.Module]) -> bool:
-    """Whether no code but torch's sees the `state_dict` of the module that is made of these."""
+    """Whether none of these modules hooks or overrides `state_dict`."""
     return not any(part._state_dict_hooks for part in parts) and _inherit(parts, _SAVING)
 
 
 def has_default_load_state_dict(parts: Sequence[nn.Module]) -> bool:
-    """Whether its `load_state_dict` does nothing but copy into its tensors."""
+    """Whether none of these modules hooks or overrides `load_state_dict`, or has extra state."""
     hooked = any(part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks for part in parts)
     return not hooked and _inherit(parts, _LOADING)
 
 
 def _inherit(parts: Sequence[nn.Module], methods: Sequence[str]) -> bool:
-    """Whether these methods are those of `nn.Module`: libraries replace them on an instance too."""
+    """Whether all modules use `nn.Module`'s own `methods`, overridden neither by class nor by instance."""
     kinds = set(map(type, parts))
     return all(getattr(kind, name) is getattr(nn.Module, name) for kind in kinds for name in methods) and all(
         vars(part).keys().isdisjoint(methods) for part in parts

@@ -1,4 +1,4 @@
-"""Conformance suites for plugins, to be subclassed in a pytest module. Needs pytest."""
+"""Conformance suites for store, format and layer plugins, to subclass in a pytest module. Needs pytest."""
 
 import pytest
 

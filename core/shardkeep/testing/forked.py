@@ -1,4 +1,4 @@
-"""Real gloo ranks for a test. They are forked, so they start at once and have this process's plugins."""
+"""Runs a test function on several gloo ranks. They are forked, so they start quickly and inherit plugins."""
 
 import importlib
 import multiprocessing
@@ -21,8 +21,8 @@ _TIMEOUT = 120
 
 
 def on_ranks(size: int, body: Callable[[int], T]) -> list[T]:
-    """What `body(rank)` returns on each rank. An exception on one fails the test with its traceback."""
-    # Once here, and not in every rank.
+    """Run `body(rank)` on `size` ranks, and return the results. An exception on any rank fails the test."""
+    # Import these before forking, so that each rank does not import them again.
     for module in ("shardkeep.operations.save", "shardkeep.operations.load", "torch._dynamo"):
         importlib.import_module(module)
     context = multiprocessing.get_context("fork")
@@ -70,5 +70,5 @@ def _run(rank: int, size: int, folder: str, body: Callable[[int], object], conne
         connection.send((True, body(rank)))
     except BaseException:
         connection.send((False, traceback.format_exc()))
-    # A rank that left would break a slower one's last collective. The parent ends them all.
+    # Stay alive until the parent kills all ranks: exiting now could break a slower rank's last collective.
     time.sleep(_TIMEOUT)

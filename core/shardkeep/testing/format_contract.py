@@ -1,4 +1,4 @@
-"""What every format must do."""
+"""The conformance suite for format plugins."""
 
 import itertools
 import shutil
@@ -40,7 +40,10 @@ class FormatUnderTest:
         return sk.read(self.uri, options=self.options)
 
     def refuses(self, state: Any, key: str) -> bool:
-        """Save it. A format may refuse what it has no place for, if it names the key and commits nothing."""
+        """Try to save `state`, and return whether the format refused it.
+
+        A refusal must be a plain `CheckpointError` that names `key`, and must leave no checkpoint.
+        """
         try:
             self.save(state)
         except sk.CheckpointError as error:
@@ -69,7 +72,7 @@ class FormatContract:
         *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
         *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
     )
-    """What the format must store. Any other dtype must be stored or refused."""
+    """The dtypes that the format must store. It may refuse others, but must not alter them."""
     checksums: bool = False
     """Set it to True for a format whose `verify` finds any changed byte of a tensor."""
     atomic_overwrite: bool = True
@@ -252,7 +255,7 @@ class FormatContract:
 
 
 def _noise(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    """Any bits at all, so that a detour through another dtype shows."""
+    """Return a tensor of random bits, so that a conversion through another dtype changes it."""
     generator = torch.Generator().manual_seed(0)
     size = (*shape[:-1], shape[-1] * dtype.itemsize)
     top = 2 if dtype == torch.bool else 256

@@ -1,4 +1,4 @@
-"""What every layer must do."""
+"""The conformance suite for layer plugins."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -39,7 +39,7 @@ class LayerUnderTest:
         sk.save(self.uri(rank, place), state, overwrite=overwrite, timeout=60, options=self.options(rank))
 
     def load(self, rank: int, place: str = "checkpoint") -> int:
-        """The seed of the checkpoint, once all of it has been found to be of that one save."""
+        """Load the checkpoint, assert that all of it comes from one save, and return that save's seed."""
         loaded = sharded(blank(tensors()), 1)
         state: dict[str, Any] = {**loaded, "seed": -1, "mine": sk.PerRank(-1)}
         sk.load(self.uri(rank, place), state, timeout=60, options=self.options(rank))
@@ -166,13 +166,14 @@ class LayerContract:
                 session.store.delete([*holdings.markers, *holdings.data])
 
         assert on_ranks(_RANKS, body) == [0] * _RANKS
-        # As a Checkpointer prunes a step.
+        # Remove the checkpoint the way a Checkpointer prunes a step.
         for rank in range(_RANKS):
             remove(rank)
         assert sorted(files_of(subject.folder)) == foreign
 
 
 def _damage_one(objects: Mapping[Path, bytes], victim: Path, lost: bool) -> None:
+    """Restore all files from `objects`, and then delete `victim` if `lost`, or else flip one of its bits."""
     for file, data in objects.items():
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(data)

@@ -1,4 +1,4 @@
-"""The store that formats and layers are tested on: only what every store has, and faults on request."""
+"""The `plain://` store for testing formats and layers: no optional capabilities, and injectable faults."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ from shardkeep.registry.plugins import registry
 
 
 class Storage:
-    """Steers and watches the stores of `plain://`, which keep objects as files."""
+    """Injects faults into the `plain://` stores, and counts how many are open. Objects are local files."""
 
     def __init__(self) -> None:
         self.open_stores = 0
@@ -27,7 +27,7 @@ class Storage:
 
     @contextmanager
     def failing_from_put(self, number: int) -> Iterator[None]:
-        """That put and all later ones fail, and so do deletes from then on, as after a crash."""
+        """Simulate a crash: put `number` (from 0) fails, and so does every later put or delete."""
         self.has_failed, self._countdown = False, itertools.count(number, -1)
         try:
             yield
@@ -86,6 +86,6 @@ def plain_store() -> Iterator[Storage]:
 
 
 def files_of(path: Path) -> list[Path]:
-    """The objects of a location, the largest first."""
+    """Return the files at or below `path`, the largest first."""
     files = [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
     return sorted(files, key=lambda file: (-file.stat().st_size, file))

@@ -1,4 +1,4 @@
-"""States to save, and the check of what comes back."""
+"""Sample states for the conformance suites, and a bitwise comparison of states."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 
 def tensors(seed: int = 0) -> dict[str, Tensor]:
-    """No two seeds give the same bytes, and two or three ranks divide few of the sizes."""
+    """Return random tensors that depend on `seed`, in sizes that ranks mostly split unevenly."""
     generator = torch.Generator().manual_seed(seed)
     shapes = {"rows": (67, 301), "columns": (5, 7, 3), "copied": (11,), "tiny": (1, 2)}
     state = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
-    # Something for a format that quantizes weights, in values that come through unchanged.
+    # A weight for formats that quantize. Its values, +448 and -448, survive FP8 quantization exactly.
     return state | {"layer.weight": torch.randn(4, 6, generator=generator).sign() * 448}
 
 
@@ -23,7 +23,10 @@ def blank(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def sharded(state: Mapping[str, Tensor], dim: int) -> dict[str, Tensor]:
-    """This rank's part of `tensors()`, cut along `dim`. Some shards are empty."""
+    """Return the output of `tensors()` as DTensors, with "rows" sharded along `dim`.
+
+    Some shards are empty.
+    """
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     cuts = {"rows": Shard(dim), "columns": Shard(1 - dim), "copied": Replicate()}
     return {
@@ -33,7 +36,7 @@ def sharded(state: Mapping[str, Tensor], dim: int) -> dict[str, Tensor]:
 
 
 def differences(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
-    """The keys that are not the same, bit for bit and with their types."""
+    """Return the keys that only one state has, or whose values differ in type or in any bit."""
     both = actual.keys() & expected.keys()
     return sorted(
         (actual.keys() ^ expected.keys()) | {k for k in both if _facts(actual[k]) != _facts(expected[k])}

@@ -1,4 +1,4 @@
-"""What every store must do."""
+"""The conformance suite for store plugins."""
 
 import random
 import threading
@@ -23,7 +23,7 @@ from shardkeep.registry.target import resolve
 _MIB = 1 << 20
 _SMALLEST_BUDGET = 16 * _MIB
 _LARGE = 11 * _MIB + 17
-"""More than two of S3's smallest parts, and more than a store may hold at the smallest budget."""
+"""A size above two of S3's smallest parts, and above what a store may buffer at the smallest budget."""
 
 OpenStore = Callable[..., Store]
 
@@ -33,7 +33,7 @@ def _noise(size: int) -> bytes:
 
 
 def _recycled(data: bytes, step: int) -> Iterator[memoryview]:
-    """The data through one buffer, which is overwritten as soon as the next is asked for."""
+    """Yield `data` through one reused buffer, to catch a store that keeps a reference to a piece."""
     buffer = memoryview(bytearray(step))
     for start in range(0, len(data), step):
         piece = data[start : start + step]
@@ -141,7 +141,7 @@ class StoreContract:
 
     @pytest.mark.parametrize("size", [10, _LARGE])
     def test_a_failed_stream_stores_nothing(self, store: Store, size: int) -> None:
-        # A type that a store might take for a failure of its own, and retry or translate.
+        # A store might mistake this type for its own network failure, and wrongly retry or translate it.
         error = ConnectionResetError("from the stream")
 
         def failing() -> Iterator[memoryview]:
@@ -237,7 +237,7 @@ class StoreContract:
         "name", ["my run", "run#1", "a+b", "run*", "run[1]", "größe-模型", "a%20b", "a?b=c&d"]
     )
     def test_odd_characters_are_plain(self, open_store: OpenStore, name: str) -> None:
-        # The names that it would become if it were cut, decoded or taken for a pattern.
+        # Create the locations that `name` would become if the store truncated, URL-decoded or globbed it.
         twins = ["run", "run1", "a b", "a"]
         for twin in twins:
             open_store(twin).put("twin", [b"twin"])
