@@ -1,4 +1,4 @@
-"""Matching the live state to a checkpoint. Binding changes nothing; it lists what a load will do."""
+"""Matches the live state to a checkpoint, and lists what a load must do without changing the state."""
 
 import copy
 import warnings
@@ -18,11 +18,11 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.planner.layouts import Mesh
 from shardkeep.state import values
-from shardkeep.state.flattening import is_hollow
+from shardkeep.state.flattening import flattens_to_nothing
 from shardkeep.state.markers import RNG
 from shardkeep.state.nesting import nest
 from shardkeep.state.refitting import refit, retype
-from shardkeep.state.saved import Saved, Stored
+from shardkeep.state.saved import Saved, SavedLeaf
 from shardkeep.state.schedulers import Regrouping
 from shardkeep.state.tree import (
     Branch,
@@ -32,79 +32,93 @@ from shardkeep.state.tree import (
     OwnNode,
     StatefulNode,
     Value,
-    noting,
+    call_with_note,
     walk,
 )
 from shardkeep.tensors import torch_private
 from shardkeep.tensors.memory import DTYPES, allocate
-from shardkeep.tensors.overwriting import outside_inference_mode
-from shardkeep.tensors.shards import Local, Sharder, is_sharded
+from shardkeep.tensors.shards import LocalPart, Sharder, is_sharded
 
 Put = Callable[[Any], None]
-"""Puts a new object in the place of a live one."""
+"""A callback that replaces a live object with a new one, in the container that holds it."""
 Allocator = Callable[[Path, Entry], Tensor]
-"""Makes the tensor for a saved entry, given its path below the subtree that is being restored."""
+"""Returns the tensor to read a saved entry into, given the entry's path within the restored subtree."""
 
 NOTHING: Any = object()
+"""Means that nothing was saved at a path. None cannot mean that, because it is a valid saved value."""
 
 
 class Want(Struct, gc=False):
-    """A saved tensor, and the live one to fill with it."""
+    """A read request: a saved tensor, and this rank's part of the live tensor that receives it."""
 
     path: Path
-    leaf: Stored
-    local: Local
+    leaf: SavedLeaf
+    local: LocalPart
 
 
 class Action(Struct):
-    """Something to do once the tensors are filled."""
+    """A call to make after the tensors have been read, such as a `load_state_dict`."""
 
     run: Callable[[], object]
     collective: bool = False
     last: bool = False
+    """Whether it runs after all other actions, as restoring the random generators does."""
 
 
 class Binding:
+    """The plan of one rank's load: tensors to read (`wants`), calls to make (`actions`), and mismatches."""
+
     def __init__(
         self, saved: Saved, sharder: Sharder, bind_optimizer: Callable[["Binding", OptimizerNode, Path], None]
     ) -> None:
         self.saved = saved
         self.wants: list[Want] = []
-        self.twins: list[tuple[Want, Want]] = []
-        """Tensors that are tied in the state but not in the checkpoint. Only the first is in `wants`."""
+        self.tied_pairs: list[tuple[Want, Want]] = []
+        """Pairs of tensors that share memory in the state but were saved separately.
+
+        Only the first is read.
+        """
         self.actions: list[Action] = []
         self.missing: list[Path] = []
         self.defaulted: list[Path] = []
-        """Missing, and never an error."""
+        """Keys that the checkpoint lacks and that keep their live value.
+
+        They are reported, but are no error.
+        """
         self.tied: list[Path] = []
-        """Absent from the checkpoint, and filled through a twin."""
+        """Keys with no data of their own in the checkpoint, filled through a tensor that they are tied to."""
         self.cast: list[Path] = []
         self.problems: list[str] = saved.problems
         self.regroupings: dict[int, Regrouping] = {}
-        """By the id of each optimizer whose groups have moved."""
+        """How parameter groups were reordered since the save, by `id` of the optimizer. Schedulers use it."""
         self._sharder = sharder
         self._bind_optimizer = bind_optimizer
         self._by_memory: dict[Hashable, Want] = {}
         self._absent: list[tuple[Path, Hashable]] = []
-        self._borrowed: list[tuple[Path, Path]] = []
+        self._matched_by_key: list[tuple[Path, Path]] = []
         self._refilled: set[int] = set()
-        self._lent = False
+        self._in_state_dict = False
 
     def bind_root(self, root: Node) -> None:
-        with outside_inference_mode():
+        """Match the whole state tree to the checkpoint, filling in this object's lists."""
+        with _outside_inference_mode():
             self._bind(root, (), lambda _: None)
         for path, memory in self._absent:
             covered = memory in self._by_memory and self.saved.reader.tied(path)
             (self.tied if covered else self.missing).append(path)
-        if self._borrowed:
-            # A key that only prints like a saved one must not take what belongs to that one.
+        if self._matched_by_key:
+            # A key that matched only by its dotted form counts as missing if the saved path that it found
+            # belongs to another live key.
             live = {path for path, _ in walk(root, ())}
-            self.missing += [path for path, found in self._borrowed if found in live]
+            self.missing += [path for path, found in self._matched_by_key if found in live]
 
     def steps(self) -> deque[Callable[[], None]]:
-        """The actions, in runs. The first run has no collectives; each other starts with one."""
+        """Take the actions, and return them grouped into steps.
+
+        The first step runs no collective, and each later step starts with an action that does.
+        """
         runs: list[list[Action]] = [[]]
-        # Handed over: actions refer to this object, and that cycle would keep the tensors alive.
+        # Clear the list: actions refer to this object, and the reference cycle would keep tensors alive.
         actions, self.actions = self.actions, []
         for action in sorted(actions, key=lambda action: action.last):
             if action.collective:
@@ -115,20 +129,24 @@ class Binding:
         )
 
         def perform(run: list[Action]) -> None:
-            with nullcontext() if inference_only else outside_inference_mode():
+            with nullcontext() if inference_only else _outside_inference_mode():
                 for action in run:
                     action.run()
 
         return deque(partial(perform, run) for run in runs)
 
-    def whole(
+    def rebuild(
         self, found: Path, path: Path, allocator: Allocator, live: Mapping[Path, Node] | None = None
     ) -> Any:
-        """The saved subtree at `found` as new objects. Its tensors are filled with all the others."""
+        """Build the subtree saved at `found` as new objects for the state's `path`, or return NOTHING.
+
+        Its tensors come from `allocator` and are added to `wants`, so they hold no data until the load reads
+        them. Per-rank parts that keep their live value are taken from `live`.
+        """
         saved = self.saved
         leaves = saved.under(found)
         if not saved.resized:
-            # Another rank's container may have had more keys than this one's.
+            # Keep only the leaves that this rank saved: another rank's container may have had more keys.
             leaves = [(at, leaf) for at, leaf in leaves if self.saved.was_held(leaf)] or leaves
         tensors: dict[tuple[int, Path], Tensor] = {}
         built: list[tuple[Path, Any]] = []
@@ -150,7 +168,7 @@ class Binding:
     def _locate(self, path: Path) -> Path | None:
         found = self.saved.locate(path)
         if found is not None and found != path:
-            self._borrowed.append((path, found))
+            self._matched_by_key.append((path, found))
         return found
 
     def _bind(self, node: Node, path: Path, put: Put) -> None:
@@ -160,7 +178,11 @@ class Binding:
             self._bind_tensor(node, path)
         elif isinstance(node, Value):
             if (value := self._replacement(node, path)) is not NOTHING:
-                run = partial(put, value) if self._lent else partial(self._replace, node.live, value, put)
+                run = (
+                    partial(put, value)
+                    if self._in_state_dict
+                    else partial(self._replace, node.live, value, put)
+                )
                 self.actions.append(Action(run))
         elif isinstance(node, Branch):
             self._bind_branch(node, path, put)
@@ -186,7 +208,8 @@ class Binding:
         elif local := self._sharder.split(tensor, path):
             self._absent.append((path, local.memory))
 
-    def _fill(self, tensor: Tensor, path: Path, leaf: Stored) -> None:
+    def _fill(self, tensor: Tensor, path: Path, leaf: SavedLeaf) -> None:
+        """Add a request to read `leaf` into `tensor`, or record why the two do not fit."""
         local = self._sharder.split(tensor, path)
         if local is None:
             return
@@ -212,19 +235,23 @@ class Binding:
         if first is want:
             self.wants.append(want)
         elif first.leaf.entry is not entry:
-            self.twins.append((first, want))
+            self.tied_pairs.append((first, want))
 
     def _replacement(self, node: Node, path: Path) -> Any:
-        """What was saved at `path`, whole. NOTHING, with the key noted as missing, when there is none."""
+        """Return a new object built from what was saved at `path`, to replace the live `node`.
+
+        If nothing was saved there, return NOTHING, and record the key as missing unless its absence is
+        expected.
+        """
         found = self._locate(path)
         live = dict(walk(node, ()))
         flattened = self.saved.catalog.flattened and not isinstance(node, Tensor)
         model = node if isinstance(node, Tensor) else node.live
         if found is not None:
             self._warn_if_gathered(found, path, live)
-            value = self.whole(found, path, lambda at, entry: place(entry, live.get(at)), live)
+            value = self.rebuild(found, path, lambda at, entry: new_tensor(entry, live.get(at)), live)
             return refit(value, model, path) if flattened else retype(value, model)
-        if flattened and is_hollow(model):
+        if flattened and flattens_to_nothing(model):
             return NOTHING
         if any(kept[: len(path)] == path for kept in self.saved.kept):
             return NOTHING
@@ -232,7 +259,10 @@ class Binding:
         return NOTHING
 
     def _warn_if_gathered(self, found: Path, path: Path, live: Mapping[Path, Node]) -> None:
-        """A sharded job that gets whole tensors runs out of memory, or fails in its next step."""
+        """Warn if a tensor that was saved sharded will load whole, because no live tensor gives its sharding.
+
+        A sharded job that gets whole tensors runs out of memory, or fails in its next step.
+        """
         for at, leaf in self.saved.under(found) if self.saved.world_size > 1 else ():
             layout = leaf.reader.catalog.layouts[leaf.entry.layout]
             cut = layout.cuts if isinstance(layout, Mesh) else len(layout.boxes) > 1
@@ -246,7 +276,7 @@ class Binding:
                 return
 
     def _replace(self, live: Any, value: Any, put: Put) -> None:
-        # Refilling lets those who hold the same list or dict see the load, as they do with a tensor.
+        # Update a list, dict or set in place, so that other references to it see the loaded contents.
         if type(live) is not type(value) or type(live) not in (list, dict, set) or id(live) in self._refilled:
             put(value)
         elif live is not value:
@@ -255,7 +285,7 @@ class Binding:
             live.extend(value) if isinstance(live, list) else live.update(value)
 
     def _bind_children(self, children: dict[Part, Node], path: Path, changes: dict[Part, Any]) -> None:
-        self.saved.open_up((self.saved.catalog.flattened and self.saved.locate(path)) or path)
+        self.saved.expand_value((self.saved.catalog.flattened and self.saved.locate(path)) or path)
         for part, child in children.items():
             if isinstance(child, Tensor):
                 self._bind_tensor(child, (*path, part))
@@ -266,7 +296,7 @@ class Binding:
         changes: dict[Part, Any] = {}
         actions = len(self.actions)
         self._bind_children(node.children, path, changes)
-        live, lent = node.live, self._lent
+        live, in_state_dict = node.live, self._in_state_dict
         if not isinstance(live, MutableMapping | list | deque | tuple):
             if any(map(_is_replaced, node.children.values())):
                 self.problems.append(
@@ -276,30 +306,34 @@ class Binding:
 
         def update() -> None:
             if not isinstance(live, tuple):
-                target = copy.copy(live) if lent else live
+                target = copy.copy(live) if in_state_dict else live
                 for part, value in changes.items():
                     target[values.from_part(part)] = value
-                if lent:
+                if in_state_dict:
                     put(target)
             elif changes:
                 items = [changes.get(index, item) for index, item in enumerate(live)]
                 put(getattr(type(live), "_make", type(live))(items))
 
-        if lent or len(self.actions) > actions:
+        if in_state_dict or len(self.actions) > actions:
             self.actions.append(Action(update))
 
     @contextmanager
     def _within_state_dict(self) -> Iterator[None]:
-        """Here containers are copied, not refilled: `load_state_dict` may clear its own before it reads."""
-        outer, self._lent = self._lent, True
+        """Within this block, bind containers so that the load copies them and does not update them in place.
+
+        `state_dict()` may return the object's own containers, which `load_state_dict` may clear before it
+        reads its argument.
+        """
+        outer, self._in_state_dict = self._in_state_dict, True
         yield
-        self._lent = outer
+        self._in_state_dict = outer
 
     def _bind_module(self, node: ModuleNode, path: Path) -> None:
         changes: dict[Part, Any] = {}
         children = dict(node.children)
         for name, child in node.children.items():
-            # Extra state may change its form, even when it is a tensor.
+            # Extra state is replaced and not filled in place, because its saved type or shape may differ.
             if str(name).endswith(torch_private.EXTRA_STATE) and not _fills_in_place(child):
                 del children[name]
                 if (value := self._replacement(child, (*path, name))) is not NOTHING:
@@ -309,7 +343,7 @@ class Binding:
 
         def write() -> None:
             node.live.state.update({str(name): value for name, value in changes.items()})
-            noting(node.live.write, path, "load_state_dict")
+            call_with_note(node.live.write, path, "load_state_dict")
 
         self.actions.append(Action(write, node.live.collective))
 
@@ -319,25 +353,29 @@ class Binding:
         if isinstance(inner, ModuleNode):
             before = inner.live.module
         state = [before]
-        if _fills_in_place(inner) or (isinstance(inner, Branch) and self._is_not_whole(inner, path)):
+        if _fills_in_place(inner) or (isinstance(inner, Branch) and self._is_absent_or_mixed(inner, path)):
             with self._within_state_dict():
                 self._bind(inner, path, partial(state.__setitem__, 0))
         else:
             state[0] = self._replacement(inner, path)
-        # A scheduler that was this rank's own was saved for this rank's order of groups.
+        # A scheduler saved as per-rank state already has this rank's order of groups, so only a shared
+        # scheduler is reordered.
         shared = isinstance(node.live, LRScheduler) and not self.saved.is_per_rank(path)
         shared = shared and self.saved.locate(path) is not None
 
         def load() -> None:
             if shared and (regrouping := self.regroupings.get(id(node.live.optimizer))):
                 state[0] = regrouping.apply(state[0], before)
-            noting(partial(node.live.load_state_dict, state[0]), path, "load_state_dict")
+            call_with_note(partial(node.live.load_state_dict, state[0]), path, "load_state_dict")
 
         if state[0] is not NOTHING:
             self.actions.append(Action(load, node.collective, isinstance(node.live, RNG)))
 
-    def _is_not_whole(self, inner: Branch, path: Path) -> bool:
-        """Whether the saved subtree is not this object's state: absent, or a mix of pipeline stages'."""
+    def _is_absent_or_mixed(self, inner: Branch, path: Path) -> bool:
+        """Whether the saved subtree is absent, or merges the keys of several ranks (pipeline stages).
+
+        Such a subtree cannot replace the object's state dict whole, so it is matched key by key.
+        """
         found = self.saved.locate(path)
         if found is None:
             return True
@@ -351,7 +389,18 @@ class Binding:
         return mine > 0 and not set(others).isdisjoint(at for at, _ in walk(inner, found))
 
 
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """Leave inference mode for this block, because training cannot update a tensor created in that mode."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 def _fills_in_place(node: Node) -> bool:
+    """Whether `node` holds a sharded tensor or a stateful object, which a load cannot build anew."""
     return any(
         is_sharded(below) if isinstance(below, Tensor) else not isinstance(below, Value | Branch)
         for _, below in walk(node, ())
@@ -359,14 +408,18 @@ def _fills_in_place(node: Node) -> bool:
 
 
 def _is_replaced(node: Node) -> bool:
-    """Whether a load puts a new object in this one's place."""
+    """Whether a load replaces this node's object, and so has to assign to the container that holds it."""
     if isinstance(node, Branch) and isinstance(node.live, tuple):
         return any(map(_is_replaced, node.children.values()))
     return isinstance(node, Value)
 
 
-def place(entry: Entry, live: object) -> Tensor:
-    """A new tensor for an entry: beside the live one, or else on the kind of device that it came from."""
+def new_tensor(entry: Entry, live: object) -> Tensor:
+    """Allocate an uninitialised tensor for `entry`.
+
+    It goes on the device of `live` if that is a tensor, else on the saved device type if this process has it,
+    else on the CPU.
+    """
     device = torch.device("cpu")
     if isinstance(live, Tensor) and not live.is_meta:
         device = live.device

@@ -1,4 +1,4 @@
-"""A walked state as flat entries, ready to save."""
+"""Flattens one rank's live state into the catalog and the leaves that a save writes."""
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property, partial
@@ -27,9 +27,11 @@ from shardkeep.tensors.shards import Leaf, Shard, Sharder
 
 
 class Capture:
-    """One rank's state. `catalog` and `leaves` may be used once all of `steps` have run.
+    """One rank's state, flattened for a save.
 
-    With `per_rank` off, `PerRank` marks nothing: for one process and a format with no such notion.
+    Run all of `steps`, the `state_dict` calls that use collectives, before reading `catalog`, `leaves` or
+    `cast`: the first such read flattens the state. With `per_rank=False`, `PerRank` wrappers are ignored,
+    which suits a single process that writes a format without per-rank state.
     """
 
     def __init__(
@@ -54,10 +56,10 @@ class Capture:
                 named = name_parameters(self._tree, node)
                 if named.fsdp1_module:
                     self.steps.append(partial(self._take_form, named, path))
-        self.leaves: dict[Path, Leaf] = {}
-        """Every entry, those below a `PerRank` too."""
-        self.containers: list[Container] = []
-        self.cast: list[Path] = []
+        self._is_flat = False
+        self._leaves: dict[Path, Leaf] = {}
+        self._containers: list[Container] = []
+        self._cast: list[Path] = []
         self._entries: list[Entry] = []
         self._layouts: dict[Layout, int] = {}
         self._tied: dict[Hashable, Path] = {}
@@ -65,13 +67,34 @@ class Capture:
 
     @cached_property
     def catalog(self) -> Catalog:
-        """What the other ranks need to know: a `PerRank` subtree is one `own` entry."""
-        self._add(self._tree.root, ())
-        shared = self.containers
+        """The entries that this rank reports to the others.
+
+        A `PerRank` subtree appears as one `own` entry.
+        """
+        self._flatten()
+        shared = self._containers
         if self._per_rank and self._tree.markers:
             marked = self._tree.markers
             shared = [c for c in shared if not any(c.path[:n] in marked for n in range(1, len(c.path) + 1))]
         return Catalog(self._entries, shared, [ALONE, *self._layouts])
+
+    @cached_property
+    def leaves(self) -> dict[Path, Leaf]:
+        """Every entry with its data, including the entries below a `PerRank`."""
+        self._flatten()
+        return self._leaves
+
+    @property
+    def cast(self) -> list[Path]:
+        """The paths of the tensors that the `dtype` option converts."""
+        self._flatten()
+        return self._cast
+
+    def _flatten(self) -> None:
+        """Walk the tree once, and record its entries, leaves, containers and layouts."""
+        if not self._is_flat:
+            self._add(self._tree.root, ())
+            self._is_flat = True
 
     def _take_form(self, named: NamedOptimizer, path: Path) -> None:
         self._forms[id(named.node)] = saved_form(self._tree, named, path, self._members), tuple(named.sizes)
@@ -85,7 +108,7 @@ class Capture:
             )
         elif isinstance(node, Branch):
             if path and (container := container_of(node.live, path)):
-                self.containers.append(container)
+                self._containers.append(container)
             for part, child in node.children.items():
                 self._add(child, (*path, part))
         elif isinstance(node, ModuleNode):
@@ -96,11 +119,12 @@ class Capture:
             if id(node) not in self._forms:
                 self._take_form(name_parameters(self._tree, node), path)
             form, sizes = self._forms[id(node)]
-            self.containers.append(Container(path, "optimizer", groups=sizes))
+            self._containers.append(Container(path, "optimizer", groups=sizes))
             self._add(form, path)
         elif isinstance(node, OwnNode) and self._per_rank and not self._marked:
             self._entries.append(Entry(path, kind="own"))
-            # What a rank keeps for itself must be whole without the shared entries, and they without it.
+            # Track ties separately inside a `PerRank`: per-rank and shared entries are stored apart, so
+            # neither may be an alias of the other.
             shared, self._tied, self._marked = self._tied, {}, True
             self._add(node.inner, path)
             self._tied, self._marked = shared, False
@@ -112,25 +136,25 @@ class Capture:
         if local is None:
             return
         layout = 0 if local.layout is None else self._layouts.setdefault(local.layout, len(self._layouts) + 1)
-        twin = path if local.memory is None else self._tied.setdefault(local.memory, path)
-        alias = None if twin is path else twin
-        dtype = converted(twin, local.dtype, local.shape, self._dtype)
+        tied_to = path if local.memory is None else self._tied.setdefault(local.memory, path)
+        alias = None if tied_to is path else tied_to
+        dtype = converted(tied_to, local.dtype, local.shape, self._dtype)
         if dtype != local.dtype:
-            self.cast.append(path)
+            self._cast.append(path)
         entry = Entry(path, dtype, local.shape, "tensor", local.device, alias, buffer, layout)
         self._keep(entry, local.shards)
 
     def _keep(self, entry: Entry, data: tuple[Shard, ...] | bytes) -> None:
-        self.leaves[entry.path] = Leaf(entry, data)
+        self._leaves[entry.path] = Leaf(entry, data)
         if not self._marked:
             self._entries.append(entry)
 
     def own_catalog(self, leaves: list[Leaf]) -> Catalog:
-        """The catalog of some leaves by themselves. A tie to any other leaf is undone."""
+        """Return a catalog of just these leaves. An entry tied to a leaf outside them loses its alias."""
         paths = {leaf.entry.path for leaf in leaves}
         inner = {path[:n] for path in paths for n in range(1, len(path))}
         entries = [
             replace(leaf.entry, layout=0, alias=leaf.entry.alias if leaf.entry.alias in paths else None)
             for leaf in leaves
         ]
-        return Catalog(entries, [container for container in self.containers if container.path in inner])
+        return Catalog(entries, [container for container in self._containers if container.path in inner])

@@ -1,7 +1,7 @@
-"""Flat entries back into the containers that they came from."""
+"""Reads saved entries into new objects, and rebuilds the nested containers that they came from."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,19 +9,23 @@ from shardkeep.engine.reading import Fill, Loader
 from shardkeep.interfaces.format import Reader
 from shardkeep.planner.boxes import whole
 from shardkeep.planner.casting import converted
-from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.catalog import Catalog, own_holders
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Part, Path
+from shardkeep.planner.merge import root_in
 from shardkeep.state import values
 from shardkeep.tensors.memory import DTYPES, allocate
 
 
 class _Inner(dict[Part, Any]):
-    """A node that `nest` made, as opposed to a dict that is somebody's value."""
+    """A dict that `nest` created for an inner node, as opposed to a saved value that is a dict."""
 
 
 def nest(leaves: Iterable[tuple[Path, Any]], containers: Mapping[Path, Container], root: Path = ()) -> Any:
-    """The object at `root`, from the leaves at or below it. A sequence with gaps stays a dict by index."""
+    """Build the object at `root` from the leaves at or below it.
+
+    A sequence with gaps becomes a dict by index.
+    """
     top = _Inner()
     for path, leaf in leaves:
         if len(path) == len(root):
@@ -56,7 +60,7 @@ def _build(node: _Inner, path: Path, containers: Mapping[Path, Container]) -> An
 def read_leaves(
     loader: Loader, reader: Reader, entries: Sequence[Entry], *, allow_pickle: bool, dtype: str | None = None
 ) -> list[tuple[Path, Any]]:
-    """Tensor and value entries as new CPU objects. Tied tensors come back tied."""
+    """Read tensor and value entries into new CPU objects. Tied entries share one tensor."""
     by_path = {entry.path: entry for entry in reader.catalog.entries} if any(e.alias for e in entries) else {}
     loaded: dict[Path, Any] = {}
     fills = []
@@ -74,20 +78,35 @@ def read_leaves(
     return [(entry.path, loaded[entry.alias or entry.path]) for entry in entries]
 
 
+def walk_own(
+    reader: Reader, entries: Sequence[Entry], include: Callable[[int], bool] | None = None
+) -> Iterator[tuple[int, Reader, list[Entry]]]:
+    """Walk the per-rank state that was saved under the `own` entries in `entries`, in rank order.
+
+    Yields each rank, the reader of its per-rank state, and that reader's entries below the `own` entries.
+    A rank for which `include` returns False is skipped without being read.
+    """
+    roots = {entry.path for entry in entries if entry.kind == "own"}
+    for rank in own_holders(reader.catalog, entries):
+        if include is None or include(rank):
+            own = reader.own(rank)
+            yield rank, own, [entry for entry in own.catalog.entries if root_in(roots, entry.path)]
+
+
 def read_own(
     loader: Loader, reader: Reader, root: Path, rank: int, *, allow_pickle: bool, dtype: str | None = None
 ) -> Any:
-    """What one rank saved under an `own` entry."""
+    """Read the subtree that `rank` saved under the `own` entry at `root`, into new objects."""
     own = reader.own(rank)
-    if own not in _outlines:
-        _outlines[own] = _Outline(own.catalog)
-    outline = _outlines[own]
-    leaves = read_leaves(loader, own, outline.below.get(root, ()), allow_pickle=allow_pickle, dtype=dtype)
-    return nest(leaves, outline.containers, root)
+    if own not in _subtree_indexes:
+        _subtree_indexes[own] = _SubtreeIndex(own.catalog)
+    index = _subtree_indexes[own]
+    leaves = read_leaves(loader, own, index.below.get(root, ()), allow_pickle=allow_pickle, dtype=dtype)
+    return nest(leaves, index.containers, root)
 
 
-class _Outline:
-    """A catalog by subtree. A rank may have thousands of `own` entries, which are read one at a time."""
+class _SubtreeIndex:
+    """A catalog's entries by path prefix, so that `read_own` does not scan the catalog on every call."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.containers = {container.path: container for container in catalog.containers}
@@ -97,4 +116,4 @@ class _Outline:
                 self.below.setdefault(entry.path[:length], []).append(entry)
 
 
-_outlines: WeakKeyDictionary[Reader, _Outline] = WeakKeyDictionary()
+_subtree_indexes: WeakKeyDictionary[Reader, _SubtreeIndex] = WeakKeyDictionary()

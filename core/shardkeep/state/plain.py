@@ -1,4 +1,4 @@
-"""Trees of plain data, as `torch.save` files hold them. See `backend.trees`."""
+"""Converts nested plain data, as `torch.save` files hold it, to a catalog and back. See `backend.trees`."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -13,12 +13,13 @@ from shardkeep.planner.keys import Path, dotted
 from shardkeep.state import values
 from shardkeep.state.nesting import nest
 from shardkeep.state.optimizers import EMPTY_GROUPS, GROUPS, STATE, alike, split_by_sizes
-from shardkeep.state.tree import container_of, holds_live, is_container, items_of
+from shardkeep.state.tree import children_of, container_of, holds_live, is_container
 from shardkeep.tensors.memory import DTYPE_NAMES
 from shardkeep.tensors.shards import is_sharded, memory_of
 
 
 def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[Path, Any]]:
+    """Return the catalog of `tree`, and for each path its tensor or its encoded value."""
     entries: list[Entry] = []
     containers: list[Container] = []
     leaves: dict[Path, Any] = {}
@@ -30,15 +31,20 @@ def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[
                 raise CheckpointError(
                     f"{dotted(path)} is a sharded, sparse or quantized tensor, which can't be read."
                 )
-            twin = tied.setdefault(memory_of(node), path) if node.numel() else path
+            tied_to = tied.setdefault(memory_of(node), path) if node.numel() else path
             entries.append(
-                Entry(path, DTYPE_NAMES[node.dtype], tuple(node.shape), alias=None if twin is path else twin)
+                Entry(
+                    path,
+                    DTYPE_NAMES[node.dtype],
+                    tuple(node.shape),
+                    alias=None if tied_to is path else tied_to,
+                )
             )
             leaves[path] = node
         elif not path or (is_container(node) and holds_live(node)):
             if path and (container := container_of(node, path)):
                 containers.append(container)
-            for part, child in items_of(node, path):
+            for part, child in children_of(node, path):
                 add(child, (*path, part))
         else:
             entries.append(Entry(path, kind="value"))
@@ -49,6 +55,7 @@ def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[
 
 
 def build(catalog: Catalog, leaves: Mapping[Path, Any], allow_pickle: bool) -> dict[Any, Any]:
+    """Rebuild the nested data from a catalog and its leaves, with optimizers in torch's layout."""
     decoded = [
         (
             e.path,
@@ -61,19 +68,24 @@ def build(catalog: Catalog, leaves: Mapping[Path, Any], allow_pickle: bool) -> d
     tree: dict[Any, Any] = nest(decoded, {container.path: container for container in catalog.containers})
     for container in catalog.containers:
         if container.kind == "optimizer":
-            node = tree
-            for part in container.path:
-                node = node[values.from_part(part)]
-            _to_torch_layout(node, container.groups)
+            _to_torch_layout(item_at(tree, container.path), container.groups)
+    return tree
+
+
+def item_at(tree: Any, path: Path) -> Any:
+    for part in path:
+        tree = tree[values.from_part(part)]
     return tree
 
 
 def _to_torch_layout(optimizer: dict[Any, Any], sizes: Sequence[int]) -> None:
+    """Turn the optimizer's `param_groups`, saved by parameter name, into torch's list of groups, in place."""
     by_name, empty = optimizer.get(GROUPS, {}), optimizer.pop(EMPTY_GROUPS, {})
     optimizer.setdefault(STATE, {})
     members = split_by_sizes(list(by_name), sizes)
     if members is None or not all(alike(by_name[names[0]], by_name[n]) for names in members for n in names):
-        # Pipeline stages have no groups in common. Neighbours with equal hyperparameters become one.
+        # The saved sizes do not apply, as after merging pipeline stages. Make one group of each run of
+        # consecutive parameters with equal hyperparameters.
         runs: list[list[Any]] = []
         for name, group in by_name.items():
             if not runs or not alike(by_name[runs[-1][0]], group):

@@ -1,4 +1,7 @@
-"""Taking from the live state what a checkpoint does not record: most of all, one of DCP's."""
+"""Restores structure that a checkpoint did not record, such as container types and key types.
+
+DCP checkpoints need this most, since DCP's flattening loses both. The live state serves as the model.
+"""
 
 import copy
 import warnings
@@ -8,13 +11,16 @@ from typing import Any
 
 from shardkeep.planner.flat_keys import spells_integer
 from shardkeep.planner.keys import Path, dotted
-from shardkeep.state.flattening import is_hollow
+from shardkeep.state.flattening import flattens_to_nothing
 from shardkeep.state.optimizers import GROUPS, STATE
 from shardkeep.state.tree import holds_live
 
 
 def retype(saved: Any, live: Any) -> Any:
-    """`saved` with the types of `live`'s containers, where it holds tensors and so was taken apart."""
+    """Return `saved` with the container types of `live`, such as namedtuple and defaultdict.
+
+    Only containers that hold tensors need this: the others are saved as one value, with their types.
+    """
     if not holds_live(saved):
         return saved
     if type(saved) is dict and isinstance(live, Mapping):
@@ -32,9 +38,9 @@ def _like(model: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def refit(saved: Any, live: Any, path: Path) -> Any:
-    """`saved` with the key types, mapping types and empty dicts of `live`. Its leaves stay the same objects.
+    """Return `saved` with the key types, mapping types and empty dicts of `live`, reusing its leaves.
 
-    Without this a scheduler's milestones would come back as strings, and never be reached.
+    Without this, a scheduler's integer milestones would load from DCP as strings, and never be reached.
     """
     if type(saved) is list:
         items = _refit_items(dict(enumerate(saved)), live if isinstance(live, list) else [], path)
@@ -48,14 +54,18 @@ def refit(saved: Any, live: Any, path: Path) -> Any:
     model = live if isinstance(live, Mapping) else {}
     keys = _original_keys(saved, model, path)
     items = {keys[text]: refit(item, model.get(keys[text]), (*path, text)) for text, item in saved.items()}
-    items |= {key: copy.deepcopy(item) for key, item in model.items() if key not in items and is_hollow(item)}
+    items |= {
+        key: copy.deepcopy(item)
+        for key, item in model.items()
+        if key not in items and flattens_to_nothing(item)
+    }
     return _like(model, items)
 
 
 def _refit_items(saved: dict[int, Any], live: list[Any], path: Path) -> dict[int, Any]:
     items = {i: refit(item, live[i] if i < len(live) else None, (*path, i)) for i, item in saved.items()}
     for index, item in enumerate(live):
-        if index not in items and is_hollow(item) and (index == 0 or index - 1 in items):
+        if index not in items and flattens_to_nothing(item) and (index == 0 or index - 1 in items):
             items[index] = copy.deepcopy(item)
     return items
 
@@ -75,14 +85,14 @@ def _original_keys(saved: dict[Any, Any], live: Mapping[Any, Any], path: Path) -
 
 
 def nested_optimizer_paths(root: Path, paths: Sequence[Path]) -> dict[Path, Path]:
-    """Our paths for the leaves of an optimizer from `flatten_optimizer_state_dict=True`.
+    """Map the leaves of an optimizer saved with `flatten_optimizer_state_dict=True` to nested paths.
 
-    Its keys are `param_groups.<name>.<field>` and `state.<name>.<field>`, each one string.
+    That layout has keys `param_groups.<name>.<field>` and `state.<name>.<field>`, each a single string.
     """
     depth = len(root)
     flat = [(path, str(path[depth]).partition(".")) for path in paths if len(path) > depth]
     if any(path[depth] == GROUPS for path, _ in flat):
-        # The nested layout is there too, as in a folder that we wrote for DCP.
+        # Shardkeep's own DCP output has the nested layout too, so nothing needs to move.
         return {}
     moves: dict[Path, Path] = {}
     names = set()

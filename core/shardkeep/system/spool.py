@@ -1,4 +1,4 @@
-"""Objects that are built in a local temporary file before they are uploaded."""
+"""Local temporary files in which objects are built before they are uploaded."""
 
 import errno
 import os
@@ -17,7 +17,10 @@ _DESCRIPTORS = "/proc/self/fd"
 
 
 class SpoolFile:
-    """Written at any offset. To `Store.put` it is both a stream of buffers and a path."""
+    """A temporary file that can be written at any offset.
+
+    It is both an iterable of buffers and a `PathLike`, so `Store.put` can stream it or upload it by path.
+    """
 
     def __init__(self, descriptor: int, path: str, size: int | None, purpose: str, folder: str) -> None:
         self._descriptor = descriptor
@@ -31,7 +34,7 @@ class SpoolFile:
         view = memoryview(buffer)
         if offset < 0 or (self._size is not None and offset + view.nbytes > self._size):
             raise BackendError(f"A write at byte {offset} lies outside {self._purpose} ({self._size} bytes).")
-        with _failing(self._purpose, self._folder):
+        with _as_backend_error(self._purpose, self._folder):
             while view.nbytes:
                 count = os.pwrite(self._descriptor, view, offset)
                 view, offset = view[count:], offset + count
@@ -39,7 +42,7 @@ class SpoolFile:
     def __iter__(self) -> Iterator[memoryview]:
         buffer, offset = memoryview(bytearray(_CHUNK)), 0
         while True:
-            with _failing(self._purpose, self._folder):
+            with _as_backend_error(self._purpose, self._folder):
                 count = os.preadv(self._descriptor, [buffer], offset)
             if not count:
                 return
@@ -53,9 +56,12 @@ class SpoolFile:
 
 @contextmanager
 def spool_file(purpose: str, size: int | None, folder: str | None) -> Iterator[SpoolFile]:
-    """A file in `folder` for the object named `purpose`, with `size` bytes reserved when that is known."""
+    """Yield a temporary file in `folder`, with `size` bytes reserved if `size` is given.
+
+    `purpose` names the object in error messages.
+    """
     with ExitStack() as stack:
-        with _failing(purpose, folder or "the temporary directory"):
+        with _as_backend_error(purpose, folder or "the temporary directory"):
             folder = os.path.expanduser(folder) if folder else tempfile.gettempdir()
             if not os.path.isabs(folder) and working_directory() is None:
                 raise OSError(IS_GONE)
@@ -79,7 +85,7 @@ def _reserve(descriptor: int, size: int, folder: str) -> None:
     if size > free:
         raise OSError(errno.ENOSPC, f"it needs {size:,} bytes, and {free:,} are free")
     os.ftruncate(descriptor, size)
-    # Other threads and ranks spool to the same disk, so the space must be taken, not only seen.
+    # Allocate the space now, because other threads and ranks may fill the same disk after the check above.
     if hasattr(os, "posix_fallocate"):
         try:
             os.posix_fallocate(descriptor, 0, size)
@@ -89,7 +95,7 @@ def _reserve(descriptor: int, size: int, folder: str) -> None:
 
 
 @contextmanager
-def _failing(purpose: str, folder: str) -> Iterator[None]:
+def _as_backend_error(purpose: str, folder: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

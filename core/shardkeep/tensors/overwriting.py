@@ -1,4 +1,4 @@
-"""Changing live tensors behind torch's back."""
+"""Synchronization and autograd bookkeeping for a load that writes directly into live tensors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,18 +11,12 @@ from shardkeep.tensors.memory import synchronize
 
 @contextmanager
 def overwriting(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Around reads into these tensors, which go past the caller's streams and past autograd."""
+    """Wrap a block in which I/O threads write into `tensors`, bypassing the caller's streams and autograd.
+
+    The devices are synchronized before and after. The tensors' version counters are then incremented, so that
+    autograd sees the in-place change.
+    """
     synchronize(tensors)
     yield
     synchronize(tensors)
     torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
-
-
-@contextmanager
-def outside_inference_mode() -> Iterator[None]:
-    """Training could never update a tensor that was made in inference mode, such as an optimizer's."""
-    if not torch.is_inference_mode_enabled():
-        yield
-        return
-    with torch.inference_mode(False), torch.no_grad():
-        yield

@@ -1,4 +1,4 @@
-"""Any kind of tensor as the boxes that this rank holds of it."""
+"""Splits any kind of tensor (plain, DTensor, ShardedTensor, custom) into the boxes that this rank holds."""
 
 from collections.abc import Hashable, Mapping
 from math import prod
@@ -27,8 +27,8 @@ class Shard(Struct, gc=False):
     tensor: Tensor
 
 
-class Local(Struct, gc=False):
-    """This rank's part of a tensor."""
+class LocalPart(Struct, gc=False):
+    """The shards that this rank holds of one tensor, with the tensor's global shape and layout."""
 
     dtype: str
     shape: Shape
@@ -36,9 +36,9 @@ class Local(Struct, gc=False):
     layout: Layout | None
     """None for a tensor that is not sharded."""
     shards: tuple[Shard, ...]
-    """None of them is empty."""
+    """The non-empty shards."""
     memory: Hashable
-    """Equal for tensors that are tied; None when that can't matter."""
+    """A key that is equal for tied tensors (see `memory_of`), or None for an empty tensor."""
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -48,7 +48,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def memory_of(tensor: Tensor, shape: Shape | None = None) -> Hashable:
-    """A label that is equal for tensors that are the same elements in the same memory."""
+    """Return a key that is equal for tied tensors: those that view the same elements of the same memory."""
     if type(tensor) in _ORDINARY:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return id(tensor)
@@ -69,7 +69,11 @@ def memory_of(tensor: Tensor, shape: Shape | None = None) -> Hashable:
 
 
 class Sharder:
-    """Takes tensors apart for one group. `action` is "save" or "load into", for messages."""
+    """Splits tensors into their local shards, caching the layouts of device meshes.
+
+    `group_ranks` maps global ranks to ranks in the group. `action` is "save" or "load into", for error
+    messages.
+    """
 
     def __init__(self, group_ranks: Mapping[int, int], action: str) -> None:
         self._group_ranks = group_ranks
@@ -77,28 +81,34 @@ class Sharder:
         self._meshes: dict[int, tuple[Any, ranks.Runs | None]] = {}
         self._layouts: dict[Hashable, tuple[tuple[Cut, ...], Mesh | None]] = {}
 
-    def split(self, tensor: Tensor, path: Path) -> Local | None:
-        """None when the tensor's mesh leaves this rank out. Raises for what can't be stored rightly."""
+    def split(self, tensor: Tensor, path: Path) -> LocalPart | None:
+        """Return this rank's part of `tensor`, or None if the tensor's mesh does not include this rank.
+
+        Raises `CheckpointError` for a tensor that cannot be stored faithfully, such as a sparse or meta
+        tensor.
+        """
         try:
             if not is_sharded(tensor):
                 tensor = _dense(tensor)
-                # Tensors of one shape share their box, and with it the tuple of their sizes.
+                # `whole` is cached, so tensors of one shape share one box and one shape tuple.
                 box = whole(tuple(tensor.shape))
                 shape = box.sizes
                 device = "cpu" if tensor.is_cpu else tensor.device.type
                 if 0 in shape:
-                    return Local(DTYPE_NAMES[tensor.dtype], shape, device, None, (), None)
+                    return LocalPart(DTYPE_NAMES[tensor.dtype], shape, device, None, (), None)
                 shards = (Shard(box, tensor),)
-                return Local(DTYPE_NAMES[tensor.dtype], shape, device, None, shards, memory_of(tensor, shape))
+                return LocalPart(
+                    DTYPE_NAMES[tensor.dtype], shape, device, None, shards, memory_of(tensor, shape)
+                )
             if torch_private.is_dtensor(tensor):
                 return self._dtensor(tensor, path)
             if torch_private.is_sharded_tensor(tensor):
                 return _sharded_tensor(tensor)
             return _by_protocol(tensor, path)
-        except _Refused as reason:
+        except _UnsupportedTensor as reason:
             raise CheckpointError(f"Cannot {self._action} {dotted(path)}: {reason}") from None
 
-    def _dtensor(self, tensor: Any, path: Path) -> Local | None:
+    def _dtensor(self, tensor: Any, path: Path) -> LocalPart | None:
         mesh = tensor.device_mesh
         key = (id(mesh), tensor.placements, tensor.ndim)
         if key not in self._layouts:
@@ -116,7 +126,7 @@ class Sharder:
         shape = tuple(tensor.shape)
         expected, boxes = local_boxes(shape, tuple(mesh.shape), cuts, tuple(coordinate))
         if tuple(local.shape) != expected and (local.numel() or prod(expected)):
-            raise _Refused(
+            raise _UnsupportedTensor(
                 f"its local shard has shape {tuple(local.shape)}, but placements {tensor.placements} "
                 f"of shape {shape} give {expected} here. For uneven shards, pass shape and stride to "
                 "DTensor.from_local."
@@ -125,9 +135,9 @@ class Sharder:
         shards = tuple(
             Shard(box, local if at == origin else local.detach()[at.within(origin)]) for box, at in boxes
         )
-        # A mesh that reaches outside the group can't be written in the group's ranks.
+        # A mesh with ranks outside the group has no `Mesh` layout, so list this rank's boxes instead.
         known = layout or _listed(shards)
-        return Local(DTYPE_NAMES[local.dtype], shape, local.device.type, known, shards, memory_of(tensor))
+        return LocalPart(DTYPE_NAMES[local.dtype], shape, local.device.type, known, shards, memory_of(tensor))
 
     def _ranks_of(self, mesh: Any) -> ranks.Runs | None:
         if id(mesh) not in self._meshes:
@@ -136,7 +146,7 @@ class Sharder:
         return self._meshes[id(mesh)][1]
 
 
-class _Refused(Exception):
+class _UnsupportedTensor(Exception):
     pass
 
 
@@ -147,32 +157,38 @@ def _local_of(tensor: Any) -> Tensor:
 
 
 def _dense(tensor: Tensor) -> Tensor:
+    """Return `tensor` in a form whose elements can be copied, or raise `_UnsupportedTensor`."""
     if type(tensor) not in _ORDINARY:
         if nn.parameter.is_lazy(tensor):
-            raise _Refused("it is not initialised yet. Run the lazy module once first.")
+            raise _UnsupportedTensor("it is not initialised yet. Run the lazy module once first.")
         if torch.masked.is_masked_tensor(tensor):
-            raise _Refused("a copy would lose its mask. Use get_data() and get_mask().")
+            raise _UnsupportedTensor("a copy would lose its mask. Use get_data() and get_mask().")
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             tensor = tensor.as_subclass(Tensor)
         elif hasattr(tensor, "__tensor_flatten__"):
             inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
             if not any(part.dtype == tensor.dtype and part.shape == tensor.shape for part in inner):
-                raise _Refused(
+                raise _UnsupportedTensor(
                     f"{type(tensor).__name__} keeps its elements in another form, which a copy would lose. "
                     "Use its inner tensors, or implement __create_write_items__."
                 )
     if tensor.is_meta:
-        raise _Refused(
+        raise _UnsupportedTensor(
             "it is on the meta device, and has no memory. Materialise it first, as with to_empty()."
         )
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise _Refused("it is sparse or nested. Use a dense tensor, or the tensors that it is made of.")
-    # Without memory, the address is the offset alone. Asking for the storage would be slower.
+        raise _UnsupportedTensor(
+            "it is sparse or nested. Use a dense tensor, or the tensors that it is made of."
+        )
+    # A freed storage has a null address, so `data_ptr` equals the offset. That test is quicker than
+    # `_is_freed`, so it goes first.
     ordinary = type(tensor) in _ORDINARY
     if ordinary and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and _is_freed(tensor):
-        raise _Refused("its memory was freed, as by sharding or offloading. Gather or restore it first.")
+        raise _UnsupportedTensor(
+            "its memory was freed, as by sharding or offloading. Gather or restore it first."
+        )
     if tensor.dtype not in DTYPE_NAMES:
-        raise _Refused(
+        raise _UnsupportedTensor(
             f"{tensor.dtype} is not supported. For a quantized tensor, use int_repr() and its scales."
         )
     return tensor
@@ -183,6 +199,7 @@ def _is_freed(tensor: Tensor) -> bool:
 
 
 def _cuts(placements: tuple[Any, ...], mesh_shape: Shape, ndim: int) -> tuple[Cut, ...]:
+    """Convert DTensor placements to the cuts that they make, in the order in which they apply."""
     cuts: list[Cut] = []
     for mesh_dim in reversed(range(len(placements))):
         placement = placements[mesh_dim]
@@ -190,11 +207,11 @@ def _cuts(placements: tuple[Any, ...], mesh_shape: Shape, ndim: int) -> tuple[Cu
         if stride is None:
             if placement.is_replicate():
                 continue
-            raise _Refused(
+            raise _UnsupportedTensor(
                 f"it has the placement {placement!r}, so no rank holds its values. Redistribute it first."
             )
-        # FSDP2 over tensor parallelism writes "cut after these later mesh dimensions" as a stride. When
-        # sizes are uneven, only that reading matches what it holds.
+        # FSDP2 over tensor parallelism uses a strided shard to mean "cut after these later mesh dimensions".
+        # Reorder the cuts in that case: with uneven sizes, a literal stride would not match the local shards.
         dim = placement.dim % ndim
         position, covered = 0, 1
         for index, later in enumerate(cuts):
@@ -211,7 +228,7 @@ def _listed(shards: tuple[Shard, ...]) -> Boxes:
     return Boxes(tuple((shard.box, ()) for shard in shards))
 
 
-def _irregular(tensor: Tensor, placed: list[tuple[Box, Tensor]]) -> Local:
+def _irregular(tensor: Tensor, placed: list[tuple[Box, Tensor]]) -> LocalPart:
     shape = tuple(tensor.size())
     shards = tuple(Shard(box, _dense(part)) for box, part in placed if box.numel)
     for shard in shards:
@@ -221,14 +238,16 @@ def _irregular(tensor: Tensor, placed: list[tuple[Box, Tensor]]) -> Local:
             or len(shape) != len(box.sizes)
             or whole(shape).intersect(box) != box
         ):
-            raise _Refused(f"its shard of shape {tuple(shard.tensor.shape)} does not fit {box} in {shape}.")
+            raise _UnsupportedTensor(
+                f"its shard of shape {tuple(shard.tensor.shape)} does not fit {box} in {shape}."
+            )
     if (dtype := shards[0].tensor.dtype if shards else tensor.dtype) not in DTYPE_NAMES:
-        raise _Refused(f"{dtype} is not supported.")
+        raise _UnsupportedTensor(f"{dtype} is not supported.")
     device = placed[0][1].device.type if placed else "cpu"
-    return Local(DTYPE_NAMES[dtype], shape, device, _listed(shards), shards, id(tensor))
+    return LocalPart(DTYPE_NAMES[dtype], shape, device, _listed(shards), shards, id(tensor))
 
 
-def _sharded_tensor(tensor: Any) -> Local:
+def _sharded_tensor(tensor: Any) -> LocalPart:
     placed = [
         (Box(tuple(shard.metadata.shard_offsets), tuple(shard.metadata.shard_sizes)), shard.tensor)
         for shard in tensor.local_shards()
@@ -236,11 +255,12 @@ def _sharded_tensor(tensor: Any) -> Local:
     return _irregular(tensor, placed)
 
 
-def _by_protocol(tensor: Any, path: Path) -> Local:
+def _by_protocol(tensor: Any, path: Path) -> LocalPart:
+    """Split a tensor subclass through DCP's `__create_write_items__` protocol."""
     placed = []
     for item in tensor.__create_write_items__(dotted(path), tensor):
         if item.tensor_data is None:
-            raise _Refused("its __create_write_items__ returned an item that is not a tensor.")
+            raise _UnsupportedTensor("its __create_write_items__ returned an item that is not a tensor.")
         box = Box(tuple(item.tensor_data.chunk.offsets), tuple(item.tensor_data.chunk.sizes))
         if box.numel:
             placed.append((box, tensor.__get_tensor_shard__(item.index)))
@@ -248,6 +268,8 @@ def _by_protocol(tensor: Any, path: Path) -> Local:
 
 
 class Leaf(Struct, gc=False):
+    """A catalog entry together with this rank's data for it."""
+
     entry: Entry
     data: tuple[Shard, ...] | bytes
     """Views of the live tensor's memory, or an encoded value."""
