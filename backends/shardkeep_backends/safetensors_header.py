@@ -1,4 +1,4 @@
-"""The header of a safetensors file: 8 bytes of length, then JSON that places each tensor."""
+"""Encodes and decodes safetensors headers: an 8-byte length, then JSON that describes each tensor."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -24,17 +24,17 @@ CODES = {
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "float8_e8m0fnu": "F8_E8M0",
 }
-"""Safetensors' name for each dtype whose shape it writes as torch does."""
+"""Maps torch dtypes to safetensors dtypes. Packed dtypes, whose shapes differ in the two, are left out."""
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class Slot(Struct, gc=False):
-    """One tensor. The offsets count from the end of the header."""
+    """One tensor's header entry. `data_offsets` are its start and end, counted from the end of the header."""
 
     dtype: str
     shape: Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS + 1)]
-    """The native format may add a dimension for the bytes of an element."""
+    """Allows one extra dimension, which the native format may add for the bytes of each element."""
     data_offsets: tuple[Count, Count]
 
 
@@ -43,14 +43,14 @@ _decode_slot = msgspec.json.Decoder(Slot).decode
 
 
 def encode_header(slots: Mapping[str, Slot], metadata: Mapping[str, str]) -> bytes:
-    """All that comes before the data, padded so that the data starts at a multiple of 8."""
+    """Return the length prefix and the JSON, padded so that the data starts at a multiple of 8."""
     text = msgspec.json.encode({METADATA: metadata, **slots})
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(PREFIX, "little") + text
 
 
 def decode_header(text: bytes | bytearray | memoryview) -> tuple[dict[str, Slot], dict[str, str]]:
-    """The tensors, in the header's order, and the metadata. Raises `ValueError` for malformed JSON."""
+    """Parse a header's JSON into its tensors, in order, and metadata. Raises `ValueError` if malformed."""
     try:
         items = _decode_items(text)
         metadata = msgspec.json.decode(items.pop(METADATA, b"null"), type=dict[str, str] | None)

@@ -1,4 +1,4 @@
-"""config.json: taken from a live model, and made to fit the weights that are written."""
+"""Builds an export's config.json: extracts it from a live model, and adjusts it to the exported tensors."""
 
 import copy
 import dataclasses
@@ -13,21 +13,26 @@ from shardkeep.backend import Entry
 
 logger = logging.getLogger("shardkeep")
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_CODES = ("float8", "float4", "int8", "uint8", "int32", "uint32")
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_QUANTIZED_DTYPES = ("float8", "float4", "int8", "uint8", "int32", "uint32")
 _QUANTIZED_NAME = re.compile(r"(weight|_packed|_blocks|_proj|W_q|codes)$")
-_DTYPE_KEYS = ("dtype", "torch_dtype")
+DTYPE_KEYS = ("dtype", "torch_dtype")
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+"""The config keys that declare quantization. Early versions of compressed-tensors wrote the second."""
 
 
 def describe(state: object) -> dict[str, Any]:
-    """What `save_pretrained` would take from a module, as plain data. The module is not changed."""
+    """Return a module's config, generation config and tied weight names as plain data.
+
+    These are what `save_pretrained` would use. The module is not modified.
+    """
     model = _unwrapped(state)
     config = _as_json(getattr(model, "config", None))
     if config is None:
         return {}
     described: dict[str, Any] = {"config": config}
     if hasattr(model, "can_generate"):
-        # FSDP2 gives the model a subclass of its own.
+        # FSDP2 replaces the model's class with a subclass named FSDP<class>.
         config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
         if generation := model.can_generate() and _as_json(getattr(model, "generation_config", None)):
             generation.pop("compile_config", None)
@@ -37,13 +42,19 @@ def describe(state: object) -> dict[str, Any]:
     return described
 
 
-def holds_codes(tensors: Collection[Entry]) -> bool:
-    """Whether these are quantized weights as they are stored, rather than their values."""
-    return any(e.dtype.startswith(_CODES) and _QUANTIZED_NAME.search(str(e.path[-1])) for e in tensors)
+def is_quantized(tensors: Collection[Entry]) -> bool:
+    """Return whether any tensor looks like a quantized weight, judging by its dtype and name."""
+    return any(
+        e.dtype.startswith(_QUANTIZED_DTYPES) and _QUANTIZED_NAME.search(str(e.path[-1])) for e in tensors
+    )
 
 
-def fitted(config: Mapping[str, Any], tensors: Collection[Entry]) -> dict[str, Any]:
-    """A copy of `config` that tells the truth about the tensors' dtype, and about their quantization."""
+def adjusted_config(config: Mapping[str, Any], tensors: Collection[Entry]) -> dict[str, Any]:
+    """Return a copy of `config` whose dtype and quantization settings match the exported tensors.
+
+    The dtype becomes the float dtype with the most bytes. Quantization settings are removed unless the
+    tensors are quantized.
+    """
     config = copy.deepcopy(dict(config))
     sizes: Counter[str] = Counter()
     for entry in tensors:
@@ -52,13 +63,13 @@ def fitted(config: Mapping[str, Any], tensors: Collection[Entry]) -> dict[str, A
         config,
         *(part for key, part in config.items() if key.endswith("_config") and type(part) is dict),
     ]
-    if not holds_codes(tensors):
+    if not is_quantized(tensors):
         for part in parts:
-            part.pop("quantization_config", None)
-            part.pop("compression_config", None)
-    if floats := [dtype for dtype, _ in sizes.most_common() if dtype in _FLOATS]:
+            for key in QUANTIZATION_KEYS:
+                part.pop(key, None)
+    if floats := [dtype for dtype, _ in sizes.most_common() if dtype in FLOAT_DTYPES]:
         for part in parts if len(floats) == 1 else [config]:
-            keys = [key for key in _DTYPE_KEYS if key in part]
+            keys = [key for key in DTYPE_KEYS if key in part]
             part |= dict.fromkeys(
                 keys or (["dtype"] if part is config and "model_type" in part else []), floats[0]
             )
@@ -66,13 +77,16 @@ def fitted(config: Mapping[str, Any], tensors: Collection[Entry]) -> dict[str, A
 
 
 def _unwrapped(state: object) -> Any:
-    """The module that owns the config. Compile, FSDP1 and activation checkpointing pass on their child's."""
+    """Return the module inside any DDP, FSDP1, compile or activation checkpointing wrappers.
+
+    Returns None if `state` is not a module.
+    """
     from torch import nn
 
     while isinstance(state, nn.Module):
         children = list(state.children())
         parallel = isinstance(state, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        # Only a wrapper answers for attributes that are not its own.
+        # Recognize a wrapper by its own __getattr__, which forwards attributes such as `config` to its child.
         forwards = type(state).__getattr__ is not nn.Module.__getattr__ and "config" not in vars(state)
         if len(children) != 1 or not (parallel or forwards):
             return state
@@ -81,6 +95,7 @@ def _unwrapped(state: object) -> Any:
 
 
 def _as_json(config: Any) -> dict[str, Any] | None:
+    """Convert a config object to a dict of JSON values. Logs a warning and returns None if that fails."""
     if config is None:
         return None
     try:

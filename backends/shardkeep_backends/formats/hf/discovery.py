@@ -1,4 +1,4 @@
-"""Which of a folder's files are the model's weights."""
+"""Finds which files of a Hugging Face folder hold the model's weights."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -16,31 +16,34 @@ Listing = Mapping[str, ObjectInfo]
 
 @dataclass(frozen=True)
 class Weights:
-    """The weight files of a checkpoint, by key."""
+    """The store keys of a checkpoint's weight files."""
 
     files: list[str]
     index: str | None = None
-    """The file that names them, if one does."""
+    """The key of the index or shard list that names `files`, if there is one."""
     weight_map: Mapping[str, str] = field(default_factory=dict)
 
 
 def list_folder(store: Store, folder: str = "") -> dict[str, ObjectInfo]:
-    """One level of the location. A single file is listed under the empty key."""
+    """List one level of `folder`. If the store's URI names a single file, its key is the empty string."""
     listing = {info.key: info for info in store.list(folder, recursive=False)}
     return listing or ({"": single} if not folder and (single := store.stat("")) else {})
 
 
 def look_up(store: Store, keys: Collection[str], top: Listing | None = None) -> dict[str, ObjectInfo]:
-    """Those of `keys` that exist, from one listing of each folder. `top` saves that of the top level."""
+    """Return the `ObjectInfo` of each of `keys` that exists, listing each parent folder once.
+
+    `top` is a listing of the top level that the caller already has.
+    """
     known: dict[str, ObjectInfo] = {}
     for folder in {key[: key.rfind("/") + 1] for key in keys}:
         known |= top if top is not None and not folder else list_folder(store, folder)
-    # A network file system may list late what it finds by name.
+    # Fall back to stat: on a network file system, a new file may be missing from a cached listing.
     return {key: info for key in keys if (info := known.get(key) or store.stat(key))}
 
 
 def detect(store: Store, listing: Listing) -> bool:
-    """Whether the location holds safetensors weights, sound or not, or an unfinished export."""
+    """Return whether the location holds safetensors weights (even damaged ones) or an unfinished export."""
     if "" in listing:
         return store.uri.endswith(names.SUFFIX) or _starts_like_safetensors(store, listing[""].size)
     if names.MARKER in listing or _has_weights(listing):
@@ -49,7 +52,10 @@ def detect(store: Store, listing: Listing) -> bool:
 
 
 def find_weights(store: Store, listing: Listing) -> Weights:
-    """Choose as transformers does where it has a rule, and refuse where a guess could mix two models."""
+    """Select the weight files to load, with the same precedence as transformers.
+
+    Raises if an export is unfinished, if there are no weights, or if the files may belong to two models.
+    """
     if "" in listing:
         return Weights([""])
     if names.MARKER in listing:
@@ -58,13 +64,14 @@ def find_weights(store: Store, listing: Listing) -> Weights:
             "is there). Wait for it, or export again with overwrite=True."
         )
     if names.SHARDED in listing and not listing.keys() & {names.WEIGHTS, names.INDEX}:
-        # Whatever else lies beside per-rank shards is a stray, or a consolidation that has not finished.
+        # Prefer the per-rank shards. With no top-level index or model.safetensors, other weight files are
+        # unrelated, or come from an unfinished consolidation.
         shards = list_folder(store, names.SHARDED)
         if _has_rank_shards(shards):
             return _choose(store, names.SHARDED, shards)
     if _has_weights(listing):
         return _choose(store, "", listing)
-    there = f"It holds only {_some(listing)}." if listing else "Nothing is there."
+    there = f"It holds only {_abbreviated(listing)}." if listing else "Nothing is there."
     raise CheckpointNotFoundError(f"There are no safetensors weights at {store.uri}. {there} Check the URI.")
 
 
@@ -84,6 +91,7 @@ def _has_rank_shards(listing: Listing) -> bool:
 
 
 def _choose(store: Store, folder: str, listing: Listing) -> Weights:
+    """Select one folder's weights by shard list, model.safetensors, index or file names, in that order."""
     here = {key.removeprefix(folder) for key in listing}
     if names.SHARD_LIST in here:
         return _listed_shards(store, folder)
@@ -94,7 +102,7 @@ def _choose(store: Store, folder: str, listing: Listing) -> Weights:
         return read_index(store, folder, names.INDEX if names.INDEX in here else indexes[0])
     if indexes:
         raise CorruptCheckpointError(
-            f"{store.where(folder)} has several indexes ({_some(indexes)}), and no {names.INDEX}. "
+            f"{store.where(folder)} has several indexes ({_abbreviated(indexes)}), and no {names.INDEX}. "
             "Keep one model in a folder."
         )
     files = _unindexed(store, folder, sorted(filter(names.is_safetensors, here)))
@@ -102,6 +110,7 @@ def _choose(store: Store, folder: str, listing: Listing) -> Weights:
 
 
 def _single_or_indexed(store: Store, folder: str, listing: Listing) -> Weights:
+    """Select model.safetensors alone, unless a valid index names it as one of the weight files."""
     single = Weights([folder + names.WEIGHTS])
     if folder + names.INDEX not in listing:
         return single
@@ -121,14 +130,15 @@ def _single_or_indexed(store: Store, folder: str, listing: Listing) -> Weights:
 
 
 def read_index(store: Store, folder: str, name: str) -> Weights:
+    """Parse a `*.safetensors.index.json` file, whose "weight_map" gives the file of each tensor."""
     key = folder + name
     weight_map = read_document(store, key).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(store, key, 'it has no "weight_map" from tensors to files')
     files = {str(file): file for file in weight_map.values()}
     keys = {text: _key_of(store, key, folder, file) for text, file in files.items()}
-    placed = {tensor: keys[str(file)] for tensor, file in weight_map.items()}
-    return Weights(sorted(set(placed.values())), key, placed)
+    key_by_tensor = {tensor: keys[str(file)] for tensor, file in weight_map.items()}
+    return Weights(sorted(set(key_by_tensor.values())), key, key_by_tensor)
 
 
 def _listed_shards(store: Store, folder: str) -> Weights:
@@ -140,13 +150,17 @@ def _listed_shards(store: Store, folder: str) -> Weights:
 
 
 def _key_of(store: Store, index: str, folder: str, file: object) -> str:
+    """Return the store key of a file that `index` names. Raises if the name leads out of the folder."""
     if not isinstance(file, str) or not names.stays_inside(file.removeprefix("./")):
         raise damaged(store, index, f"it names {repr(file)[:200]}, which is not a file within the folder")
     return folder + file.removeprefix("./")
 
 
 def _unindexed(store: Store, folder: str, files: list[str]) -> list[str]:
-    """With no index, files with standard names are the model, and any others are strays."""
+    """Select the weight files of a folder with no index, and check that no numbered file is missing.
+
+    If some files have standard names (per-rank shards or model-N-of-M), all other files are ignored.
+    """
     shards = [name for name in files if names.RANK_SHARD.fullmatch(name)]
     series: dict[tuple[str, int], dict[int, str]] = {}
     for name in files:
@@ -156,8 +170,8 @@ def _unindexed(store: Store, folder: str, files: list[str]) -> list[str]:
     if len(standard) + bool(shards) > 1:
         examples = [*(min(members.values()) for members in standard.values()), *shards[:1]]
         raise CorruptCheckpointError(
-            f"{store.where(folder)} has no index, and holds files of more than one save ({_some(examples)}). "
-            "Remove the stale ones."
+            f"{store.where(folder)} has no index, and holds files of more than one save "
+            f"({_abbreviated(examples)}). Remove the stale ones."
         )
     if shards:
         return shards
@@ -172,5 +186,5 @@ def _unindexed(store: Store, folder: str, files: list[str]) -> list[str]:
     return [name for members in standard.values() for name in members.values()] or files
 
 
-def _some(items: Collection[str]) -> str:
+def _abbreviated(items: Collection[str]) -> str:
     return ", ".join(sorted(items)[:5]) + (", ..." if len(items) > 5 else "")

@@ -1,4 +1,4 @@
-"""The JSON files of a folder, as editors, Windows and Git leave them."""
+"""Reads and writes the JSON files of a Hugging Face folder, within limits on size and nesting."""
 
 import json
 from typing import Any
@@ -15,7 +15,10 @@ def damaged(store: Store, key: str, why: object) -> CorruptCheckpointError:
 
 
 def refuse_placeholder(store: Store, key: str, start: Buffer) -> None:
-    """Name what failed downloads and clones leave in a file's place."""
+    """Raise if a file's first bytes, `start`, show a Git LFS pointer or an HTML page.
+
+    A clone without LFS, or a download from the wrong address, leaves one of these instead of the file.
+    """
     text = bytes(start[:64]).removeprefix(b"\xef\xbb\xbf")
     if text.startswith(LFS_POINTER):
         raise CorruptCheckpointError(
@@ -30,7 +33,7 @@ def refuse_placeholder(store: Store, key: str, start: Buffer) -> None:
 
 
 def read_document(store: Store, key: str) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding. Configurations may hold `Infinity`, so this takes it too."""
+    """Read a JSON object. Accepts any Unicode encoding, and `Infinity`, which some model configs contain."""
     data = store.read(key, limit=MAX_DOCUMENT)
     refuse_placeholder(store, key, data)
     try:
@@ -47,7 +50,7 @@ def read_document(store: Store, key: str) -> dict[str, Any]:
 
 
 def encode_document(store: Store, key: str, document: Any) -> bytes:
-    """Raises for a document that `read_document` would refuse."""
+    """Serialize `document`. Raises if it is too large or too deeply nested for `read_document`."""
     if _is_too_deep(document):
         raise CheckpointError(f"Cannot write {store.where(key)}: {_TOO_DEEP}.")
     data = (json.dumps(document, indent=2, sort_keys=True) + "\n").encode()

@@ -1,4 +1,4 @@
-"""A folder of safetensors files, opened: its tensors as they are stored, and its configuration."""
+"""Opens a folder of safetensors files: parses its config and headers, and locates each stored tensor."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +16,13 @@ from shardkeep.backend import (
     CorruptCheckpointError,
     FormatContext,
     RawChunk,
+    Shape,
     Store,
 )
 from shardkeep_backends.formats.hf import names
 from shardkeep_backends.formats.hf.discovery import Listing, Weights, find_weights, list_folder, look_up
 from shardkeep_backends.formats.hf.documents import damaged, read_document
-from shardkeep_backends.formats.hf.headers import SHAPES, SHARDING, TIED, Header, Shape, read_header
+from shardkeep_backends.formats.hf.headers import SHAPES, SHARDING, TIED, Header, read_header
 from shardkeep_backends.limits import MAX_DIMENSIONS
 from shardkeep_backends.safetensors_header import Count
 
@@ -32,10 +33,10 @@ class StoredTensor(Struct, frozen=True, gc=False):
     dtype: str
     shape: Shape
     chunks: Sequence[RawChunk]
-    """Disjoint, and together the whole tensor. There is one, unless the files are per-rank shards."""
+    """Non-overlapping byte ranges that cover the tensor. Only per-rank shards give more than one."""
 
     def touching(self, box: Box) -> Sequence[RawChunk]:
-        """The chunks that are needed for `box`."""
+        """Return the chunks to read for `box`."""
         return self.chunks if len(self.chunks) == 1 else [c for c in self.chunks if c.box.intersect(box)]
 
 
@@ -43,13 +44,13 @@ class StoredTensor(Struct, frozen=True, gc=False):
 class Folder:
     store: Store
     listing: Listing
-    """The top level. A single file is listed under the empty key."""
+    """The top level of the folder. If the URI names a single file, its key is the empty string."""
     files: Listing
     """The weight files."""
     tensors: Mapping[str, StoredTensor]
     config: dict[str, Any] | None
     recorded_ties: Mapping[str, str]
-    """The names that our own export left out, each with its twin."""
+    """Maps each tied name that a Shardkeep export omitted to the name of the stored tensor."""
 
 
 _Counts = Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS)]
@@ -60,7 +61,7 @@ class _ShardOffsets(Struct):
 
 
 def open_folder(context: FormatContext) -> Folder:
-    """Read and check every header. Raises `CorruptCheckpointError`, naming all damaged files."""
+    """Read and validate every header. Raises one `CorruptCheckpointError` that names all damaged files."""
     store = context.store
     listing = list_folder(store)
     weights = find_weights(store, listing)
@@ -75,19 +76,19 @@ def open_folder(context: FormatContext) -> Folder:
             return str(error)
 
     results = context.workers.run([partial(attempt, key) for key in weights.files])
-    _refuse(store, [result for result in results if isinstance(result, str)])
+    _raise_problems(store, [result for result in results if isinstance(result, str)])
     headers = [result for result in results if isinstance(result, Header)]
     if weights.index is None and any(SHAPES in header.metadata for header in headers):
         raise CheckpointNotFoundError(
             f"The per-rank shards at {store.uri} are incomplete: they are whole only together, in a folder "
             f"with {names.SHARD_LIST}, which their export writes last."
         )
-    ties = {n: twin for h in headers for n, twin in _metadata(store, h, TIED, dict[str, str]).items()}
+    ties = {n: target for h in headers for n, target in _metadata(store, h, TIED, dict[str, str]).items()}
     config = read_document(store, names.CONFIG) if names.CONFIG in listing else None
     return Folder(store, listing, files, _tensors(store, weights, headers), config, ties)
 
 
-def _refuse(store: Store, problems: list[str]) -> None:
+def _raise_problems(store: Store, problems: list[str]) -> None:
     if len(problems) == 1:
         raise CorruptCheckpointError(problems[0])
     if problems:
@@ -102,6 +103,7 @@ def _metadata(store: Store, header: Header, key: str, kind: type[T]) -> T:
 
 
 def _tensors(store: Store, weights: Weights, headers: Sequence[Header]) -> dict[str, StoredTensor]:
+    """Collect each tensor's chunks from all headers, and check them against the index."""
     pieces: dict[str, list[tuple[str, RawChunk]]] = {name: [] for name in weights.weight_map}
     shapes: dict[str, Shape] = {}
     for header in headers:
@@ -111,12 +113,16 @@ def _tensors(store: Store, weights: Weights, headers: Sequence[Header]) -> dict[
                 f"{store.where(header.key)} has DCP_VERSION {version[:20]}, and this release reads 1.x. "
                 "Upgrade Shardkeep."
             )
-        places = _metadata(store, header, SHARDING, dict[str, _ShardOffsets])
+        shard_offsets = _metadata(store, header, SHARDING, dict[str, _ShardOffsets])
         shapes |= _metadata(store, header, SHAPES, dict[str, _Counts])
         for name, (dtype, shape, offset) in header.tensors.items():
-            # Where a tensor is in two files, the index says which one counts.
+            # If two files hold a tensor, use the file that the index names.
             if weights.weight_map.get(name, header.key) == header.key:
-                box = Box(places[name].saved_offsets, shape) if name in places else Box.whole(shape)
+                box = (
+                    Box(shard_offsets[name].saved_offsets, shape)
+                    if name in shard_offsets
+                    else Box.whole(shape)
+                )
                 if len(box.offsets) != len(shape):
                     raise damaged(store, header.key, f"it puts {name} at the offsets {box.offsets}")
                 pieces.setdefault(name, []).append((dtype, RawChunk(box, header.key, offset)))
@@ -131,12 +137,12 @@ def _tensors(store: Store, weights: Weights, headers: Sequence[Header]) -> dict[
             problems.append(f"{name} at {store.uri} {tensor}")
         else:
             tensors[name] = tensor
-    _refuse(store, problems)
+    _raise_problems(store, problems)
     return tensors
 
 
 def _joined(pieces: list[tuple[str, RawChunk]], shape: Shape | None) -> StoredTensor | str:
-    """One tensor from its pieces, or what is wrong with them."""
+    """Assemble a tensor from its shards. Return a message instead if they overlap or leave gaps."""
     dtype, first = pieces[0]
     if len(pieces) == 1 and not any(first.box.offsets) and shape in (None, first.box.sizes):
         return StoredTensor(dtype, first.box.sizes, [first])

@@ -1,32 +1,24 @@
-"""The headers of weight files: read and checked, or made."""
+"""Reads, validates and builds the headers of safetensors weight files."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 
-from shardkeep.backend import ITEMSIZE, CheckpointError, Store
+from shardkeep.backend import ITEMSIZE, CheckpointError, Shape, Store
 from shardkeep_backends.formats.hf.documents import damaged, refuse_placeholder
 from shardkeep_backends.limits import MAX_HEADER
-from shardkeep_backends.safetensors_header import (
-    CODES,
-    PREFIX,
-    Slot,
-    decode_header,
-    encode_header,
-)
-
-Shape = tuple[int, ...]
+from shardkeep_backends.safetensors_header import CODES, PREFIX, Slot, decode_header, encode_header
 
 SHARDING = "DCP_SHARDING_INFO"
-"""Metadata, as DCP writes it: where each tensor of a per-rank file lies in the whole one."""
+"""DCP's metadata key for the offsets of each shard in a per-rank file within its full tensor."""
 SHAPES = "shardkeep.shapes"
-"""Metadata: the whole tensors' shapes, which DCP leaves to be inferred."""
+"""The metadata key for the full shape of each sharded tensor, which DCP does not record."""
 TIED = "shardkeep.tied"
-"""Metadata: the names that were left out, each with the tensor that it is tied to."""
+"""The metadata key that maps each omitted tied name to the name under which the tensor is stored."""
 
-_PAIRS = "float4_e2m1fn_x2"
-"""Torch counts these in pairs, and safetensors one by one."""
-_CODES = {**CODES, _PAIRS: "F4"}
+_FP4_PAIRS = "float4_e2m1fn_x2"
+"""Torch packs two FP4 values in one element, so safetensors' last dimension is twice torch's."""
+_CODES = {**CODES, _FP4_PAIRS: "F4"}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
@@ -34,21 +26,23 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 class Header:
     key: str
     tensors: dict[str, tuple[str, Shape, int]]
-    """Each tensor's dtype and shape as torch has them, and its offset in the file."""
+    """For each tensor: its torch dtype, its torch shape, and its byte offset in the file."""
     metadata: dict[str, str]
 
 
 def can_store(dtype: str, shape: Shape) -> bool:
-    return dtype in CODES or (dtype == _PAIRS and bool(shape))
+    return dtype in CODES or (dtype == _FP4_PAIRS and bool(shape))
 
 
 def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str, str]) -> tuple[bytes, int]:
-    """The header for these names, dtypes and shapes in this order, and the size of the whole file."""
+    """Return the header for `tensors` (name, dtype, shape) laid out in order, and the file's total size."""
     slots: dict[str, Slot] = {}
     position = 0
     for name, dtype, shape in tensors:
         span = (position, position := position + prod(shape) * ITEMSIZE[dtype])
-        slots[name] = Slot(_CODES[dtype], (*shape[:-1], 2 * shape[-1]) if dtype == _PAIRS else shape, span)
+        slots[name] = Slot(
+            _CODES[dtype], (*shape[:-1], 2 * shape[-1]) if dtype == _FP4_PAIRS else shape, span
+        )
     header = encode_header(slots, {"format": "pt", **metadata})
     if len(header) > MAX_HEADER:
         raise CheckpointError(f"{len(slots)} tensors are too many for one file. Lower max_shard_size.")
@@ -56,7 +50,7 @@ def make_header(tensors: Iterable[tuple[str, str, Shape]], metadata: Mapping[str
 
 
 def read_header(store: Store, key: str, size: int) -> Header:
-    """The header of a file of `size` bytes, which must hold exactly what the header describes."""
+    """Read a file's header, and check that its tensors exactly fill the file's `size` bytes."""
     start = store.read_range(key, 0, min(size, 64))
     refuse_placeholder(store, key, start)
     if size <= PREFIX:
@@ -93,6 +87,6 @@ def _as_torch(store: Store, key: str, name: str, slot: Slot) -> tuple[str, Shape
     dtype, shape = _DTYPES.get(slot.dtype), slot.shape
     if dtype is None:
         raise CheckpointError(f"{name} in {store.where(key)} has the dtype {slot.dtype}, which torch lacks.")
-    if dtype == _PAIRS and (not shape or shape[-1] % 2):
+    if dtype == _FP4_PAIRS and (not shape or shape[-1] % 2):
         raise damaged(store, key, f"{name} has the impossible shape {shape}")
-    return dtype, (*shape[:-1], shape[-1] // 2) if dtype == _PAIRS else shape
+    return dtype, (*shape[:-1], shape[-1] // 2) if dtype == _FP4_PAIRS else shape

@@ -1,4 +1,7 @@
-"""The tensors of an export, and their division among files and ranks. Pure: every rank gets the same."""
+"""Plans an export: which tensors go in which file, and which rank writes each file.
+
+The functions are deterministic, so every rank computes the same plan without communicating.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, dotted
+from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, Shape, dotted
 from shardkeep_backends.formats.hf import names
-from shardkeep_backends.formats.hf.headers import Shape, can_store
+from shardkeep_backends.formats.hf.headers import can_store
 from shardkeep_backends.safetensors_header import METADATA
 
 if TYPE_CHECKING:
@@ -19,24 +22,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A box of the state that is fetched, from whichever ranks hold it, and written."""
+    """A box of one state tensor, which the writing rank fetches from the ranks that hold it."""
 
     entry: Entry
     box: Box
     encode: Callable[[Tensor], Tensor] | None = None
-    """Makes what is written in the box's place, without changing the box. Called from any thread."""
+    """Converts the fetched tensor to the one to write. Must be thread-safe and not modify its input."""
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """One tensor of a file. Its bytes are those of its pieces in order, or else those of `result`."""
+    """One tensor in an exported file. Its data is `pieces` concatenated, or the tensor from `result`."""
 
     name: str
     dtype: str
     shape: Shape
     pieces: Callable[[], Iterable[Piece]] = tuple
     result: Callable[[], Tensor] | None = None
-    """Called once all the pieces in the file are encoded: for what they work out, such as scales."""
+    """Returns data computed during encoding, such as scales. Called after all the file's pieces."""
 
     @property
     def nbytes(self) -> int:
@@ -47,7 +50,7 @@ Files = dict[str, list[Output]]
 
 
 def named_tensors(catalog: Catalog) -> dict[str, Entry]:
-    """Every entry by its name in the files. Raises for all that safetensors cannot hold."""
+    """Return the catalog's entries by dotted name. Raises if safetensors cannot store one of them."""
     named: dict[str, Entry] = {}
     values, problems = [], []
     for entry in catalog.entries:
@@ -87,7 +90,10 @@ def parse_weight_map(value: Any) -> dict[str, str | int]:
 
 
 def split_by_size(groups: Mapping[str, Sequence[Output]], limit: int) -> Files:
-    """Fill files in order. A group is never split, so one that is over the limit gets a file to itself."""
+    """Pack groups of outputs, in order, into files of at most `limit` bytes.
+
+    A group is never split, so a group larger than `limit` gets a file of its own.
+    """
     files: list[list[Output]] = [[]]
     filled = 0
     for group in groups.values():
@@ -105,16 +111,20 @@ def split_by_size(groups: Mapping[str, Sequence[Output]], limit: int) -> Files:
 def split_by_map(
     groups: Mapping[str, Sequence[Output]], weight_map: Mapping[str, str | int], omitted: Mapping[str, str]
 ) -> Files:
-    """The files that the user chose. A map from another checkpoint's index may name more tensors."""
-    places = {omitted[name]: file for name, file in weight_map.items() if name in omitted} | dict(weight_map)
-    if absent := [name for name in groups if name not in places]:
+    """Assign groups of outputs to the files that the `weight_map` option gives.
+
+    Extra names in the map are ignored, so it may come from another checkpoint's index. A tied tensor may be
+    mapped under its `omitted` name.
+    """
+    file_of = {omitted[name]: file for name, file in weight_map.items() if name in omitted} | dict(weight_map)
+    if absent := [name for name in groups if name not in file_of]:
         raise CheckpointError.listing("The option weight_map gives no file for these tensors:", absent)
-    # Numbers that no tensor uses would leave gaps in the series.
-    numbers = sorted({file for name in groups if isinstance(file := places[name], int)})
+    # Renumber the files from 1, so that unused numbers leave no gaps in the series.
+    numbers = sorted({file for name in groups if isinstance(file := file_of[name], int)})
     numbered = {number: names.numbered(at, len(numbers)) for at, number in enumerate(numbers, 1)}
     files: Files = {}
     for name, group in groups.items():
-        file = places[name]
+        file = file_of[name]
         files.setdefault(numbered[file] if isinstance(file, int) else file, []).extend(group)
     if names.WEIGHTS in files and len(files) > 1:
         raise CheckpointError(
@@ -124,11 +134,11 @@ def split_by_map(
     return files
 
 
-def share_of(files: Files, rank: int, world_size: int) -> list[str]:
-    """The files that `rank` writes, largest first. Each goes to the rank with the fewest bytes so far."""
+def files_of_rank(files: Files, rank: int, world_size: int) -> list[str]:
+    """Return the files that `rank` writes. Each, largest first, goes to the least loaded rank so far."""
     sizes = {file: sum(output.nbytes for output in outputs) for file, outputs in files.items()}
     writers = min(len(files), world_size)
-    # Spread over the ranks, few files use the network cards of many hosts.
+    # With fewer files than ranks, space the writers evenly, to use the network cards of more hosts.
     loads = [(0, index * world_size // writers) for index in range(writers)]
     mine = []
     for file in sorted(sizes, key=lambda file: -sizes[file]):
@@ -140,5 +150,8 @@ def share_of(files: Files, rank: int, world_size: int) -> list[str]:
 
 
 def alignment_order(nbytes: int) -> int:
-    """A sort key that starts every tensor at a multiple of its item size, and moves as few as it can."""
+    """Return a sort key that puts tensors whose byte size divides by 8 first, then by 4, 2 and 1.
+
+    In that order every tensor starts at a multiple of its item size, and a stable sort moves few tensors.
+    """
     return -min(nbytes & -nbytes or 8, 8)

@@ -1,4 +1,4 @@
-"""Exporting with `consolidate=False`: each rank writes what it holds, in the layout of DCP's shards."""
+"""The writer for `consolidate=False`: each rank writes its own shards, in DCP's safetensors layout."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class RankShardWriter(FolderWriter):
         return super().prepare()
 
     def write(self, ticket: bytes) -> bytes:
-        self._adopt(ticket)
+        self._apply_ties(ticket)
         files = self._split(self._shards())
         self._written = [
             names.SHARDED + names.rank_shard(self.job.rank, number + 1, len(files))
@@ -42,49 +42,55 @@ class RankShardWriter(FolderWriter):
         return msgspec.json.encode(dict(zip(self._written, sizes, strict=True)))
 
     def commit(self, receipts: Sequence[bytes]) -> None:
-        # With these, the subfolder is a checkpoint by itself, and can be consolidated into its parent.
+        # Copy the configs into the subfolder, so that it is a complete checkpoint that can be consolidated
+        # into its parent.
         for name, document in self._documents.items():
             self._written.append(names.SHARDED + name)
             write_document(self.context.store, names.SHARDED + name, document)
         files = [key.removeprefix(names.SHARDED) for key in sizes_in(receipts)]
-        self._publish(receipts, names.SHARDED + names.SHARD_LIST, {"files": files})
+        self._commit_files(receipts, names.SHARDED + names.SHARD_LIST, {"files": files})
 
     def _shards(self) -> list[tuple[str, WriteItem]]:
+        """Return the shards that this rank writes, each with its tensor's name."""
         held: dict[str, list[WriteItem]] = {}
         for item in self.job.items:
             if item.nbytes:
                 held.setdefault(dotted(item.entry.path), []).append(item)
         shards = [(name, item) for name, e in self.tensors.items() for item in held.get(dotted(e.path), ())]
         if self.job.rank == 0:
-            # No rank holds a piece of an empty tensor, but its name and shape must be kept.
+            # No rank has a shard of an empty tensor, so rank 0 records its name and shape.
             empty = ((name, entry) for name, entry in self.tensors.items() if not entry.nbytes)
             shards += [(name, WriteItem(entry, Box.whole(entry.shape), 0, b"", 0)) for name, entry in empty]
         return shards
 
     def _split(self, shards: list[tuple[str, WriteItem]]) -> list[Shards]:
-        """Enough files to keep the threads busy. A file has room for only one box of each tensor."""
+        """Divide the shards into files, by default about one for each thread.
+
+        Names are unique within a safetensors file, so the n-th shard of a tensor goes in the n-th series of
+        files.
+        """
         share = -(-sum(item.nbytes for _, item in shards) // self.context.workers.threads)
         limit = self.context.options["max_shard_size"] or min(max(share, _MIN_FILE), DEFAULT_SHARD_SIZE)
-        layers: dict[int, list[Shards]] = {}
+        series: dict[int, list[Shards]] = {}
         seen: Counter[str] = Counter()
         filled: Counter[int] = Counter()
         for name, item in shards:
-            layer = seen[name]
+            nth = seen[name]
             seen[name] += 1
-            files = layers.setdefault(layer, [{}])
-            if filled[layer] and filled[layer] + item.nbytes > limit:
+            files = series.setdefault(nth, [{}])
+            if filled[nth] and filled[nth] + item.nbytes > limit:
                 files.append({})
-                filled[layer] = 0
+                filled[nth] = 0
             files[-1][name] = item
-            filled[layer] += item.nbytes
-        return [file for files in layers.values() for file in files]
+            filled[nth] += item.nbytes
+        return [file for files in series.values() for file in files]
 
     def _put(self, key: str, shards: Shards) -> int:
         shards = dict(sorted(shards.items(), key=lambda pair: alignment_order(pair[1].nbytes)))
-        places = {name: {"saved_offsets": item.box.offsets} for name, item in shards.items()}
+        offsets = {name: {"saved_offsets": item.box.offsets} for name, item in shards.items()}
         metadata = {
             "DCP_VERSION": "1.0",
-            SHARDING: msgspec.json.encode(places).decode(),
+            SHARDING: msgspec.json.encode(offsets).decode(),
             SHAPES: msgspec.json.encode({name: item.entry.shape for name, item in shards.items()}).decode(),
             **self._tie_metadata(list(shards)),
         }

@@ -1,7 +1,9 @@
-"""Replacing a folder's weights, whose names are fixed, so that no reader ever finds old and new together.
+"""Replaces the weights in a folder so that no reader sees a mix of old and new files.
 
-The marker goes in first and comes out last, and our reader refuses a folder that has it. Other readers
-know no marker, so the files that they start from are removed first, and written last.
+Weight files have fixed names, so an export must overwrite them in place. It writes a marker file first and
+deletes the marker last, and Shardkeep refuses to read a folder that has one. Other readers ignore the marker,
+so the export also deletes the files that they open first (the index or model.safetensors) before other
+weights, and writes those files last.
 """
 
 import os
@@ -23,24 +25,30 @@ from shardkeep_backends.formats.hf import names
 from shardkeep_backends.formats.hf.discovery import Listing, find_weights, list_folder, look_up, read_index
 from shardkeep_backends.formats.hf.documents import read_document, write_document
 
-_STARTING_POINTS = ("pytorch_model.bin", "pytorch_model.bin.index.json", names.INDEX, names.WEIGHTS)
-"""What transformers looks for, from its last choice to its first: removing one must not uncover another."""
+_ENTRY_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json", names.INDEX, names.WEIGHTS)
+"""The files that transformers opens first, from lowest to highest precedence.
+
+They are deleted in this order, so that transformers never falls back to an older model.
+"""
 _STANDARD = re.compile(
     rf"model-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin|{names.RANK_SHARD.pattern}"
     rf"|{re.escape(names.SHARD_LIST)}"
 )
-_HALF_WRITTEN = re.compile(r"\..*\.[0-9a-f]{16}\.tmp")
+_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{16}\.tmp")
 
 
 def identity(store: Store, key: str) -> str:
-    """A name for a file that is the same by whichever URI its folder is reached."""
+    """Return a canonical name for a file, with symlinks in its folder resolved, to compare across URIs."""
     if (path := store.local_path(key)) is None:
         return store.where(key)
     return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 
 class Replacement:
-    """Rank 0's part in one export."""
+    """Manages the marker and the old weights during one export. Used only on rank 0.
+
+    `sources` holds the `identity` of each file that a conversion reads, which must not be deleted.
+    """
 
     def __init__(self, store: Store, listing: Listing, overwrite: bool, sources: Collection[str]) -> None:
         self._store = store
@@ -53,11 +61,12 @@ class Replacement:
         self._marked = False
         self._replaced = names.MARKER in listing
 
-    def begin(self, planned: Collection[str], beside: Collection[str]) -> None:
-        """Mark the folder and remove its weights. `planned` are the whole files to come, if any are.
+    def begin(self, planned: Collection[str], side_files: Collection[str]) -> None:
+        """Write the marker and, when overwriting, delete the old weights.
 
-        Per-rank shards may be what whole files are made from, so then they stay until `remove_shards`.
-        `beside` are the files to come that are not weights.
+        `planned` names the top-level weight files to be written, and is empty for a per-rank export.
+        `side_files` names the other files to be written. If `planned` is not empty, old per-rank shards stay
+        until `remove_shards`, because the export may be consolidating them.
         """
         store = self._store
         old = self._old_weights() if self._overwrite else []
@@ -71,7 +80,7 @@ class Replacement:
         self._marker = {
             "about": "An export to this folder is running, or has failed. Its weights are not complete.",
             "id": secrets.token_hex(16),
-            # The next export removes these, which it could not otherwise tell from the user's own files.
+            # If this export fails, the list tells the next one which files are weights and not the user's.
             "files": sorted({*old, *planned}),
         }
         try:
@@ -84,26 +93,27 @@ class Replacement:
             store.delete([names.MARKER])
             raise CheckpointExistsError(f"Another job has just exported to {store.uri}. Choose another URI.")
         self._marked = True
-        # An export that was killed while it wrote its marker has left nothing else.
-        if drafts := [key for key in self._listing if key.startswith(f".{names.MARKER}.")]:
-            store.delete(drafts)
+        # Delete the temporary files of exports that were killed while writing their marker.
+        if temporaries := [key for key in self._listing if key.startswith(f".{names.MARKER}.")]:
+            store.delete(temporaries)
         self._old = [*old, *shards]
-        for key in _STARTING_POINTS:
+        for key in _ENTRY_FILES:
             if key in old:
                 store.delete([key])
-        store.delete([key for key in old if key not in _STARTING_POINTS])
+        store.delete([key for key in old if key not in _ENTRY_FILES])
         if shards and not planned:
             self.remove_shards()
         self._replaced |= bool(self._old)
-        self._files = [*planned, *beside]
+        self._files = [*planned, *side_files]
 
     def require_written(self, sizes: Mapping[str, int]) -> None:
-        """Before the commit: that the files are there, and that no other export has begun meanwhile."""
+        """Check that the marker is still this export's, and that each file in `sizes` has that size."""
         store = self._store
-        # Before the marker is read, so that files which another export has removed are blamed on that.
+        # List the files before reading the marker. If a concurrent export has deleted them, the marker check
+        # then reports that export, and not a missing file.
         found = look_up(store, sizes)
         if self._current_marker().get("id") != self._marker["id"]:
-            self._spoil()
+            self._mark_conflict()
             raise CheckpointExistsError(
                 f"Another job exported to {store.uri} at the same time. The folder is marked as incomplete: "
                 "export again, with overwrite=True."
@@ -116,40 +126,41 @@ class Replacement:
                 )
 
     def finish(self) -> None:
+        """Delete the marker, which commits the export."""
         self._store.delete([names.MARKER])
 
-    def withdraw(self) -> None:
-        """After a failure. Where weights were removed, the marker stays to say what became of them."""
+    def roll_back(self) -> None:
+        """Delete the files of a failed export. If old weights were deleted, keep the marker to show that."""
         if not self._marker:
             return
         if self._current_marker().get("id") != self._marker["id"]:
             if self._marked:
-                self._spoil()
+                self._mark_conflict()
             return
-        # All ranks' files, since what a dead rank has left could pass for a model once the marker is gone.
+        # Delete every rank's files: without the marker, a dead rank's files could be taken for a model.
         now = list_folder(self._store)
-        made = [*self._files, *filter(_HALF_WRITTEN.fullmatch, now)]
+        made = [*self._files, *filter(_TEMPORARY.fullmatch, now)]
         had = {key.removesuffix("/") for key in self._listing}
         self._store.delete([key for key in made if key.partition("/")[0] not in had])
-        # If their removal failed at once, the old weights are still a whole model.
+        # If the failure came before any old weight file was deleted, the old model is intact: unmark it.
         if not self._replaced and len(look_up(self._store, self._old, now)) == len(self._old):
             self.finish()
 
     def remove_shards(self) -> None:
         keys = self._old_shards()
-        # The list goes first, since the shards are not read without it.
+        # Delete the shard list first, so that readers refuse the partly deleted shards.
         self._store.delete([key for key in keys if key.endswith(names.SHARD_LIST)])
         self._store.delete(keys)
 
-    def _spoil(self) -> None:
-        """The files of two exports may have replaced each other, so neither may stand."""
+    def _mark_conflict(self) -> None:
+        """Rewrite the marker, so that both of two concurrent exports fail: their files may be mixed."""
         self._replaced = True
         write_document(self._store, names.MARKER, self._marker)
 
     def _old_shards(self) -> list[str]:
         listed = list_folder(self._store, names.SHARDED) if names.SHARDED in self._listing else {}
         found = [key.removeprefix(names.SHARDED) for key in listed]
-        ours = [name for name in found if _STANDARD.fullmatch(name) or _HALF_WRITTEN.fullmatch(name)]
+        ours = [name for name in found if _STANDARD.fullmatch(name) or _TEMPORARY.fullmatch(name)]
         ours += [names.CONFIG, names.GENERATION_CONFIG] if names.SHARD_LIST in found else []
         return [names.SHARDED + name for name in ours]
 
@@ -159,15 +170,15 @@ class Replacement:
         return {}
 
     def _old_weights(self) -> list[str]:
-        """Weights with standard names, and those that a load would read. Other files are the user's."""
+        """Return the weight files to delete: those with standard names, and those that a load would read."""
         store, listing = self._store, self._listing
-        old = {key for key in listing if key in _STARTING_POINTS or _STANDARD.fullmatch(key)}
+        old = {key for key in listing if key in _ENTRY_FILES or _STANDARD.fullmatch(key)}
         named: list[object] = []
         if names.INDEX in listing:
             with suppress(CorruptCheckpointError):
                 named += read_index(store, "", names.INDEX).files
         if names.MARKER in listing:
-            old |= set(filter(_HALF_WRITTEN.fullmatch, listing))
+            old |= set(filter(_TEMPORARY.fullmatch, listing))
             named += files if isinstance(files := self._current_marker().get("files"), list) else []
         elif any(names.is_safetensors(key) for key in listing):
             with suppress(CorruptCheckpointError):
@@ -175,7 +186,7 @@ class Replacement:
                 named += [
                     key for key in (*weights.files, weights.index or "") if not key.startswith(names.SHARDED)
                 ]
-        # An index is somebody's text, and must not be able to have any other file removed.
+        # The index and the marker are untrusted input, so accept only safetensors names inside the folder.
         suffixes = (names.SUFFIX, f"{names.SUFFIX}.index.json")
         old |= {
             key

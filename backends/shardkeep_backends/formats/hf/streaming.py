@@ -1,4 +1,4 @@
-"""Writing whole files from start to end, while spare threads fetch what comes next."""
+"""Writes each weight file sequentially, while idle threads prefetch its next tensors from other ranks."""
 
 from __future__ import annotations
 
@@ -17,26 +17,29 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SMALL = 256 << 10
-"""Below this, copying tensors together costs less than a call to the store for each."""
+"""Tensors with fewer bytes are concatenated, because the copy costs less than one store write each."""
 _MAX_PIECES = 2048
 
 
 class FileStream:
-    """One file's bytes. Its writer makes each step itself, unless a helper has got there first."""
+    """Produces the bytes of one safetensors file: the header, then the tensors, fetched in batches.
+
+    The writing thread fetches each batch itself, unless another thread has already claimed it in `prefetch`.
+    """
 
     def __init__(
-        self, job: SaveJob, outputs: Sequence[Output], metadata: Mapping[str, str], step: int
+        self, job: SaveJob, outputs: Sequence[Output], metadata: Mapping[str, str], batch_bytes: int
     ) -> None:
         self._job = job
         self._outputs = sorted(outputs, key=lambda o: (o.result is not None, alignment_order(o.nbytes)))
         self._header, self.size = make_header(((o.name, o.dtype, o.shape) for o in self._outputs), metadata)
-        self._steps = (partial(self._fetch, batch) for batch in self._batches(step))
-        self._ahead: deque[tuple[Future[list[Buffer]], threading.Event]] = deque()
+        self._fetches = (partial(self._fetch, batch) for batch in self._batches(batch_bytes))
+        self._prefetched: deque[tuple[Future[list[Buffer]], threading.Event]] = deque()
         self._lock = threading.Lock()
         self._started = threading.Event()
 
     def start(self) -> Iterator[Buffer]:
-        """The bytes. Whoever calls this must also call `close`."""
+        """Return an iterator over the file's bytes. The caller must call `close` afterwards."""
         self._started.set()
         return self._content()
 
@@ -44,41 +47,44 @@ class FileStream:
         yield self._header
         while True:
             with self._lock:
-                step = None if self._ahead else next(self._steps, None)
-                if step is None and not self._ahead:
+                fetch = None if self._prefetched else next(self._fetches, None)
+                if fetch is None and not self._prefetched:
                     break
-            if step is not None:
-                yield from step()
+            if fetch is not None:
+                yield from fetch()
             else:
-                yield from self._ahead[0][0].result()
-                self._ahead.popleft()[1].set()
+                yield from self._prefetched[0][0].result()
+                self._prefetched.popleft()[1].set()
         yield from _buffers([output.result() for output in self._outputs if output.result])
 
-    def help(self) -> bool:
-        """Make the next step, and hold it until it is written. False when none is left."""
-        made: Future[list[Buffer]] = Future()
+    def prefetch(self) -> bool:
+        """Fetch the next batch, and block until it is written. Return False if there is nothing to fetch.
+
+        Blocking limits memory to one batch for each thread.
+        """
+        fetched: Future[list[Buffer]] = Future()
         written = threading.Event()
-        # A thread has taken up the writing by now, but after a failure elsewhere it never starts.
+        # The write task is scheduled before this one, but never starts if another task has failed.
         if not self._started.wait(1):
             return False
         with self._lock:
-            if (step := next(self._steps, None)) is None:
+            if (fetch := next(self._fetches, None)) is None:
                 return False
-            self._ahead.append((made, written))
+            self._prefetched.append((fetched, written))
         try:
-            made.set_result(step())
+            fetched.set_result(fetch())
         except BaseException as error:
-            made.set_exception(error)
+            fetched.set_exception(error)
             raise
         written.wait()
         return True
 
     def close(self) -> None:
-        """Release the helpers, whether or not the file was finished."""
+        """Stop fetching and unblock the threads that wait in `prefetch`, even if the file is unfinished."""
         with self._lock:
-            self._steps.close()
-            while self._ahead:
-                self._ahead.popleft()[1].set()
+            self._fetches.close()
+            while self._prefetched:
+                self._prefetched.popleft()[1].set()
 
     def _batches(self, limit: int) -> Iterator[list[Piece]]:
         batch: list[Piece] = []
@@ -101,7 +107,7 @@ class FileStream:
 def write_files(
     context: FormatContext, streams: Mapping[str, FileStream], *, exclusive: bool = False
 ) -> None:
-    """Put each stream under its key. Threads for which there is no file help with those still open."""
+    """Write each stream to its key. Worker threads with no file to write prefetch for the other threads."""
 
     def write(key: str, stream: FileStream) -> None:
         try:
@@ -109,20 +115,20 @@ def write_files(
         finally:
             stream.close()
 
-    def assist(turn: int) -> None:
+    def prefetch_all(turn: int) -> None:
         waiting = deque(streams.values())
         waiting.rotate(turn)
         while waiting:
-            if (stream := waiting.popleft()).help():
+            if (stream := waiting.popleft()).prefetch():
                 waiting.append(stream)
 
     tasks: list[Callable[[], None]] = [partial(write, *pair) for pair in streams.items()]
-    tasks += [partial(assist, turn) for turn in range(context.workers.threads - 1 if streams else 0)]
+    tasks += [partial(prefetch_all, turn) for turn in range(context.workers.threads - 1 if streams else 0)]
     context.workers.run(tasks)
 
 
 def _buffers(tensors: Sequence[Tensor]) -> list[Buffer]:
-    """The tensors' bytes, with runs of small ones joined."""
+    """Return the tensors' bytes as buffers, concatenating consecutive small tensors."""
     buffers: list[Buffer] = []
     for view in (_bytes_of(tensor) for tensor in tensors if tensor.numel()):
         if len(view) >= _SMALL:
@@ -139,5 +145,5 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     import torch
 
     flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
-    # Tensor.numpy() would forbid resizing the storage from then on, and FSDP resizes its parameters'.
+    # Tensor.numpy() would make the storage non-resizable for good, and FSDP resizes parameter storage.
     return numpy.from_dlpack(flat.view(torch.uint8)).data

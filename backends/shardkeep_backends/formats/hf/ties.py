@@ -1,4 +1,4 @@
-"""Tied weights, which safetensors files hold under only one of their names."""
+"""Handles tied weights, which safetensors files store under only one of their names."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ _EMBEDDINGS = (
     "shared.weight",
     "model.shared.weight",
 )
-"""The embeddings of the architectures whose head is known to be called `lm_head`."""
+"""The input embedding names of the architectures whose output head is named `lm_head`."""
 _TIED_BY_DEFAULT = (
     "bart",
     "bloom",
@@ -27,18 +27,19 @@ _TIED_BY_DEFAULT = (
     "starcoder2",
     "t5",
 )
-"""Older versions of transformers leave the setting out of config.json when it is True."""
+"""Model types that tie by default. Older transformers omit `tie_word_embeddings` when it is True."""
 
 
 def omitted_ties(
     stored: Collection[str], recorded: Mapping[str, str], config: Mapping[str, Any] | None
 ) -> dict[str, str]:
-    """The names that the files leave out, each with its twin, as far as the folder tells.
+    """For a load, map each tied name that the files omit to the name under which its tensor is stored.
 
-    A model whose tensors share memory needs none of this. One whose head is on another pipeline stage
-    than its embedding does.
+    Uses the ties `recorded` by a Shardkeep export, or else infers the tie of `lm_head` to the embedding from
+    `config`. This matters when the head and the embedding are on different pipeline stages, and so do not
+    share memory.
     """
-    ties = {name: twin for name, twin in recorded.items() if name not in stored and twin in stored}
+    ties = {name: target for name, target in recorded.items() if name not in stored and target in stored}
     if ties or not config or any(name.endswith(_HEAD) for name in stored):
         return ties
     architectures = config.get("architectures")
@@ -46,17 +47,17 @@ def omitted_ties(
     tied = _ties_embeddings(config)
     if tied is None:
         tied = str(config.get("model_type")).startswith(_TIED_BY_DEFAULT)
-    twins = [name for name in _EMBEDDINGS if name in stored]
-    return {_HEAD: twins[0]} if has_head and tied and len(twins) == 1 else {}
+    embeddings = [name for name in _EMBEDDINGS if name in stored]
+    return {_HEAD: embeddings[0]} if has_head and tied and len(embeddings) == 1 else {}
 
 
 def ties_to_omit(
     groups: Collection[list[str]], declared: Collection[str] | None, config: Mapping[str, Any] | None
 ) -> dict[str, str]:
-    """For each group of tied names, those to leave out, each with the twin that is written.
+    """For an export, map each tied name to omit to the name in its group that is written.
 
-    transformers fills a weight that it does not know to be tied with random values, so such a weight is
-    written again. `declared` are the names that it ties, when a live model has told us.
+    `declared` holds the names that transformers will tie again on load, or is None without a live model.
+    Other names are written as duplicates, because transformers would initialize them randomly.
     """
     omitted: dict[str, str] = {}
     for group in groups:
@@ -71,6 +72,7 @@ def ties_to_omit(
 
 
 def _ties_embeddings(config: Mapping[str, Any]) -> object:
+    """Return `tie_word_embeddings` from the config or its `text_config`, or None if it is not set."""
     text = config.get("text_config")
     return config.get(
         "tie_word_embeddings", text.get("tie_word_embeddings") if isinstance(text, dict) else None

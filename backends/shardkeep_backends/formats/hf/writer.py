@@ -1,4 +1,4 @@
-"""Exporting whole tensors: a folder that `from_pretrained` loads, or one `.safetensors` file."""
+"""The writer for full tensors: a folder that `from_pretrained` loads, or one `.safetensors` file."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -19,8 +19,7 @@ from shardkeep.backend import (
     dotted,
 )
 from shardkeep_backends.formats.hf import names
-from shardkeep_backends.formats.hf.companions import Companions
-from shardkeep_backends.formats.hf.configuration import fitted, holds_codes
+from shardkeep_backends.formats.hf.configuration import adjusted_config, is_quantized
 from shardkeep_backends.formats.hf.discovery import list_folder
 from shardkeep_backends.formats.hf.documents import write_document
 from shardkeep_backends.formats.hf.headers import TIED
@@ -28,12 +27,13 @@ from shardkeep_backends.formats.hf.outputs import (
     Files,
     Output,
     Piece,
+    files_of_rank,
     named_tensors,
-    share_of,
     split_by_map,
     split_by_size,
 )
 from shardkeep_backends.formats.hf.replacement import Replacement, identity
+from shardkeep_backends.formats.hf.side_files import ExportSideFiles
 from shardkeep_backends.formats.hf.streaming import FileStream, write_files
 from shardkeep_backends.formats.hf.ties import ties_to_omit
 
@@ -41,7 +41,7 @@ DEFAULT_SHARD_SIZE = 5 * 10**9
 
 
 class FolderWriter(Writer):
-    """What all exports share: names, ties, the files beside the weights, and the order of replacement."""
+    """The base of all exports. Handles tensor names, tied weights, side files and replacing old weights."""
 
     might_be_committed = False
 
@@ -49,25 +49,26 @@ class FolderWriter(Writer):
         self.context = context
         self.job = job
         self.tensors: dict[str, Entry] = {}
-        """What is written, by name, from `prepare` or `write` on."""
+        """The tensors to write, by name. Set by `prepare` on rank 0, and by `write` on every rank."""
         self.omitted: dict[str, str] = {}
-        """The tied names that are left out, each with its twin."""
-        self._named = named_tensors(job.catalog)
+        """Maps each tied name that is not written to the name under which its tensor is written."""
+        self.entries = named_tensors(job.catalog)
+        """Every tensor of the state by name, including the omitted ones."""
         self._documents: dict[str, Any] = {}
         self._replacement: Replacement | None = None
         self._written: list[str] = []
 
     def final_config(self, config: dict[str, Any] | None) -> dict[str, Any] | None:
-        """On rank 0, before anything is touched: what to write as config.json, if anything."""
+        """Return the config.json to write, or None. Called on rank 0 before the folder is modified."""
         return config
 
     def discard(self) -> None:
         self.context.store.delete(self._written)
         if self._replacement:
-            self._replacement.withdraw()
+            self._replacement.roll_back()
 
     def _planned(self) -> list[str]:
-        """The weight files at the top of the folder. Raises if the options don't fit the state."""
+        """Return the top-level weight files to be written. Raises if the options do not fit the state."""
         return []
 
     def prepare(self) -> bytes:
@@ -76,50 +77,56 @@ class FolderWriter(Writer):
         if "" in listing:
             raise CheckpointExistsError(f"{store.uri} is a file, and the export needs a folder there.")
         with ExitStack() as stack:
-            # Whatever can be refused is refused before the old weights go.
-            companions = Companions(self.context, self.job.attachments, listing, stack)
-            ticket = self._settle_ties(companions.config)
+            # Run all validation before `begin` deletes the old weights.
+            side_files = ExportSideFiles(self.context, self.job.attachments, listing, stack)
+            ticket = self._choose_ties(side_files.config)
             config = self.final_config(
-                None if companions.config is None else fitted(companions.config, self.tensors.values())
+                None
+                if side_files.config is None
+                else adjusted_config(side_files.config, self.tensors.values())
             )
-            self._documents = companions.documents(config)
-            tasks = companions.tasks(config, quantized=holds_codes(self.tensors.values()))
+            self._documents = side_files.documents(config)
+            tasks = side_files.tasks(config, quantized=is_quantized(self.tensors.values()))
             self._replacement = Replacement(store, listing, self.job.overwrite, self._sources())
-            self._replacement.begin(self._planned(), beside=companions.keys(config))
-            # Before the weights: a lone model.safetensors is live as soon as it is there.
+            self._replacement.begin(self._planned(), side_files=side_files.keys(config))
+            # Write side files first: other readers load a model.safetensors as soon as it exists.
             self.context.workers.run(tasks)
         return ticket
 
     def _sources(self) -> set[str]:
-        """The files that a conversion reads."""
+        """Return the `identity` of each file that a conversion reads. Empty for an ordinary save."""
         store, keys = self.job.attachments.get("source"), self.job.attachments.get("weights", [""])
         return {identity(store, key) for key in keys} if store else set()
 
-    def _settle_ties(self, config: Mapping[str, Any] | None) -> bytes:
-        """Rank 0 decides for all, since pipeline stages see different modules."""
+    def _choose_ties(self, config: Mapping[str, Any] | None) -> bytes:
+        """Choose the tied names to omit, and return the choice as the ticket that every rank receives.
+
+        Rank 0 chooses for all ranks, because pipeline stages see different modules and could disagree.
+        """
         groups: dict[str, list[str]] = {}
-        for name, entry in self._named.items():
+        for name, entry in self.entries.items():
             if entry.alias is not None:
                 groups.setdefault(dotted(entry.alias), [dotted(entry.alias)]).append(name)
         ticket = msgspec.json.encode(ties_to_omit(groups.values(), self.job.attachments.get("tied"), config))
-        self._adopt(ticket)
+        self._apply_ties(ticket)
         return ticket
 
-    def _adopt(self, ticket: bytes) -> None:
+    def _apply_ties(self, ticket: bytes) -> None:
         self.omitted = msgspec.json.decode(ticket)
         self.tensors = {
-            name: self._named[dotted(entry.alias)] if entry.alias else entry
-            for name, entry in self._named.items()
+            name: self.entries[dotted(entry.alias)] if entry.alias else entry
+            for name, entry in self.entries.items()
             if name not in self.omitted
         }
 
     def _tie_metadata(self, held: Sequence[str]) -> dict[str, str]:
+        """Return the header metadata that records the omitted names tied to the tensors in `held`."""
         here = set(held)
-        ties = {name: twin for name, twin in self.omitted.items() if twin in here}
+        ties = {name: target for name, target in self.omitted.items() if target in here}
         return {TIED: msgspec.json.encode(ties).decode()} if ties else {}
 
-    def _publish(self, receipts: Sequence[bytes], key: str, index: Any) -> None:
-        """Check that all is there, write `index` under `key` unless it is None, and lift the marker."""
+    def _commit_files(self, receipts: Sequence[bytes], key: str, index: Any) -> None:
+        """Check that all ranks' files exist, write `index` (if any) to `key`, and delete the marker."""
         assert self._replacement is not None
         self._replacement.require_written(sizes_in(receipts))
         if index is not None:
@@ -130,22 +137,22 @@ class FolderWriter(Writer):
 
 
 def sizes_in(receipts: Sequence[bytes]) -> dict[str, int]:
-    """A receipt gives the size of each file that a rank wrote."""
+    """Merge the ranks' receipts, each of which maps the files that the rank wrote to their sizes."""
     return {key: size for receipt in receipts for key, size in msgspec.json.decode(receipt).items()}
 
 
 class HfWriter(FolderWriter):
-    """Each file is written by one rank, which fetches its tensors from all the others."""
+    """Writes full tensors. One rank writes each file, and fetches its shards from the other ranks."""
 
     def __init__(self, context: FormatContext, job: SaveJob) -> None:
         super().__init__(context, job)
         self.piece_size = context.workers.slab // 2
-        """The most bytes of the state that one `Piece` should name."""
+        """The target size in bytes of one `Piece`."""
         self._single = context.store.uri.endswith(names.SUFFIX)
         self._files: Files = {}
 
     def outputs(self, name: str, entry: Entry) -> Sequence[Output]:
-        """What is written for one tensor of the state, all in one file. The same on every rank."""
+        """Return the tensors to write, in one file, for a state tensor. Must be equal on every rank."""
         slabs = partial(Box.whole(entry.shape).slabs, self.piece_size // ITEMSIZE[entry.dtype])
         return [Output(name, entry.dtype, entry.shape, lambda: (Piece(entry, box) for box in slabs()))]
 
@@ -157,18 +164,18 @@ class HfWriter(FolderWriter):
             raise CheckpointError(f"The option {given[0]} needs a folder, and {store.uri} names one file.")
         if set(list_folder(store)) - {""}:
             raise CheckpointExistsError(f"{store.uri} is a folder, though it has the name of one file.")
-        return self._settle_ties(self.job.attachments.get("config"))
+        return self._choose_ties(self.job.attachments.get("config"))
 
     def write(self, ticket: bytes) -> bytes:
-        self._adopt(ticket)
+        self._apply_ties(ticket)
         files = self._plan()
         streams = {
             key: FileStream(
                 self.job, files[key], self._tie_metadata([o.name for o in files[key]]), self.piece_size
             )
-            for key in share_of(files, self.job.rank, self.job.world_size)
+            for key in files_of_rank(files, self.job.rank, self.job.world_size)
         }
-        # One file replaces the old one atomically, so a failure has nothing to remove.
+        # A single file is replaced atomically, so a failed export leaves nothing to delete.
         self._written = [] if self._single else list(streams)
         write_files(self.context, streams, exclusive=self._single and not self.job.overwrite)
         return msgspec.json.encode({key: stream.size for key, stream in streams.items()})
@@ -181,10 +188,10 @@ class HfWriter(FolderWriter):
             "metadata": {"total_size": sum(output.nbytes for output, _ in placed)},
             "weight_map": {output.name: key for output, key in placed},
         }
-        self._publish(receipts, names.INDEX, None if names.WEIGHTS in self._plan() else index)
+        self._commit_files(receipts, names.INDEX, None if names.WEIGHTS in self._plan() else index)
 
     def tidy(self) -> None:
-        # Only now, because they may have been the source of this export.
+        # Old per-rank shards are deleted only after the commit, because the export may have read them.
         if self._replacement and self.job.overwrite:
             self._replacement.remove_shards()
 

@@ -1,4 +1,9 @@
-"""The `hfq` format: quantized Hugging Face folders, dequantized as they are read."""
+"""The `hfq` format: dequantizes Hugging Face folders on load, and exports them as FP8.
+
+In this package, *codes* are the stored low-precision values of a weight, and its *parts* are the stored
+tensors (codes, scales, zero points). Each part is a *grid*, in which one element covers a *cell* of the
+weight. A *tile* is the region of a weight that a thread converts at once.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +28,7 @@ from shardkeep_backends.formats.quantized.writer import Fp8Writer
 
 class QuantizedFormat(HfFormat):
     def open(self) -> Reader:
-        # It needs NumPy, which a plugin must not make every command wait for.
+        # Imported late: the reader imports NumPy, which would slow plugin loading for every command.
         from shardkeep_backends.formats.quantized.reader import QuantizedReader
 
         return QuantizedReader(self.context, open_folder(self.context))

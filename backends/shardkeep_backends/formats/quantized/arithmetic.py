@@ -1,8 +1,9 @@
-"""The built-in schemes' work on one tile. Each product is taken once, in float32.
+"""The dequantization kernels of the built-in schemes. Each fills one float32 tile.
 
-Torch converts FP8 one element at a time, and FP4 not at all. But moving a code's sign, exponent and
-mantissa to their places in a float16 gives its value divided by a fixed power of two, subnormals
-included. That takes a few vector instructions, and the power of two goes into the scale.
+Torch converts FP8 one element at a time, and cannot convert FP4. These kernels instead shift a code's sign,
+exponent and mantissa bits into float16 positions, which gives its value divided by a fixed power of two,
+subnormals included. That takes a few vector instructions, and the power of two is folded into the scale, so
+that each product is rounded only once.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,13 +21,13 @@ _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 _BYTES = torch.arange(256, dtype=torch.uint8, device="cpu")
 _HALF_POWERS = np.ldexp(np.float32(1), np.arange(256, dtype=np.int32) - 128)
-"""Half of 2^(byte - 127), which unlike the whole is a float32 for every byte."""
+"""2^(byte - 127) / 2 for each exponent byte. Halved because 2^128 would overflow float32."""
 _TABLES = {dtype: _BYTES.view(dtype).float().numpy() for dtype in (torch.float8_e4m3fn, torch.float8_e8m0fnu)}
 _TABLES[torch.uint8] = np.append(_HALF_POWERS[:-1] * 2, np.float32("inf"))
 
 
 def scaled(cell: Shape, tile: Box, parts: Sequence[Tensor], out: Tensor) -> None:
-    """(code - zero) * scale, for FP8 or INT8 codes. The zero points may be absent."""
+    """Compute (code - zero point) * scale for FP8 or INT8 codes. The zero points are optional."""
     codes, scales, *zeros = parts
     if codes.dtype == torch.float8_e4m3fn and not zeros and not _has_nan(codes):
         bits = codes.view(torch.int8).to(torch.int16).mul_(1 << 7).bitwise_and_(_E4M3_MASK)
@@ -38,7 +39,10 @@ def scaled(cell: Shape, tile: Box, parts: Sequence[Tensor], out: Tensor) -> None
 
 
 def packed_integers(bits: int, cell: Shape, tile: Box, parts: Sequence[Tensor], out: Tensor) -> None:
-    """The same for 4-bit or 8-bit integers in int32 words. Zero points in words are packed along the rows."""
+    """Compute (code - zero point) * scale for 4-bit or 8-bit codes packed into int32 words.
+
+    Zero points of dtype int32 are packed too, but with consecutive rows sharing a word.
+    """
     words, scales, *zeros = parts
     out.copy_(_integers(words, bits)[..., : tile.sizes[-1]])
     if zeros and zeros[0].dtype == torch.int32:
@@ -47,17 +51,17 @@ def packed_integers(bits: int, cell: Shape, tile: Box, parts: Sequence[Tensor], 
 
 
 def nvfp4(divide: bool, cell: Shape, tile: Box, parts: Sequence[Tensor], out: Tensor) -> None:
-    """FP4 codes times their group's scale, once that is divided or multiplied by the tensor's."""
-    codes, scales, overall = parts
+    """Compute FP4 code * group scale, after dividing or multiplying the group scale by the global scale."""
+    codes, scales, global_scale = parts
     _fill_with_fp4(out, _nibbles(codes))
-    groups = _floats(scales) / overall.float() if divide else _floats(scales) * overall.float()
+    groups = _floats(scales) / global_scale.float() if divide else _floats(scales) * global_scale.float()
     _multiply(out, groups, cell, tile, _E2M1_FACTOR)
 
 
 def transposed_mxfp4(cell: Shape, tile: Box, parts: Sequence[Tensor], out: Tensor) -> None:
-    """FP4 codes times 2^(byte - 127), with the stored rows as columns."""
+    """Compute FP4 code * 2^(exponent byte - 127), and transpose the last two dimensions."""
     codes, exponents = parts
-    # Transposing is the slow step, so it is done while four codes still share an element.
+    # Transposing is the slow step, so do it before unpacking, while one int16 holds four codes.
     quads = _transposed(codes.view(torch.int16))
     shifts = torch.tensor([[1 << 12], [1 << 8], [1 << 4], [1]], dtype=torch.int16, device="cpu")
     _fill_with_fp4(out, (quads.unsqueeze(-2) * shifts).flatten(-3, -2))
@@ -66,18 +70,18 @@ def transposed_mxfp4(cell: Shape, tile: Box, parts: Sequence[Tensor], out: Tenso
 
 
 def _transposed(grid: Tensor) -> Tensor:
-    # Rows that lie far apart would keep evicting each other from the cache, so they are first moved together.
+    # Make the rows contiguous first: transposing widely strided rows causes cache conflicts.
     return torch.from_numpy(np.ascontiguousarray(np.ascontiguousarray(grid.numpy()).swapaxes(-1, -2)))
 
 
 def _has_nan(codes: Tensor) -> bool:
-    """The two NaN codes are the largest signed and the largest unsigned byte."""
+    """Return whether any E4M3 code is NaN: 0x7F or 0xFF, the largest int8 and the largest uint8."""
     unsigned = codes.view(torch.uint8).numpy()
     return bool(unsigned.max() == 0xFF or unsigned.view(np.int8).max() == 0x7F)
 
 
 def _nibbles(pairs: Tensor) -> Tensor:
-    """Each half of each byte, the low one first, as the top four bits of an int16. The rest is arbitrary."""
+    """Unpack each byte into two int16s, low nibble first. The nibble is the top 4 bits, above garbage."""
     spread = pairs.to(torch.int32, memory_format=torch.contiguous_format).mul_(1 << 12 | 1 << 24)
     return spread.view(-1).view(torch.int16).view(*pairs.shape[:-1], -1)
 
@@ -87,7 +91,7 @@ def _fill_with_fp4(out: Tensor, nibbles: Tensor) -> None:
 
 
 def _integers(words: Tensor, bits: int) -> Tensor:
-    """Each field less half of its range, which is the field as a signed number with its top bit flipped."""
+    """Unpack int32 words into signed integers. Flipping a field's top bit removes its 2^(bits-1) offset."""
     fields = words.unsqueeze(-1).view(torch.uint8).flatten(-2)
     if bits == 8:
         return (fields ^ 0x80).view(torch.int8)
@@ -110,7 +114,10 @@ def _affine(out: Tensor, scales: Tensor, zeros: Sequence[Tensor], cell: Shape, t
 
 
 def _multiply(out: Tensor, scales: Tensor, cell: Shape, tile: Box, factor: float) -> None:
-    """out * factor * scale. The factor is a power of two, and exact on either side unless it overflows."""
+    """Multiply `out` in place by `factor`, a power of two, and by each cell's scale.
+
+    The factor is folded into the scales, which saves a pass over `out`, unless the scales would overflow.
+    """
     if np.abs(scales.numpy()).max() <= _FLOAT32_MAX / factor:
         scales = scales * factor
     else:
@@ -121,27 +128,30 @@ def _multiply(out: Tensor, scales: Tensor, cell: Shape, tile: Box, factor: float
 def _by_cell(
     apply: Callable[[Tensor, Tensor], object], out: Tensor, grid: Tensor, cell: Shape, tile: Box
 ) -> None:
-    """Combine each element with its cell's value, in place, and without spelling the grid out."""
+    """Apply an in-place operation between each element of `out` and its cell's value in `grid`.
+
+    Zero-stride views broadcast the grid, so it is never expanded in memory.
+    """
     for runs in product(*map(_runs, tile.offsets, tile.sizes, cell)):
         sizes: list[int] = []
-        ours: list[int] = []
-        theirs: list[int] = []
+        out_strides: list[int] = []
+        grid_strides: list[int] = []
         start, first = int(out.storage_offset()), int(grid.storage_offset())
         for (position, index, count, width), step, grid_step in zip(
             runs, out.stride(), grid.stride(), strict=True
         ):
             sizes += count, width
-            ours += width * step, step
-            theirs += grid_step, 0
+            out_strides += width * step, step
+            grid_strides += grid_step, 0
             start += position * step
             first += index * grid_step
-        apply(out.as_strided(sizes, ours, start), grid.as_strided(sizes, theirs, first))
+        apply(out.as_strided(sizes, out_strides, start), grid.as_strided(sizes, grid_strides, first))
 
 
 def _runs(offset: int, size: int, width: int) -> list[tuple[int, int, int, int]]:
-    """One side of a tile as the end of a cell, whole cells, and the start of one.
+    """Split one dimension of a tile into up to three runs: a partial cell, whole cells, a partial cell.
 
-    Each run gives its position in the tile, its first cell, how many cells, and how much of each.
+    Each run is (offset in the tile, index of its first cell, number of cells, elements in each cell).
     """
     head = min(-offset % width, size)
     count, tail = divmod(size - head, width)

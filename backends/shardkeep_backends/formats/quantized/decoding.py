@@ -1,4 +1,4 @@
-"""Filling a shard of a quantized weight: read what it touches, decode tile by tile, crop and round."""
+"""Dequantizes one shard of a weight: reads the codes and scales it needs, and decodes them by tiles."""
 
 import threading
 from collections.abc import Sequence
@@ -28,14 +28,14 @@ from shardkeep_backends.formats.quantized.grids import (
     swapped,
 )
 from shardkeep_backends.formats.quantized.ranges import read_box
-from shardkeep_backends.formats.quantized.threads import alone, tile_size
+from shardkeep_backends.formats.quantized.threads import on_one_core, tile_size
 
 _SMALL = 256 << 10
-"""What a whole shard needs of a part is read once, and not for each slab, if it has at most these bytes."""
+"""If a shard needs at most this many bytes of a part, they are read once and cached for all its slabs."""
 
 
 class ShardDecoder:
-    """Decodes the slabs of one box of a weight, from any threads."""
+    """Decodes one box of a quantized weight, a slab (bounded sub-box) at a time. Thread-safe."""
 
     def __init__(self, folder: Folder, workers: Workers, weight: QuantizedWeight, box: Box) -> None:
         self._folder = folder
@@ -44,17 +44,19 @@ class ShardDecoder:
         self._box = box
         self._block = weight.block or (1,) * len(weight.shape)
         self._lock = threading.Lock()
-        self._small: dict[str, Tensor] = {}
+        self._cached: dict[str, Tensor] = {}
         self._undecoded = box.numel
 
     def chunks(self) -> list[DecodedChunk]:
         if not self._weight.transposed:
             return [DecodedChunk(self._box, self._decode)]
-        # The engine would cut between the weight's rows, and so read a little of every stored row each time.
+        # Split along the stored rows. The engine splits along the weight's rows, so each of its slabs would
+        # read a small piece of every stored row.
         slabs = swapped(self._box).slabs(self._workers.slab // 4)
         return [DecodedChunk(swapped(slab), self._decode) for slab in slabs]
 
     def _decode(self, box: Box, out: Tensor) -> None:
+        """Fill `out` with the dequantized values of `box`, computed in float32 and cast to `out`'s dtype."""
         weight, blocks = self._weight, cells(box, self._block)
         needed = region(blocks, self._block, weight.shape)
         held = [(part, *self._fetch(part, needed)) for part in weight.parts]
@@ -62,10 +64,12 @@ class ShardDecoder:
         scratch = torch.empty(
             min(per_tile * prod(self._block), needed.numel), dtype=torch.float32, device="cpu"
         )
-        with alone():
+        with on_one_core():
             for piece in blocks.slabs(per_tile):
                 tile = region(piece, self._block, weight.shape)
-                parts = [grid[stored_box(weight, part, tile).within(its)] for part, its, grid in held]
+                parts = [
+                    grid[stored_box(weight, part, tile).within(grid_box)] for part, grid_box, grid in held
+                ]
                 values = scratch[: tile.numel].view(tile.sizes)
                 weight.decode(tile, parts, values)
                 shared = tile.intersect(box)
@@ -74,19 +78,19 @@ class ShardDecoder:
         with self._lock:
             self._undecoded -= box.numel
             if self._undecoded <= 0:
-                self._small.clear()
+                self._cached.clear()
 
     def _fetch(self, part: StoredPart, box: Box) -> tuple[Box, Tensor]:
-        """A box of the part's grid that has all that `box` needs, and its elements."""
+        """Return a box of the part's grid that covers the weight's `box`, and the data of that grid box."""
         weight = self._weight
-        ours = stored_box(weight, part, region(cells(self._box, self._block), self._block, weight.shape))
-        if ours.numel * ITEMSIZE[self._folder.tensors[part.name].dtype] > _SMALL:
+        for_shard = stored_box(weight, part, region(cells(self._box, self._block), self._block, weight.shape))
+        if for_shard.numel * ITEMSIZE[self._folder.tensors[part.name].dtype] > _SMALL:
             needed = stored_box(weight, part, box)
             return needed, self._read(part, needed)
         with self._lock:
-            if part.name not in self._small:
-                self._small[part.name] = self._read(part, ours)
-            return ours, self._small[part.name]
+            if part.name not in self._cached:
+                self._cached[part.name] = self._read(part, for_shard)
+            return for_shard, self._cached[part.name]
 
     def _read(self, part: StoredPart, box: Box) -> Tensor:
         store, dtype = self._folder.store, self._folder.tensors[part.name].dtype
@@ -96,6 +100,7 @@ class ShardDecoder:
         return data.view(getattr(torch, dtype)).squeeze(-1)
 
     def _grid_chunks(self, part: StoredPart) -> Sequence[RawChunk]:
+        """Return the part's stored chunks, with their boxes converted to grid coordinates."""
         stored, grid = self._folder.tensors[part.name], grid_shape(self._weight, part)
         if stored.shape == grid:
             return stored.chunks

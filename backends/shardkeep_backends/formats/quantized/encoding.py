@@ -9,15 +9,15 @@ from torch import Tensor
 from shardkeep.backend import ITEMSIZE, Box, CheckpointError, Entry, Shape, Workers
 from shardkeep_backends.formats.hf.outputs import Piece
 from shardkeep_backends.formats.quantized.grids import cells, region
-from shardkeep_backends.formats.quantized.threads import alone, tile_size
+from shardkeep_backends.formats.quantized.threads import on_one_core, tile_size
 
 _LARGEST_CODE = 448.0
 _SMALLEST_PEAK = 2.0**-116
-"""Below this, the factor that takes a block's peak to the largest code would overflow."""
+"""The floor for a block's largest magnitude, which keeps `_LARGEST_CODE / peak` finite in float32."""
 
 
 class Encoder:
-    """One weight's codes, piece by piece, and then its scales. Each depends only on its own block."""
+    """Quantizes one weight piece by piece, and collects the scale of each block as it goes."""
 
     def __init__(self, name: str, entry: Entry, block: Shape, workers: Workers) -> None:
         self._name = name
@@ -28,7 +28,9 @@ class Encoder:
         self._scales = torch.empty(self._grid.sizes, dtype=torch.float32, device="cpu")
 
     def pieces(self, size: int) -> Iterator[Piece]:
-        """Whole rows of blocks, since codes are written in order: `size` bytes of them, or else one."""
+        """Yield pieces in file order, each with as many whole rows of blocks as fit `size` bytes (at least
+        1).
+        """
         shape, per_row = self._entry.shape, self._grid.sizes[-1]
         rows = max(size // (self._block[-2] * shape[-1] * ITEMSIZE[self._entry.dtype]), 1)
         for blocks in self._grid.slabs(rows * per_row):
@@ -36,12 +38,13 @@ class Encoder:
             yield Piece(self._entry, box, partial(self._encode, box))
 
     def scales(self) -> Tensor:
+        """Return the scales. They are valid only after every piece has been encoded."""
         return self._scales
 
     def _encode(self, box: Box, values: Tensor) -> Tensor:
         codes = torch.empty(box.sizes, dtype=torch.float8_e4m3fn, device="cpu")
         per_tile = tile_size(self._workers) // (self._block[-2] * self._block[-1])
-        with alone():
+        with on_one_core():
             for blocks in cells(box, self._block).slabs(per_tile):
                 inside = region(blocks, self._block, self._entry.shape).within(box)
                 self._encode_tile(
@@ -53,7 +56,7 @@ class Encoder:
         *experts, rows, columns = values.shape
         down, across = scales.shape[-2:]
         height, width = min(self._block[-2], rows), min(self._block[-1], columns)
-        # Zeros fill out the short blocks at the edges, and change no peak.
+        # Pad partial edge blocks with zeros, which do not change a block's largest magnitude.
         padded = values.new_empty((*experts, down * height, across * width), dtype=torch.float32)
         padded[..., rows:, :] = 0
         padded[..., columns:] = 0

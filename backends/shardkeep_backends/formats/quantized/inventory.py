@@ -1,4 +1,4 @@
-"""A folder's quantized weights: found by their dequantizer, then checked against what is stored."""
+"""Finds a folder's quantized weights with a dequantizer, and validates them against the stored tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from shardkeep.backend import (
     StoredPart,
 )
 from shardkeep_backends.formats.hf.folder import Folder
-from shardkeep_backends.formats.quantized.declaration import KEY, declared
+from shardkeep_backends.formats.quantized.declaration import KEY, read_quantization_config
 from shardkeep_backends.formats.quantized.grids import grid_shape
 from shardkeep_backends.formats.quantized.ranges import read_small
 from shardkeep_backends.formats.quantized.roles import activation_scales, is_codes, is_weight_scale
@@ -33,15 +33,19 @@ class Inventory:
     method: str
     weights: Mapping[str, QuantizedWeight]
     omitted: Sequence[str]
-    """Stored tensors that are not part of a weight, and that the dequantized model has no use for."""
+    """Stored tensors that the dequantized model does not need, such as activation scales."""
 
 
-def take_inventory(context: FormatContext, folder: Folder) -> Inventory:
-    """Raises `BackendError` for a scheme that no plugin reads, and `CorruptCheckpointError` for a misfit."""
+def find_quantized_weights(context: FormatContext, folder: Folder) -> Inventory:
+    """Run the folder's dequantizer, and check that it accounts for all stored codes and scales.
+
+    Raises `BackendError` for an unsupported scheme, and `CorruptCheckpointError` if the tensors do not match
+    it.
+    """
     uri = folder.store.uri
-    config = declared(folder.store, folder.listing, folder.config)
+    config = read_quantization_config(folder.store, folder.listing, folder.config)
     stored = {name: Entry((name,), tensor.dtype, tensor.shape) for name, tensor in folder.tensors.items()}
-    dequantizer = _dequantizer(context, config or _implied(stored))
+    dequantizer = _dequantizer(context, config or _inferred_config(stored))
     omitted: set[str] = set()
     read = partial(read_small, folder, context.workers)
     try:
@@ -58,8 +62,8 @@ def take_inventory(context: FormatContext, folder: Folder) -> Inventory:
     used = {part.name for weight in found for part in weight.parts}
     omitted |= activation_scales(stored, [weight.name for weight in found], config or {})
     rest = {name: entry for name, entry in stored.items() if name not in used and name not in omitted}
-    problems = [problem for weight in found for problem in _misfits(weight, stored, rest)]
-    problems += [problem for name, entry in rest.items() if (problem := _stray(name, entry))]
+    problems = [problem for weight in found for problem in _mismatches(weight, stored, rest)]
+    problems += [problem for name, entry in rest.items() if (problem := _unused_part(name, entry))]
     if problems:
         more = [f"and {len(problems) - _MOST_PROBLEMS} more"] * (len(problems) > _MOST_PROBLEMS)
         raise CorruptCheckpointError.listing(
@@ -71,13 +75,14 @@ def take_inventory(context: FormatContext, folder: Folder) -> Inventory:
     return Inventory(dequantizer.name, {weight.name: weight for weight in found}, hidden)
 
 
-def _implied(stored: Mapping[str, Entry]) -> dict[str, Any]:
-    """Two schemes can be told from their tensors alone."""
+def _inferred_config(stored: Mapping[str, Entry]) -> dict[str, Any]:
+    """Guess the scheme of a folder with no quantization config: mxfp4 given `_blocks` tensors, else fp8."""
     blocks = any(name.endswith("_blocks") and entry.dtype == "uint8" for name, entry in stored.items())
     return {"quant_method": "mxfp4" if blocks else "fp8"}
 
 
 def _dequantizer(context: FormatContext, config: Mapping[str, Any]) -> DequantizerBackend:
+    """Return the dequantizer registered as "method/variant", or else as "method"."""
     uri, method = context.store.uri, config.get("quant_method")
     known: Sequence[DequantizerBackend] = context.extensions(DequantizerBackend)
     variants = [f"{method}/{config[key]}" for key in ("format", "quant_algo") if key in config]
@@ -99,17 +104,18 @@ def _dequantizer(context: FormatContext, config: Mapping[str, Any]) -> Dequantiz
     )
 
 
-def _misfits(weight: QuantizedWeight, stored: Mapping[str, Entry], rest: Mapping[str, Entry]) -> list[str]:
+def _mismatches(weight: QuantizedWeight, stored: Mapping[str, Entry], rest: Mapping[str, Entry]) -> list[str]:
     problems = [f"{weight.name} is stored both quantized and unquantized"] * (weight.name in rest)
     for part in weight.parts:
-        if misfit := _misfit(weight, part, stored.get(part.name)):
+        if mismatch := _mismatch(weight, part, stored.get(part.name)):
             problems.append(
-                f"{weight.name} ({weight.scheme}, shape {weight.shape}) needs {part.name}{misfit}"
+                f"{weight.name} ({weight.scheme}, shape {weight.shape}) needs {part.name}{mismatch}"
             )
     return problems
 
 
-def _misfit(weight: QuantizedWeight, part: StoredPart, entry: Entry | None) -> str | None:
+def _mismatch(weight: QuantizedWeight, part: StoredPart, entry: Entry | None) -> str | None:
+    """Return the end of an error message if a stored part is missing or has the wrong dtype or shape."""
     if entry is None:
         return ", which is missing or has another name"
     if entry.dtype not in part.dtypes:
@@ -121,11 +127,12 @@ def _misfit(weight: QuantizedWeight, part: StoredPart, entry: Entry | None) -> s
 
 
 def _trimmed(shape: Shape) -> Shape:
+    """Return the shape without trailing dimensions of size 1."""
     return _trimmed(shape[:-1]) if shape[-1:] == (1,) else shape
 
 
-def _stray(name: str, entry: Entry) -> str | None:
-    """What is wrong with passing a tensor through. Its values must not need a scale, nor be one."""
+def _unused_part(name: str, entry: Entry) -> str | None:
+    """Return an error message if a tensor that belongs to no quantized weight looks like codes or a scale."""
     if is_weight_scale(name):
         return f"{name} belongs to no quantized weight: that is missing, has another name or holds no codes"
     if is_codes(name, entry):

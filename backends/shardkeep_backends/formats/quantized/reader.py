@@ -1,4 +1,4 @@
-"""Reading a quantized folder: it shows the model's own names and shapes."""
+"""The reader of the `hfq` format, which lists each weight with its dequantized name, dtype and shape."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,18 @@ from typing import Any
 from shardkeep.backend import Box, Chunk, Entry, FormatContext, QuantizedWeight, Shape
 from shardkeep_backends.formats.hf.folder import Folder
 from shardkeep_backends.formats.hf.reader import HfReader
-from shardkeep_backends.formats.quantized.declaration import DECLARING_FILES, model_dtype, undeclared
-from shardkeep_backends.formats.quantized.inventory import take_inventory
+from shardkeep_backends.formats.quantized.declaration import (
+    DECLARING_FILES,
+    model_dtype,
+    without_quantization,
+)
+from shardkeep_backends.formats.quantized.inventory import find_quantized_weights
 
 
 class QuantizedReader(HfReader):
     def __init__(self, context: FormatContext, folder: Folder) -> None:
         self._workers = context.workers
-        self._inventory = inventory = take_inventory(context, folder)
+        self._inventory = inventory = find_quantized_weights(context, folder)
         dtype = model_dtype(folder.config)
         quantized: dict[str, list[QuantizedWeight]] = {name: [] for name in inventory.omitted}
         for weight in inventory.weights.values():
@@ -40,7 +44,7 @@ class QuantizedReader(HfReader):
 
     def attachments(self) -> Mapping[str, Any]:
         attachments = dict(super().attachments())
-        attachments["config"] = self.folder.config and undeclared(self.folder.config)
+        attachments["config"] = self.folder.config and without_quantization(self.folder.config)
         attachments["side_files"] = {
             name: file for name, file in attachments["side_files"].items() if name not in DECLARING_FILES
         }

@@ -1,4 +1,4 @@
-"""What a stored tensor is for, as far as its name and dtype tell."""
+"""Classifies stored tensors as codes, weight scales or activation scales, by their names and dtypes."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -28,7 +28,11 @@ def is_weight_scale(name: str) -> bool:
 def activation_scales(
     names: Collection[str], quantized: Collection[str], config: Mapping[str, Any]
 ) -> set[str]:
-    """A model may have parameters of its own with these names, so each needs the config to account for it."""
+    """Return the names of the activation and KV cache scales, which a dequantized model does not need.
+
+    A name counts only if `config` enables that kind of quantization, because a model may have ordinary
+    parameters with the same names.
+    """
     static = config.get("activation_scheme") != "dynamic"
     modules = {name.rpartition(".")[0] for name in quantized} if static else set()
     attention = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")

@@ -1,4 +1,4 @@
-"""Which tensors an export quantizes."""
+"""Chooses which tensors an FP8 export quantizes."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,18 +8,18 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from shardkeep.backend import CheckpointError, Entry, dotted
+from shardkeep_backends.formats.hf.configuration import FLOAT_DTYPES
 from shardkeep_backends.formats.quantized.roles import is_codes, is_weight_scale
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_LEFT_ALONE = re.compile(
+_UNQUANTIZED_MODULE = re.compile(
     r".*embed.*|(.*_)?embs?|wte|wpe|shared|relative_attention_bias"
     r"|.*norm.*|ln(_.*|\d*)"
     r"|(.*_)?head|output|classifier|score"
-    # Routers choose among experts, where a small error changes the choice.
+    # MoE routers: a small error in their weights changes which expert is chosen.
     r"|gate|router|shared_expert_gate",
     re.IGNORECASE,
 )
-"""The last word of a module's name."""
+"""Matches the last name component of modules that stay unquantized by default."""
 
 
 def parse_patterns(value: Any) -> tuple[str, ...]:
@@ -30,36 +30,38 @@ def parse_patterns(value: Any) -> tuple[str, ...]:
 
 
 def embeddings_and_heads(state: object) -> list[str]:
-    """The state's modules that are to be left alone, though their names don't show it."""
-    return sorted(name for name in set(map(_bare, _special_modules(state, ""))) if not _named_so(name))
+    """Return the embedding and output head modules that only their type, not their name, identifies."""
+    return sorted(
+        name for name in set(map(_unwrapped_name, _special_modules(state, ""))) if not _excluded_by_name(name)
+    )
 
 
 def choose(entries: Mapping[str, Entry], special: Collection[str], options: Mapping[str, Any]) -> list[str]:
-    """The names to quantize, of all that the state has. `special` is every rank's `embeddings_and_heads`."""
+    """Return the names to quantize. `special` is the union of all ranks' `embeddings_and_heads`."""
     if coded := [name for name, entry in entries.items() if is_codes(name, entry) or is_weight_scale(name)]:
         raise CheckpointError.listing(
             "The state is already quantized. To write it as it is, use hf+ in place of hfq+. To quantize it "
             "anew, convert from hfq+. These are codes or their scales:",
             coded[:20],
         )
-    forced, spared = (_matching(entries, option, options[option]) for option in ("quantize", "unquantized"))
+    forced, excluded = (_matching(entries, option, options[option]) for option in ("quantize", "unquantized"))
     tied = {n for name, entry in entries.items() if entry.alias for n in (name, dotted(entry.alias))}
 
     def by_default(name: str) -> bool:
         module, _, last = name.rpartition(".")
         plain = last == "weight" and len(entries[name].shape) == 2
-        return plain and not _named_so(module) and _bare(module) not in special
+        return plain and not _excluded_by_name(module) and _unwrapped_name(module) not in special
 
     chosen = {
         name
         for name, entry in entries.items()
-        if entry.dtype in _FLOATS and len(entry.shape) >= 2 and entry.nbytes and name not in spared
+        if entry.dtype in FLOAT_DTYPES and len(entry.shape) >= 2 and entry.nbytes and name not in excluded
         if name in forced or by_default(name)
     }
-    # Tied names are one tensor, which is quantized only if it would be under each of them.
-    twins = {name: dotted(entries[name].alias or entries[name].path) for name in tied}
-    held_back = {twin for name, twin in twins.items() if name not in chosen}
-    names = [name for name in entries if name in chosen and twins.get(name) not in held_back]
+    # Tied names share one tensor, so quantize it only if all of its names were chosen.
+    tied_to = {name: dotted(entries[name].alias or entries[name].path) for name in tied}
+    excluded_targets = {target for name, target in tied_to.items() if name not in chosen}
+    names = [name for name in entries if name in chosen and tied_to.get(name) not in excluded_targets]
     if not names:
         raise CheckpointError(
             "The export would quantize nothing: by default it takes matrices named weight, other than "
@@ -68,16 +70,16 @@ def choose(entries: Mapping[str, Entry], special: Collection[str], options: Mapp
     return names
 
 
-def modules_left_alone(entries: Mapping[str, Entry], quantized: Collection[str]) -> list[str]:
-    """For `modules_to_not_convert`: without it, loaders expect every linear layer to be quantized."""
-    # Loaders also skip all that is inside a module on the list.
-    above = {name[: dot.start()] for name in quantized for dot in re.finditer(r"\.", name)}
+def unquantized_modules(entries: Mapping[str, Entry], quantized: Collection[str]) -> list[str]:
+    """Return the config's `modules_to_not_convert`. Loaders assume that other linear layers are quantized."""
+    # Loaders also skip the children of a listed module, so do not list ancestors of quantized tensors.
+    ancestors = {name[: dot.start()] for name in quantized for dot in re.finditer(r"\.", name)}
     owners = (name.rpartition(".")[0] for name, entry in entries.items() if len(entry.shape) >= 2)
-    return sorted(set(owners) - above - {""})
+    return sorted(set(owners) - ancestors - {""})
 
 
 def _matching(names: Collection[str], option: str, patterns: Sequence[str]) -> set[str]:
-    """A pattern matches a tensor, or a module that holds it."""
+    """Return the names that match a glob, or whose parent module does. Raises for a glob with no match."""
     matched: set[str] = set()
     for pattern in patterns:
         found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
@@ -90,21 +92,23 @@ def _matching(names: Collection[str], option: str, patterns: Sequence[str]) -> s
     return matched
 
 
-def _named_so(module: str) -> bool:
-    # In a list of modules, such as one embedding for each codebook, the word before the number counts.
-    words = [word for word in module.split(".") if not word.isdigit()]
-    return bool(words and _LEFT_ALONE.fullmatch(words[-1]))
+def _excluded_by_name(module: str) -> bool:
+    """Return whether a module's name marks it as an embedding, norm, head or router."""
+    # Skip list indexes, so that "embeddings.3" is judged by "embeddings".
+    components = [component for component in module.split(".") if not component.isdigit()]
+    return bool(components and _UNQUANTIZED_MODULE.fullmatch(components[-1]))
 
 
-def _bare(module: str) -> str:
-    """A module's name without the words that DDP, FSDP1, compile and activation checkpointing add."""
-    words = module.split(".")
+def _unwrapped_name(module: str) -> str:
+    """Return a module's name without the components that DDP, FSDP1, compile and checkpoint wrappers add."""
+    components = module.split(".")
     return ".".join(
-        w for w in words if w not in ("", "module", "_orig_mod") and not w.endswith("_wrapped_module")
+        w for w in components if w not in ("", "module", "_orig_mod") and not w.endswith("_wrapped_module")
     )
 
 
 def _special_modules(state: object, prefix: str) -> Iterator[str]:
+    """Yield the names of the embedding modules and the output head in `state`."""
     from torch import nn
 
     if isinstance(state, Mapping | list | tuple):
@@ -114,7 +118,7 @@ def _special_modules(state: object, prefix: str) -> Iterator[str]:
         modules = dict(state.named_modules(prefix=prefix, remove_duplicate=False))
         head = None
         models = (module for module in modules.values() if hasattr(type(module), "get_output_embeddings"))
-        # A pipeline stage may have lost the modules that this method looks for.
+        # get_output_embeddings may fail on a pipeline stage that does not have the head.
         with suppress(StopIteration, AttributeError, NotImplementedError):
             head = next(models).get_output_embeddings()
         for name, module in modules.items():

@@ -1,4 +1,4 @@
-"""How one of the engine's threads does arithmetic: by itself, on tiles that stay in its cache."""
+"""Limits the CPU use of (de)quantization: single-threaded torch operations on cache-sized tiles."""
 
 import ctypes
 import os
@@ -13,36 +13,36 @@ from shardkeep.backend import Workers
 
 _TILE = 1 << 19
 _BYTES_PER_ELEMENT = 8
-"""A float32, and the integers that it is made from."""
+"""Working memory for one element: a float32, plus the intermediate integers."""
 
 _symbols = ctypes.CDLL(None) if os.name == "posix" else None
-_set_team_size = getattr(_symbols, "omp_set_num_threads", lambda size: None)
+_set_omp_threads = getattr(_symbols, "omp_set_num_threads", lambda size: None)
 
 
 def tile_size(workers: Workers) -> int:
-    """Elements to work on at once. Smaller tiles spend their time in Python, waiting for its lock."""
+    """Return the number of elements in a tile. Smaller tiles would spend their time waiting for the GIL."""
     return min(_TILE, workers.slab // _BYTES_PER_ELEMENT)
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """Take a core, and keep torch from starting a team of threads under this one.
+def on_one_core() -> Iterator[None]:
+    """Wait for a free CPU core, and run this thread's torch operations without intra-op parallelism.
 
-    Threads beyond the cores would only push each other's tiles out of the cache, so they wait here, once
-    they have read. `torch.set_num_threads` would also change the training's own threads, while OpenMP's
-    setting is per thread.
+    There may be more I/O threads than cores, and running them all would evict each other's tiles from the
+    cache. This calls OpenMP directly because its setting is per thread, whereas `torch.set_num_threads` would
+    also affect training.
     """
     before = torch.get_num_threads()
     with _cores(os.getpid()):
-        _set_team_size(1)
+        _set_omp_threads(1)
         try:
             yield
         finally:
-            _set_team_size(before)
+            _set_omp_threads(before)
 
 
 @cache
 def _cores(process: int) -> threading.Semaphore:
-    """One for each process, since a fork copies a semaphore but not the threads that would release it."""
+    """Return a semaphore that counts free cores. Cached by PID, since a forked child may inherit it held."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return threading.Semaphore(count or 1)

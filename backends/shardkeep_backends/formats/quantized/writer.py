@@ -1,4 +1,4 @@
-"""Exporting FP8 with a scale for each block, in the layout of DeepSeek-V3 and Qwen3."""
+"""The writer of the `hfq` format: FP8 with one scale per block, in the layout of DeepSeek-V3 and Qwen3."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -8,21 +8,22 @@ import msgspec
 
 from shardkeep.backend import Box, CheckpointError, Entry, FormatContext, SaveJob
 from shardkeep_backends.formats.hf import names
-from shardkeep_backends.formats.hf.outputs import Output, named_tensors
+from shardkeep_backends.formats.hf.outputs import Output
 from shardkeep_backends.formats.hf.writer import HfWriter
-from shardkeep_backends.formats.quantized.declaration import KEY, undeclared
+from shardkeep_backends.formats.quantized.declaration import KEY, without_quantization
 from shardkeep_backends.formats.quantized.grids import cells
 from shardkeep_backends.formats.quantized.schemes.fp8 import DEFAULT_BLOCK, SCALE_SUFFIX
-from shardkeep_backends.formats.quantized.schemes.layouts import in_matrix
-from shardkeep_backends.formats.quantized.selection import choose, modules_left_alone
+from shardkeep_backends.formats.quantized.schemes.layouts import matrix_cell
+from shardkeep_backends.formats.quantized.selection import choose, unquantized_modules
 
 
 class Fp8Writer(HfWriter):
-    """The rank that writes a file fetches whole blocks, so the sharding has no say in the result."""
+    """Quantizes while exporting. The writing rank fetches whole blocks, so sharding does not affect the
+    result.
+    """
 
     def __init__(self, context: FormatContext, job: SaveJob) -> None:
         super().__init__(context, job)
-        self._entries = named_tensors(job.catalog)
         self._block: tuple[int, int] = context.options["block_size"] or DEFAULT_BLOCK
         self._special: set[str] = set(job.attachments.get("embeddings_and_heads", ()))
         self._quantized: set[str] = set()
@@ -31,7 +32,7 @@ class Fp8Writer(HfWriter):
         return msgspec.json.encode(self._special, order="sorted")
 
     def consider(self, proposals: Sequence[bytes]) -> None:
-        # Each pipeline stage knows the types of only its own modules.
+        # Merge all ranks' embeddings and heads, because a pipeline stage sees only its own modules.
         self._special.update(*map(msgspec.json.decode, set(proposals)))
 
     def prepare(self) -> bytes:
@@ -39,7 +40,7 @@ class Fp8Writer(HfWriter):
             raise CheckpointError(
                 f"{uri} names one file, but a quantized export needs a folder for its {KEY}."
             )
-        self._quantized = set(choose(self._entries, self._special, self.context.options))
+        self._quantized = set(choose(self.entries, self._special, self.context.options))
         return msgspec.msgpack.encode((super().prepare(), self._quantized, self._block))
 
     def write(self, ticket: bytes) -> bytes:
@@ -54,12 +55,12 @@ class Fp8Writer(HfWriter):
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": list(self._block),
-            "modules_to_not_convert": modules_left_alone(self._entries, self._quantized),
+            "modules_to_not_convert": unquantized_modules(self.entries, self._quantized),
         }
-        config = undeclared(config or {})
-        # Readers take the dtype to dequantize to from here.
+        config = without_quantization(config or {})
+        # Record the original dtype, which readers dequantize to.
         if not (config.get("dtype") or config.get("torch_dtype")):
-            config["dtype"] = next(e.dtype for name, e in self._entries.items() if name in self._quantized)
+            config["dtype"] = next(e.dtype for name, e in self.entries.items() if name in self._quantized)
         return config | {KEY: declaration}
 
     def outputs(self, name: str, entry: Entry) -> Sequence[Output]:
@@ -67,8 +68,8 @@ class Fp8Writer(HfWriter):
 
         if name not in self._quantized:
             return super().outputs(name, entry)
-        block = in_matrix(entry.shape, *self._block)
-        # Made by the one rank that writes this weight, when its turn comes.
+        block = matrix_cell(entry.shape, *self._block)
+        # Create the encoder lazily, so that only the rank that writes this weight allocates its scales.
         encoder = cache(lambda: Encoder(name, entry, block, self.context.workers))
         grid = cells(Box.whole(entry.shape), block).sizes
         return [

@@ -1,4 +1,4 @@
-"""`compressed-tensors`: FP8 and INT8, integers packed into words, and NVFP4."""
+"""The `compressed-tensors` dequantizer: FP8, INT8, integers packed into int32 words, and NVFP4."""
 
 import re
 import struct
@@ -20,11 +20,11 @@ from shardkeep_backends.formats.quantized.patterns import Patterns
 from shardkeep_backends.formats.quantized.schemes.layouts import (
     FLOATS,
     FP8,
-    in_matrix,
     kernel,
+    matrix_cell,
     matrix_shape,
     nvfp4,
-    per_tensor,
+    per_tensor_cell,
 )
 
 _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized")
@@ -57,7 +57,7 @@ class _Config(Struct):
 
 
 _Scheme = tuple[str, _Settings]
-"""A format, and the settings of the weights."""
+"""The name of a compression format, and its weight quantization settings."""
 
 
 def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
@@ -66,7 +66,7 @@ def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
     tensors = context.tensors
     if reordering := next((name for name in tensors if name.endswith("weight_g_idx")), None):
         raise BackendError(f'Groups in activation order (actorder "group", in {reordering}) are not read.')
-    # Saved before it was compressed, a model has its real weights beside the scales that were found.
+    # A model saved after calibration but before compression has unquantized weights and unused scales.
     uncompressed = config.format == _DENSE or config.quantization_status in ("frozen", "calibration")
     shapes = _stored_shapes(context)
     for stored, entry in tensors.items():
@@ -90,7 +90,7 @@ def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
 
 
 def _schemes(config: _Config) -> dict[str, _Scheme]:
-    """Each target's scheme. Refuses all that would need more than scales to undo."""
+    """Return the scheme of each target in the config. Raises for sparse, rotated or unsupported formats."""
     if (sparsity := (config.sparsity_config or {}).get("format") or _DENSE) != _DENSE:
         raise BackendError(
             f"The compressed-tensors dequantizer does not read the sparse format {sparsity!r}."
@@ -122,13 +122,13 @@ class _Targets:
         self._patterns = Patterns(() if self._only else patterns)
 
     def scheme_of(self, name: str) -> _Scheme:
-        """As in compressed-tensors, a module's name counts first, then a pattern, then its class."""
+        """Return a weight's scheme. Like compressed-tensors, match by module name, then regex, then class."""
         module = name.removesuffix("weight").removesuffix(".")
         if scheme := self._schemes.get(module, self._only):
             return scheme
         if (pattern := self._patterns.first_match(module)) is not None:
             return self._schemes[f"re:{pattern}"]
-        # Files don't record classes. An embedding shows in its name, and the rest are linear.
+        # The files do not record module classes, so recognize embeddings by name and assume Linear otherwise.
         embeds = re.search("embed|wte|wpe", module.rpartition(".")[2])
         kind = "Embedding" if embeds and "Embedding" in self._schemes else "Linear"
         if kind not in self._schemes:
@@ -139,6 +139,7 @@ class _Targets:
 
 
 def _stored_shapes(context: DequantizerContext) -> dict[str, Shape]:
+    """Read the `weight_shape` tensors, which hold the original shapes of packed weights."""
     names = [
         name
         for name, entry in context.tensors.items()
@@ -151,17 +152,17 @@ def _stored_shapes(context: DequantizerContext) -> dict[str, Shape]:
 
 
 def _cell(context: DequantizerContext, name: str, shape: Shape, settings: _Settings) -> tuple[str, Shape]:
-    """The strategy in words, and how much of the weight one scale covers."""
+    """Return a label for the scaling strategy, and the shape of the weight region that one scale covers."""
     size, block = settings.group_size or 0, settings.block_structure
     strategy = settings.strategy or ("group" if size > 0 else "channel" if size else "tensor")
     if strategy == "tensor":
-        return strategy, per_tensor(context, shape, f"{name}_scale")
+        return strategy, per_tensor_cell(context, shape, f"{name}_scale")
     if strategy == "channel":
-        return strategy, in_matrix(shape, 1, shape[-1])
+        return strategy, matrix_cell(shape, 1, shape[-1])
     if strategy == "group" and size > 0:
-        return f"group {size}", in_matrix(shape, 1, size)
+        return f"group {size}", matrix_cell(shape, 1, size)
     if strategy == "block" and (block := block or context.options["block_size"]):
-        return f"block {block[0]}x{block[1]}", in_matrix(shape, *block)
+        return f"block {block[0]}x{block[1]}", matrix_cell(shape, *block)
     lack = " without its size" if strategy in ("group", "block") else ""
     raise BackendError(f"{name} has the strategy {strategy!r}{lack}, which the dequantizer does not read.")
 
@@ -172,7 +173,7 @@ def _label(settings: _Settings, strategy: str) -> str:
 
 
 def _has_zeros(context: DequantizerContext, name: str, settings: _Settings) -> bool:
-    """Older versions also wrote zero points for symmetric schemes."""
+    """Return whether a weight has zero points. Older versions wrote them for symmetric schemes too."""
     return not settings.symmetric or f"{name}_zero_point" in context.tensors
 
 
@@ -180,7 +181,7 @@ def _unpacked(context: DequantizerContext, name: str, settings: _Settings) -> Qu
     shape = matrix_shape(context, name)
     strategy, cell = _cell(context, name, shape, settings)
     codes = FP8 if settings.type == "float" else ("int8",)
-    parts = [StoredPart(name, codes, in_matrix(shape, 1, 1)), StoredPart(f"{name}_scale", FLOATS, cell)]
+    parts = [StoredPart(name, codes, matrix_cell(shape, 1, 1)), StoredPart(f"{name}_scale", FLOATS, cell)]
     if _has_zeros(context, name, settings):
         parts.append(StoredPart(f"{name}_zero_point", [*codes, *FLOATS], cell))
     return QuantizedWeight(name, shape, _label(settings, strategy), parts, kernel("scaled", cell))
@@ -196,16 +197,16 @@ def _packed(
     strategy, cell = _cell(context, name, shape, settings)
     per_word, rows = 32 // settings.num_bits, 1
     parts = [
-        StoredPart(f"{name}_packed", ["int32"], in_matrix(shape, 1, per_word)),
+        StoredPart(f"{name}_packed", ["int32"], matrix_cell(shape, 1, per_word)),
         StoredPart(f"{name}_scale", FLOATS, cell),
     ]
     if _has_zeros(context, name, settings):
         zeros = context.tensors.get(f"{name}_zero_point")
         if zeros and zeros.dtype == "int32" and strategy.startswith(("channel", "group")):
             rows = per_word
-            parts.append(StoredPart(f"{name}_zero_point", ["int32"], in_matrix(shape, rows, cell[-1])))
+            parts.append(StoredPart(f"{name}_zero_point", ["int32"], matrix_cell(shape, rows, cell[-1])))
         else:
             parts.append(StoredPart(f"{name}_zero_point", ["int8"], cell))
     decode = kernel("packed_integers", settings.num_bits, cell)
     label = f"packed {_label(settings, strategy)}"
-    return QuantizedWeight(name, shape, label, parts, decode, block=in_matrix(shape, rows, per_word))
+    return QuantizedWeight(name, shape, label, parts, decode, block=matrix_cell(shape, rows, per_word))

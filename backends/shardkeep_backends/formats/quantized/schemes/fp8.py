@@ -1,4 +1,4 @@
-"""`fp8`, as DeepSeek-V3 and Qwen3 use it: each block of codes is multiplied by one scale."""
+"""The `fp8` dequantizer, for DeepSeek-V3 and Qwen3: each block of FP8 codes is multiplied by one scale."""
 
 from collections.abc import Iterator
 from math import prod
@@ -16,10 +16,10 @@ from shardkeep_backends.formats.quantized.schemes.layouts import (
     EXPONENTS,
     FLOATS,
     FP8,
-    in_matrix,
     kernel,
+    matrix_cell,
     matrix_shape,
-    per_tensor,
+    per_tensor_cell,
 )
 
 SCALE_SUFFIX = "_scale_inv"
@@ -42,7 +42,7 @@ def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
             shape, scale = matrix_shape(context, name), _scale_of(context, name)
             scheme, cell = _cell(context, name, scale, block)
             parts = [
-                StoredPart(name, FP8, in_matrix(shape, 1, 1)),
+                StoredPart(name, FP8, matrix_cell(shape, 1, 1)),
                 StoredPart(scale, FLOATS + EXPONENTS, cell),
             ]
             yield QuantizedWeight(name, shape, scheme, parts, kernel("scaled", cell))
@@ -59,7 +59,7 @@ def _block(context: DequantizerContext) -> tuple[int, int] | None:
 
 
 def _scale_of(context: DequantizerContext, name: str) -> str:
-    """Publishers differ on the name, but all of these multiply."""
+    """Return the name of a weight's scale tensor. Publishers use several names, all for a multiplier."""
     candidates = [name + SCALE_SUFFIX, f"{name}_scale"]
     if name.rpartition(".")[2] == "weight":
         candidates += [name.removesuffix("weight") + last for last in ("scale", "qscale_weight")]
@@ -67,15 +67,16 @@ def _scale_of(context: DequantizerContext, name: str) -> str:
 
 
 def _cell(context: DequantizerContext, name: str, scale: str, block: Shape | None) -> tuple[str, Shape]:
+    """Return a label for the scheme, and the shape of the weight region that one scale covers."""
     shape = context.tensors[name].shape
     if block:
-        return f"fp8 block {block[0]}x{block[1]}", in_matrix(shape, *block)
+        return f"fp8 block {block[0]}x{block[1]}", matrix_cell(shape, *block)
     entry = context.tensors.get(scale)
     if entry is None or prod(entry.shape[len(shape) - 2 :]) == 1:
-        return "fp8 tensor", per_tensor(context, shape, scale)
+        return "fp8 tensor", per_tensor_cell(context, shape, scale)
     if entry.shape in (shape[:-1], (*shape[:-1], 1)):
-        return "fp8 channel", in_matrix(shape, 1, shape[-1])
-    # With short blocks at the edges, several block sizes give the same grid, and different weights.
+        return "fp8 channel", matrix_cell(shape, 1, shape[-1])
+    # Do not infer the block size: edge blocks may be partial, so several sizes fit the same scale shape.
     raise BackendError(
         f"{name} has the shape {shape} and its scales {entry.shape}, but no weight_block_size is "
         'configured. Give it as an option, such as options={"block_size": 128}.'

@@ -1,4 +1,4 @@
-"""What the built-in schemes share in describing a weight. Torch is imported only once one is decoded."""
+"""Helpers with which the built-in dequantizers describe a weight's layout, without importing torch."""
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -19,11 +19,11 @@ FLOATS = ("float32", "bfloat16", "float16")
 EXPONENTS = ("uint8", "float8_e8m0fnu")
 _NVFP4_GROUP = 16
 _WIDEST = 1 << 40
-"""A wider cell covers no more of any weight, and its strides would overflow."""
+"""The cap on a cell's side: larger than any real weight, and small enough that strides do not overflow."""
 
 
 def kernel(name: str, *settings: object) -> Callable[[Box, Sequence[Any], Any], None]:
-    """A function of the module `arithmetic`, given its first arguments."""
+    """Return a decode function that lazily imports `arithmetic.<name>`, and passes it `settings` first."""
 
     def decode(tile: Box, parts: Sequence[Any], out: Any) -> None:
         getattr(import_module("shardkeep_backends.formats.quantized.arithmetic"), name)(
@@ -33,20 +33,20 @@ def kernel(name: str, *settings: object) -> Callable[[Box, Sequence[Any], Any], 
     return decode
 
 
-def in_matrix(shape: Shape, rows: int, columns: int) -> Shape:
-    """A cell in the last two dimensions. Those before them count experts, each with cells of its own."""
+def matrix_cell(shape: Shape, rows: int, columns: int) -> Shape:
+    """Return a cell of `rows` x `columns` in the last two dimensions, and 1 in leading (expert) ones."""
     return (*(1,) * (len(shape) - 2), *(min(max(side, 1), _WIDEST) for side in (rows, columns)))
 
 
-def per_tensor(context: DequantizerContext, shape: Shape, scale: str) -> Shape:
-    """The cell of a scale that is one number, or one for each expert."""
+def per_tensor_cell(context: DequantizerContext, shape: Shape, scale: str) -> Shape:
+    """Return the cell for a per-tensor scale: the whole weight, or one matrix if each expert has a scale."""
     if (entry := context.tensors.get(scale)) and prod(entry.shape) > 1:
-        return in_matrix(shape, *shape[-2:])
+        return matrix_cell(shape, *shape[-2:])
     return tuple(max(size, 1) for size in shape)
 
 
 def matrix_shape(context: DequantizerContext, name: str) -> Shape:
-    """The shape of a tensor of codes."""
+    """Return the shape of a tensor of codes. Raises if it has fewer than two dimensions."""
     shape = context.tensors[name].shape
     if len(shape) < 2:
         raise CorruptCheckpointError(f"{name} holds codes, but has the shape {shape}, which is no matrix.")
@@ -54,15 +54,15 @@ def matrix_shape(context: DequantizerContext, name: str) -> Shape:
 
 
 def nvfp4(
-    context: DequantizerContext, name: str, codes: str, overall: str, *, divide: bool
+    context: DequantizerContext, name: str, codes: str, global_scale: str, *, divide: bool
 ) -> QuantizedWeight:
-    """FP4 pairs, an FP8 scale for each 16 of a row, and a scale for those scales."""
+    """Describe an NVFP4 weight: two FP4 codes per byte, an FP8 scale per 16 columns, and a global scale."""
     *rows, pairs = matrix_shape(context, codes)
     shape = (*rows, 2 * pairs)
-    pair, group = in_matrix(shape, 1, 2), in_matrix(shape, 1, _NVFP4_GROUP)
+    pair, group = matrix_cell(shape, 1, 2), matrix_cell(shape, 1, _NVFP4_GROUP)
     parts = [
         StoredPart(codes, ["uint8"], pair),
         StoredPart(f"{name}_scale", ["float8_e4m3fn", *FLOATS], group),
-        StoredPart(overall, FLOATS, per_tensor(context, shape, overall)),
+        StoredPart(global_scale, FLOATS, per_tensor_cell(context, shape, global_scale)),
     ]
     return QuantizedWeight(name, shape, "nvfp4", parts, kernel("nvfp4", divide, group), block=pair)

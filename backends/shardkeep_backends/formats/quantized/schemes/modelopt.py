@@ -1,4 +1,4 @@
-"""`modelopt`: NVFP4 as NVIDIA's Model Optimizer writes it, with a second scale that multiplies."""
+"""The `modelopt` dequantizer: NVFP4 from NVIDIA's Model Optimizer, whose global scale is a multiplier."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from shardkeep_backends.formats.quantized.schemes.layouts import nvfp4
 
 def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
     algorithm = context.config.get("quant_algo")
-    # With no algorithm, only the attention cache is quantized.
+    # A missing quant_algo means that only the KV cache is quantized.
     if algorithm is not None and str(algorithm).upper() not in ("NVFP4", "W4A16_NVFP4"):
         raise BackendError(f"The modelopt dequantizer reads NVFP4, and not the quant_algo {algorithm!r}.")
     for name, entry in context.tensors.items():

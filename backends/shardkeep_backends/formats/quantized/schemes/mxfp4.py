@@ -1,9 +1,9 @@
-"""`mxfp4`, as gpt-oss uses it: 32 FP4 codes share a power of two, and the model wants them transposed."""
+"""The `mxfp4` dequantizer, for gpt-oss: 32 FP4 codes share a power-of-two scale, stored transposed."""
 
 from collections.abc import Iterator
 
 from shardkeep.backend import CorruptCheckpointError, DequantizerContext, QuantizedWeight, StoredPart
-from shardkeep_backends.formats.quantized.schemes.layouts import EXPONENTS, in_matrix, kernel
+from shardkeep_backends.formats.quantized.schemes.layouts import EXPONENTS, kernel, matrix_cell
 
 _GROUP = 32
 
@@ -19,9 +19,9 @@ def weights(context: DequantizerContext) -> Iterator[QuantizedWeight]:
             )
         *experts, rows, groups, _ = entry.shape
         shape = (*experts, groups * _GROUP, rows)
-        group = in_matrix(shape, _GROUP, 1)
+        group = matrix_cell(shape, _GROUP, 1)
         parts = [
-            StoredPart(codes, ["uint8"], in_matrix(shape, 2, 1), shape=(*entry.shape[:-1], _GROUP // 2)),
+            StoredPart(codes, ["uint8"], matrix_cell(shape, 2, 1), shape=(*entry.shape[:-1], _GROUP // 2)),
             StoredPart(f"{name}_scales", EXPONENTS, group),
         ]
         decode = kernel("transposed_mxfp4", group)
