@@ -1,6 +1,7 @@
 """The `peer` layer: each rank saves on its own node, and keeps copies on other nodes.
 
-docs/peer-replication.md describes it.
+A *location* is one storage path on one node. Its lowest rank, the *leader*, lists it and writes its index. A
+rank's *partners* are the ranks that store copies of its objects. See docs/peer-replication.md.
 """
 
 from typing import Any

@@ -1,14 +1,14 @@
-"""Block checksums of whole objects, which tell a good copy from a damaged one in any format."""
+"""Checksums each 1 MiB block of an object, so that the layer detects damaged copies in any format."""
 
 from xxhash import xxh3_64
 
 BLOCK = 1 << 20
 WIDTH = 8
-"""The bytes of one checksum in a table."""
+"""The size in bytes of one checksum. A checksum table is an object's block checksums, concatenated."""
 
 
 class BlockHasher:
-    """Builds the table of a stream: the XXH3-64 of each `BLOCK` bytes. The last block may be short."""
+    """Builds a stream's checksum table: the XXH3-64 of every `BLOCK` bytes. The last block may be short."""
 
     def __init__(self) -> None:
         self.size = 0

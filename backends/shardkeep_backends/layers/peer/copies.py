@@ -1,4 +1,4 @@
-"""Reading one save's objects from whichever copy is nearest and good."""
+"""Reads a save's objects from the nearest copy, and falls back to other copies on damage."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -14,27 +14,32 @@ from shardkeep.backend import (
 from shardkeep_backends.layers.peer import index
 from shardkeep_backends.layers.peer.checksums import BLOCK, WIDTH, BlockHasher
 from shardkeep_backends.layers.peer.index import ObjectRecord
-from shardkeep_backends.layers.peer.inventory import Inventory, Roll
+from shardkeep_backends.layers.peer.inventory import ClusterState, Inventory
 from shardkeep_backends.layers.peer.transport import PGTransport
 
 logger = logging.getLogger("shardkeep")
 
 
 class Copies:
-    """Every byte that this returns has passed its checksum on the rank that uses it."""
+    """The objects of one save. The reading rank verifies every block's checksum, including remote blocks."""
 
     def __init__(
-        self, context: LayerContext, transport: PGTransport, roll: Roll, save_id: str, holdings: Inventory
+        self,
+        context: LayerContext,
+        transport: PGTransport,
+        cluster: ClusterState,
+        save_id: str,
+        inventory: Inventory,
     ) -> None:
         self.folder = index.folder(save_id)
         self.records: dict[str, ObjectRecord] = {}
-        self.holdings = holdings
-        self.place = roll.place_of(context.team.rank)
+        self.inventory = inventory
+        self.location = cluster.location_of(context.team.rank)
         self.found_damaged: dict[str, set[int]] = {}
-        """The places whose copy of an object has failed a read on this rank."""
+        """By object name, the locations whose copy failed a read on this rank."""
         self._context = context
         self._transport = transport
-        self._places = roll.places
+        self._locations = cluster.locations
         self._tables: dict[str, bytes] = {}
 
     def read_into(self, record: ObjectRecord, offset: int, buffers: Sequence[memoryview]) -> None:
@@ -48,29 +53,29 @@ class Copies:
         padded = [memoryview(bytearray(offset - start)), *buffers, memoryview(bytearray(stop - end))]
         pending = [(start, stop)]
         errors: list[tuple[int, CheckpointError]] = []
-        for place in self._sources(record):
+        for location in self._sources(record):
             asked, pending = pending, []
             for low, high in asked:
                 views = _window(padded, low - start, high - start)
                 try:
-                    self._read(place, record, low, views)
+                    self._read(location, record, low, views)
                 except (BackendError, CorruptCheckpointError, ObjectNotFoundError) as error:
                     self._context.workers.tick()
                     pending.append((low, high))
-                    errors.append((place, error))
+                    errors.append((location, error))
                     continue
-                # Only the bad blocks are asked of the next copy, which may be damaged elsewhere.
-                for bad in _failing(views, low, table):
+                # Request only the bad blocks from the next copy, which may be damaged in other blocks.
+                for bad in _bad_blocks(views, low, table):
                     pending.append((bad, min(bad + BLOCK, high)))
-                    errors.append((place, CorruptCheckpointError(f"Byte {bad} on fails its checksum.")))
+                    errors.append((location, CorruptCheckpointError(f"Byte {bad} on fails its checksum.")))
             if not pending:
-                for place, reason in errors:
-                    self._note(record, place, reason)
+                for location, reason in errors:
+                    self._record_damage(record, location, reason)
                 return
         raise self._unreadable(record, errors)
 
     def stream(self, record: ObjectRecord) -> Iterator[memoryview]:
-        """The whole object, ready for `Store.put`."""
+        """Yield the whole object in pieces, for `Store.put`. The pieces reuse one buffer."""
         buffer = memoryview(bytearray(min(record.size, 4 * BLOCK, self._context.workers.slab)))
         for offset in range(0, record.size, len(buffer) or 1):
             piece = buffer[: record.size - offset]
@@ -78,7 +83,7 @@ class Copies:
             yield piece
 
     def read(self, record: ObjectRecord) -> bytes:
-        # Piece by piece, since the size is only what an index says.
+        # Read in pieces, so that a false size in the index cannot cause a huge allocation.
         return b"".join(map(bytes, self.stream(record)))
 
     def _table(self, record: ObjectRecord) -> bytes:
@@ -89,28 +94,34 @@ class Copies:
         return self._tables[record.name]
 
     def _sources(self, record: ObjectRecord) -> list[int]:
-        """This place, then this node, then the others in an order that differs between ranks."""
-        holders = self.holdings.good[record.name]
-        suspect = self.found_damaged.get(record.name, ())
-        node, rank = self._places[self.place].node, self._context.team.rank
-        turned = holders[rank % len(holders) :] + holders[: rank % len(holders)] if holders else []
-        nearest = sorted(turned, key=lambda n: (n in suspect, n != self.place, self._places[n].node != node))
-        # A truncated copy is the last resort, for the blocks that it still has.
-        return [*nearest, *self.holdings.damaged.get(record.name, ())]
+        """Return the locations to try, in order: this one, others on this node, then other nodes.
 
-    def _read(self, place: int, record: ObjectRecord, offset: int, views: list[memoryview]) -> None:
+        The order of remote nodes is rotated by rank to spread the load. Copies that failed a read come later.
+        """
+        holders = self.inventory.good[record.name]
+        suspect = self.found_damaged.get(record.name, ())
+        node, rank = self._locations[self.location].node, self._context.team.rank
+        rotated = holders[rank % len(holders) :] + holders[: rank % len(holders)] if holders else []
+        nearest = sorted(
+            rotated, key=lambda n: (n in suspect, n != self.location, self._locations[n].node != node)
+        )
+        # Try copies of the wrong size last: a truncated copy may still have the needed blocks.
+        return [*nearest, *self.inventory.damaged.get(record.name, ())]
+
+    def _read(self, location: int, record: ObjectRecord, offset: int, views: list[memoryview]) -> None:
         key = self.folder + record.name
-        if place == self.place:
+        if location == self.location:
             self._context.store.read_into(key, offset, views)
         else:
-            ranks = self._places[place].ranks
+            ranks = self._locations[location].ranks
             self._transport.fetch(ranks[self._context.team.rank % len(ranks)], key, offset, views)
 
-    def _note(self, record: ObjectRecord, place: int, reason: CheckpointError) -> None:
+    def _record_damage(self, record: ObjectRecord, location: int, reason: CheckpointError) -> None:
+        """Record a damaged copy for repair, and log it once."""
         known = self.found_damaged.setdefault(record.name, set())
-        if place not in known:
-            known.add(place)
-            node = self._places[place].node
+        if location not in known:
+            known.add(location)
+            node = self._locations[location].node
             logger.warning("Passed over the copy of %s on node %s: %s", self._where(record), node, reason)
 
     def _unreadable(self, record: ObjectRecord, errors: list[tuple[int, CheckpointError]]) -> CheckpointError:
@@ -119,7 +130,7 @@ class Copies:
                 f"{self._where(record)} is not on this node, and this call asks no other. "
                 "Use load or convert, with a group that spans the nodes."
             )
-        lines = "".join(f"\n  - node {self._places[n].node}: {error}" for n, error in dict(errors).items())
+        lines = "".join(f"\n  - node {self._locations[n].node}: {error}" for n, error in dict(errors).items())
         if any(isinstance(error, BackendError) for _, error in errors):
             return BackendError(f"No copy of {self._where(record)} can be read:{lines}")
         return CorruptCheckpointError(
@@ -131,7 +142,7 @@ class Copies:
 
 
 def _window(buffers: Sequence[memoryview], low: int, high: int) -> list[memoryview]:
-    """Bytes `low` to `high` of the buffers laid end to end."""
+    """Return views of bytes `low` to `high` of the concatenated buffers."""
     views = []
     for buffer in buffers:
         if view := buffer[max(low, 0) : max(high, 0)]:
@@ -140,8 +151,8 @@ def _window(buffers: Sequence[memoryview], low: int, high: int) -> list[memoryvi
     return views
 
 
-def _failing(views: Sequence[memoryview], offset: int, table: bytes) -> list[int]:
-    """The offset of each block that fails its checksum."""
+def _bad_blocks(views: Sequence[memoryview], offset: int, table: bytes) -> list[int]:
+    """Return the offset of each block in `views` that fails its checksum. `views` start at byte `offset`."""
     hasher = BlockHasher()
     for view in views:
         hasher.update(view)

@@ -1,31 +1,29 @@
-"""What a node keeps at its location.
+"""The layout of the peer layer's files at one location, and the index that lists a save's objects.
 
     peer-<id>.json           the index, whose presence commits the save `id`
-    peer-<id>/data/<key>     the format's objects, as far as this node holds them
-    peer-<id>/sums/data/...  the block checksums of those that are too large to have them in the index
+    peer-<id>/data/<key>     those of the format's objects that this node holds
+    peer-<id>/sums/data/...  the checksum tables that are too large to go in the index
 
-Nothing is written twice under one name, so saves cannot mix, and ids sort in the order of their saves.
+Each save has a new id, so files of different saves cannot mix. Ids sort from oldest to newest.
 """
 
 import re
 import secrets
 import time
 from collections.abc import Callable
-from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from shardkeep.backend import CheckpointError, CorruptCheckpointError, Store
 from shardkeep_backends import checked_json
 from shardkeep_backends.layers.peer.checksums import BLOCK, WIDTH
 from shardkeep_backends.limits import MAX_MANIFEST, require_readable, stays_inside
+from shardkeep_backends.safetensors_header import Count
 
 VERSION = 1
 MAX_SIZE = MAX_MANIFEST
-_OURS = re.compile(r"peer-([0-9a-f]{32})(?:/|\.json)|\.peer-([0-9a-f]{32})\.json\.\w+\.tmp")
-
-Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+_SAVE_KEY = re.compile(r"peer-([0-9a-f]{32})(?:/|\.json)|\.peer-([0-9a-f]{32})\.json\.\w+\.tmp")
 
 
 class ObjectRecord(Struct, array_like=True, frozen=True, gc=False):
@@ -35,10 +33,10 @@ class ObjectRecord(Struct, array_like=True, frozen=True, gc=False):
     """Relative to the save's folder."""
     size: Count
     checksums: bytes | None
-    """Its table, or None when that is the object `sums_name(name)`."""
+    """The checksum table, or None if the table is stored as the separate object `sums_name(name)`."""
     writer: Count
     everywhere: bool
-    """Whether every node keeps it, as it does a manifest."""
+    """Whether every node stores a copy, as for the format's manifest."""
 
 
 class Index(Struct, frozen=True):
@@ -50,7 +48,7 @@ class Index(Struct, frozen=True):
 
 
 def new_id(latest: str) -> str:
-    """An id that sorts after `latest` even if the clock has gone back, and otherwise by the time."""
+    """Return a timestamp plus a random suffix, which sorts after `latest` even if the clock went back."""
     if latest.startswith("f" * 16):
         raise CheckpointError(f"No save can follow peer-{latest}, whose name no clock gave. Remove it.")
     return f"{max(time.time_ns(), int(latest[:16] or '0', 16) + 1):016x}{secrets.token_hex(8)}"
@@ -73,7 +71,7 @@ def data_name(key: str) -> str:
 
 
 def key_of(name: str) -> str | None:
-    """The inverse of `data_name`. None for an object of the layer's own."""
+    """Return the format's key for an object name (inverse of `data_name`), or None for a checksum table."""
     top, _, key = name.partition("/")
     return key if top == "data" else None
 
@@ -104,6 +102,7 @@ def decode(data: bytes, save_id: str, where: str) -> Index:
 
 
 def _problem(index: Index) -> str | None:
+    """Return a description of the first inconsistency in the index, or None."""
     sizes = {record.name: record.size for record in index.records}
     if len(sizes) < len(index.records):
         return "it lists an object twice"
@@ -117,16 +116,19 @@ def _problem(index: Index) -> str | None:
 
 
 def saves(store: Store) -> dict[str, list[str]]:
-    """The id of each save that has left anything at this location, with its top-level keys."""
+    """Return the top-level keys of each save in `store`, committed or not, by save id."""
     found: dict[str, list[str]] = {}
     for info in store.list(recursive=False):
-        if match := _OURS.fullmatch(info.key):
+        if match := _SAVE_KEY.fullmatch(info.key):
             found.setdefault(match[1] or match[2], []).append(info.key)
     return found
 
 
 def remove(store: Store, chosen: Callable[[str], bool]) -> None:
-    """Delete the chosen saves, oldest first so that none is uncovered, and each one's index first."""
+    """Delete the saves whose id satisfies `chosen`, each one's index before its objects.
+
+    The oldest goes first, so that an interruption cannot leave an older save as the newest one.
+    """
     for save_id, keys in sorted(saves(store).items()):
         if chosen(save_id):
             store.delete([key for key in keys if key != folder(save_id)])

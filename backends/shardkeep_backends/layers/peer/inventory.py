@@ -1,4 +1,4 @@
-"""Finding out, over the whole group, which nodes there are and who holds what."""
+"""Collectives that find the group's locations, its newest save, and the copies of each object."""
 
 import socket
 from collections.abc import Sequence
@@ -28,99 +28,108 @@ _encode = msgspec.msgpack.encode
 
 
 class _Report(Struct, array_like=True):
+    """What one rank finds at its location."""
+
     node: str
-    location: int
+    uri_hash: int
     replicas: int | None
     latest: str
-    """The last save that left anything here."""
+    """The id of the newest save with any file at this location."""
     committed: str
-    """The last whose index is here."""
+    """The id of the newest save with an index at this location. `intact` says whether that index is valid."""
     intact: bool
 
 
-class Roll(Struct, frozen=True):
-    """The group, as far as the top level of each location tells."""
+class ClusterState(Struct, frozen=True):
+    """The group's locations and the newest save among them. Locations are numbered by position in
+    `locations`.
+    """
 
-    places: list[NodeLocation]
+    locations: list[NodeLocation]
     committed: str
-    """The newest save that any node has the index of. Empty when there is none."""
-    uninformed: set[int]
-    """The places with no intact copy of that index."""
+    """The id of the newest save that has an index on any node, or "" if there is none."""
+    without_index: set[int]
+    """The locations that have no valid copy of that save's index."""
     next_id: str
 
-    def place_of(self, rank: int) -> int:
-        return next(number for number, place in enumerate(self.places) if rank in place.ranks)
+    def location_of(self, rank: int) -> int:
+        return next(number for number, location in enumerate(self.locations) if rank in location.ranks)
 
     def nodes(self) -> list[str]:
-        """The node of each rank."""
-        pairs = sorted((rank, place.node) for place in self.places for rank in place.ranks)
+        """Return the node of each rank."""
+        pairs = sorted((rank, location.node) for location in self.locations for rank in location.ranks)
         return [node for _, node in pairs]
 
 
 @dataclass
 class Inventory:
-    """The places that have each object of one save, by its name."""
+    """The locations that hold each object of one save, by object name."""
 
     good: dict[str, list[int]]
-    """They have it at its full size."""
+    """The locations whose copy has the recorded size. Checksums are verified later, on read."""
     damaged: dict[str, set[int]]
+    """The locations whose copy has another size."""
 
 
-def share(team: Team, message: T, kind: type[T]) -> list[T]:
-    """Collective: every rank's message."""
+def all_gather(team: Team, message: T, kind: type[T]) -> list[T]:
+    """Return every rank's `message`, in rank order. Collective."""
     reply = team.agree(_encode(message), lambda messages: _encode([*map(msgspec.Raw, messages)]))
     decode = msgspec.msgpack.Decoder(kind).decode
     return [decode(raw) for raw in msgspec.msgpack.decode(reply, type=list[msgspec.Raw])]
 
 
-def call_roll(context: LayerContext) -> tuple[Roll, Index | None]:
-    """Collective. Also gives the newest index at this rank's location, if it is intact."""
+def gather_cluster_state(context: LayerContext) -> tuple[ClusterState, Index | None]:
+    """Return the cluster state, and the newest index at this rank's location if it is valid. Collective."""
     store = context.store
 
-    def look() -> tuple[_Report, Index | None]:
+    def scan() -> tuple[_Report, Index | None]:
         found = index.saves(store)
         committed = max((save for save, keys in found.items() if index.index_key(save) in keys), default="")
         local = _read_index(store, committed) if committed else None
         node = context.options["node"] or socket.gethostname()
-        location = xxh3_64_intdigest(store.uri.encode(errors="backslashreplace"))
+        uri_hash = xxh3_64_intdigest(store.uri.encode(errors="backslashreplace"))
         latest = max(found, default="")
-        return _Report(node, location, context.options["replicas"], latest, committed, bool(local)), local
+        return _Report(node, uri_hash, context.options["replicas"], latest, committed, bool(local)), local
 
-    [(report, local)] = context.workers.run([look])
-    return msgspec.msgpack.decode(context.team.agree(_encode(report), _make_roll), type=Roll), local
+    [(report, local)] = context.workers.run([scan])
+    return msgspec.msgpack.decode(
+        context.team.agree(_encode(report), _merge_reports), type=ClusterState
+    ), local
 
 
-def newest_index(context: LayerContext, roll: Roll, local: Index | None) -> Index:
-    """Collective: the index of `roll.committed`, from a place that has it."""
-    if not roll.uninformed:
+def newest_index(context: LayerContext, cluster: ClusterState, local: Index | None) -> Index:
+    """Return the index of `cluster.committed`, broadcasting it if some location lacks it. Collective."""
+    if not cluster.without_index:
         assert local is not None
         return local
-    informed = [place for number, place in enumerate(roll.places) if number not in roll.uninformed]
-    if not informed:
+    with_index = [
+        location for number, location in enumerate(cluster.locations) if number not in cluster.without_index
+    ]
+    if not with_index:
         raise CorruptCheckpointError(
-            f"Every copy of {context.store.where(index.index_key(roll.committed))} is damaged. "
+            f"Every copy of {context.store.where(index.index_key(cluster.committed))} is damaged. "
             "Use an earlier checkpoint."
         )
-    source = informed[0].ranks[0]
+    source = with_index[0].leader
     message = _encode(local) if context.team.rank == source else b""
     return msgspec.msgpack.decode(context.team.agree(message, lambda messages: messages[source]), type=Index)
 
 
-def take_stock(context: LayerContext, roll: Roll, found: Index) -> Inventory:
-    """Collective: which places have which of a save's objects."""
+def locate_copies(context: LayerContext, cluster: ClusterState, found: Index) -> Inventory:
+    """Find which locations hold each object of the save `found`. Each leader lists its own. Collective."""
     mine: list[tuple[int, bool]] = []
-    if roll.places[roll.place_of(context.team.rank)].ranks[0] == context.team.rank:
-        [mine] = context.workers.run([partial(_inventory, context.store, found)])
-    inventories = share(context.team, mine, list[tuple[int, bool]])
-    holdings = Inventory({record.name: [] for record in found.records}, {})
-    for number, place in enumerate(roll.places):
-        for position, whole in inventories[place.ranks[0]]:
+    if cluster.locations[cluster.location_of(context.team.rank)].leader == context.team.rank:
+        [mine] = context.workers.run([partial(_list_copies, context.store, found)])
+    listings = all_gather(context.team, mine, list[tuple[int, bool]])
+    inventory = Inventory({record.name: [] for record in found.records}, {})
+    for number, location in enumerate(cluster.locations):
+        for position, whole in listings[location.leader]:
             name = found.records[position].name
             if whole:
-                holdings.good[name].append(number)
+                inventory.good[name].append(number)
             else:
-                holdings.damaged.setdefault(name, set()).add(number)
-    return holdings
+                inventory.damaged.setdefault(name, set()).add(number)
+    return inventory
 
 
 def _read_index(store: Store, save_id: str) -> Index | None:
@@ -131,13 +140,14 @@ def _read_index(store: Store, save_id: str) -> Index | None:
         return None
 
 
-def _inventory(store: Store, found: Index) -> list[tuple[int, bool]]:
+def _list_copies(store: Store, found: Index) -> list[tuple[int, bool]]:
+    """Return (position in the index, whether the size matches) for each of a save's objects in `store`."""
     folder = index.folder(found.id)
     sizes = {info.key.removeprefix(folder): info.size for info in store.list(folder)}
     return [(n, sizes[r.name] == r.size) for n, r in enumerate(found.records) if r.name in sizes]
 
 
-def _make_roll(messages: Sequence[bytes]) -> bytes:
+def _merge_reports(messages: Sequence[bytes]) -> bytes:
     reports = [msgspec.msgpack.decode(message, type=_Report) for message in messages]
     members: dict[tuple[str, int], list[int]] = {}
     for rank, report in enumerate(reports):
@@ -146,12 +156,14 @@ def _make_roll(messages: Sequence[bytes]) -> bytes:
                 f"The replicas option is {reports[0].replicas} on rank 0 and {report.replicas} on rank "
                 f"{rank}. Give every rank the same."
             )
-        members.setdefault((report.node, report.location), []).append(rank)
-    places = [NodeLocation(node, tuple(ranks)) for (node, _), ranks in members.items()]
+        members.setdefault((report.node, report.uri_hash), []).append(rank)
+    locations = [NodeLocation(node, tuple(ranks)) for (node, _), ranks in members.items()]
     committed = max(report.committed for report in reports)
-    uninformed = {
+    without_index = {
         number
-        for number, place in enumerate(places)
-        if not all(reports[rank].intact and reports[rank].committed == committed for rank in place.ranks)
+        for number, location in enumerate(locations)
+        if not all(reports[rank].intact and reports[rank].committed == committed for rank in location.ranks)
     }
-    return _encode(Roll(places, committed, uninformed, index.new_id(max(r.latest for r in reports))))
+    return _encode(
+        ClusterState(locations, committed, without_index, index.new_id(max(r.latest for r in reports)))
+    )

@@ -1,4 +1,4 @@
-"""The layer: what the format sees of it, and the steps of a save and of a load."""
+"""`PeerLayer`: the store that formats read and write, and the protocol of a replicated save and load."""
 
 import logging
 import warnings
@@ -22,28 +22,38 @@ from shardkeep.backend import (
     ObjectInfo,
     ObjectNotFoundError,
 )
-from shardkeep_backends.layers.peer import index, inventory, placement
+from shardkeep_backends.layers.peer import index, placement
 from shardkeep_backends.layers.peer.checksums import BLOCK, WIDTH
 from shardkeep_backends.layers.peer.copies import Copies
 from shardkeep_backends.layers.peer.index import Index, ObjectRecord
-from shardkeep_backends.layers.peer.inventory import Inventory, Roll
+from shardkeep_backends.layers.peer.inventory import (
+    ClusterState,
+    Inventory,
+    all_gather,
+    gather_cluster_state,
+    locate_copies,
+    newest_index,
+)
 from shardkeep_backends.layers.peer.transport import PGTransport
 
 logger = logging.getLogger("shardkeep")
 
 _MAX_INLINE = 8 * WIDTH
-"""A longer table of checksums is an object of its own, which keeps the index small for any checkpoint."""
+"""The largest checksum table, in bytes, kept in the index. Larger tables are separate objects."""
 _MAX_MANIFEST = 256 << 20
-"""What a format writes to commit goes to every node, unless its size shows that it is the data itself."""
+"""Objects written during the format's commit are copied to every node, if they are at most this size."""
 _REQUEST = 16 << 20
-"""Reads grow to whole blocks, which wastes the less the larger they are."""
+"""The minimum request size. Reads are padded to whole checksum blocks, so large ones waste less."""
 
 _Gathered = tuple[list[ObjectRecord], dict[str, bytes]]
-"""Records, and the content of those that go everywhere."""
+"""Object records, and by name the content of the objects that every node stores."""
 
 
 class PeerLayer(Layer):
-    """Shows the format one save: a new and empty one, or the newest that any node has committed."""
+    """Presents one save as a store: a new, empty save for writing, or the newest committed one for reading.
+
+    Until `before_write` or `before_read` selects a save, store calls pass through to the inner store.
+    """
 
     def __init__(self, context: LayerContext) -> None:
         super().__init__(context)
@@ -55,33 +65,35 @@ class PeerLayer(Layer):
         self._workers = context.workers
         self._transport = PGTransport(self.inner, context.team, context.workers.slab)
         self._connection = ExitStack()
-        self._roll = Roll([], "", set(), "")
+        self._cluster = ClusterState([], "", set(), "")
         self._index = Index("", 0, [], [])
         self._copies: Copies | None = None
         self._partners: Sequence[int] = ()
         self._committing = False
-        self._disposable = False
-        """Whether a save has begun that cannot commit without this rank's word."""
+        self._delete_on_close = False
+        """Whether `close` deletes the current save's local objects. True until this rank enters the barrier
+        before the index is written, because until then the save cannot have committed.
+        """
 
     def before_write(self, overwrite: bool = False) -> None:
-        roll, _ = inventory.call_roll(self.context)
-        if roll.committed and not overwrite:
+        cluster, _ = gather_cluster_state(self.context)
+        if cluster.committed and not overwrite:
             raise CheckpointExistsError(
                 f"{self.uri} already holds a checkpoint, on this node or another. "
                 "Choose another URI, or pass overwrite=True."
             )
-        replicas = self._replicas(roll, default=1)
-        nodes = roll.nodes()
+        replicas = self._replicas(cluster, default=1)
+        nodes = cluster.nodes()
         self._partners = placement.partners(nodes, replicas)[self._team.rank]
-        self._disposable = True
-        self._show(roll, Index(roll.next_id, replicas, nodes, []), Inventory({}, {}))
+        self._delete_on_close = True
+        self._select(cluster, Index(cluster.next_id, replicas, nodes, []), Inventory({}, {}))
 
     def before_commit(self) -> None:
         self._committing = True
 
     def after_commit(self) -> None:
-        """The format's commit is only an object so far. Every node gets it, and then the index."""
-        copies = self._shown
+        """Commit the save: store the format's manifest on every node, and after a barrier the index."""
+        copies = self._selected
         mine = [*copies.records.values()]
         everywhere = [record for record in mine if record.everywhere]
         contents = self._workers.run([partial(copies.read, record) for record in everywhere])
@@ -90,51 +102,52 @@ class PeerLayer(Layer):
         )
         records, manifests = msgspec.msgpack.decode(self._team.agree(message, _gather), type=_Gathered)
         self._index = msgspec.structs.replace(self._index, records=records)
-        if self._is_keeper:
+        if self._is_leader:
             self._workers.run([partial(self._put_local, copies.folder + n, c) for n, c in manifests.items()])
-        self._disposable = False
+        self._delete_on_close = False
         self._barrier()
-        if self._is_keeper:
+        if self._is_leader:
             self._workers.run([self._put_index])
         self._barrier()
         self._connection.close()
-        if self._is_keeper:
-            # An older save can never win a load again, whether it has committed or not.
+        if self._is_leader:
+            # Loads use only the newest committed save, so delete all older saves, committed or not.
             self._clean_up(lambda save_id: save_id < self._index.id, "what the save replaces")
 
     def before_read(self, whole: bool = True) -> None:
-        roll, local = inventory.call_roll(self.context)
-        if not roll.committed:
+        cluster, local = gather_cluster_state(self.context)
+        if not cluster.committed:
             if whole:
                 raise CheckpointNotFoundError(
                     f"There is no committed checkpoint at {self.uri}, on any node of this group. "
                     "Check the URI, and that the save finished."
                 )
-            self._show(roll, self._index, Inventory({}, {}))
+            self._select(cluster, self._index, Inventory({}, {}))
             return
-        found = inventory.newest_index(self.context, roll, local)
-        holdings = inventory.take_stock(self.context, roll, found)
-        lost = [record for record in found.records if not holdings.good[record.name]]
+        found = newest_index(self.context, cluster, local)
+        inventory = locate_copies(self.context, cluster, found)
+        lost = [record for record in found.records if not inventory.good[record.name]]
         if lost and whole:
-            raise CorruptCheckpointError(_describe_loss(self.uri, found, lost, roll))
-        self._show(roll, found, holdings)
+            raise CorruptCheckpointError(_describe_loss(self.uri, found, lost, cluster))
+        self._select(cluster, found, inventory)
 
     def after_read(self) -> None:
-        copies, places = self._shown, self._roll.places
+        """Restore missing or damaged copies and indexes, if every rank has `repair` on. Collective."""
+        copies, locations = self._selected, self._cluster.locations
         mine = (self.context.options["repair"], copies.found_damaged)
-        reports = inventory.share(self._team, mine, tuple[bool, dict[str, set[int]]])
+        reports = all_gather(self._team, mine, tuple[bool, dict[str, set[int]]])
         if all(wanted for wanted, _ in reports):
-            damaged = {name: set(found) for name, found in copies.holdings.damaged.items()}
+            damaged = {name: set(found) for name, found in copies.inventory.damaged.items()}
             for _, by_name in reports:
                 for name, found in by_name.items():
                     damaged.setdefault(name, set()).update(found)
-            replicas = self._replicas(self._roll, default=self._index.replicas)
-            plan = placement.repairs(self._index.records, copies.holdings.good, damaged, places, replicas)
-            here = [record for record, place in plan if place == copies.place]
-            ranks = places[copies.place].ranks
+            replicas = self._replicas(self._cluster, default=self._index.replicas)
+            plan = placement.repairs(self._index.records, copies.inventory.good, damaged, locations, replicas)
+            here = [record for record, location in plan if location == copies.location]
+            ranks = locations[copies.location].ranks
             share = sorted(here, key=lambda r: -r.size)[ranks.index(self._team.rank) :: len(ranks)]
             tasks: list[Callable[[], None]] = [partial(self._copy_here, record) for record in share]
-            if self._is_keeper and copies.place in self._roll.uninformed:
+            if self._is_leader and copies.location in self._cluster.without_index:
                 tasks.append(self._put_index)
             self._workers.run([partial(self._try_repair, task) for task in tasks])
             if plan:
@@ -146,11 +159,12 @@ class PeerLayer(Layer):
 
     def close(self) -> None:
         try:
-            # Still connected means failed, or done with all that matters. Either way there is nothing to add.
+            # The connection is still open only if the operation failed or no longer needs it, so ignore
+            # errors from closing it.
             with suppress(CheckpointError):
                 self._connection.close()
         finally:
-            if self._disposable:
+            if self._delete_on_close:
                 self._clean_up(lambda save_id: save_id == self._index.id, "the objects of the failed save")
             super().close()
 
@@ -200,56 +214,65 @@ class PeerLayer(Layer):
         if self._copies is None:
             super().delete(keys)
             return
-        # The files go with the save's folder. Until then, no index names them.
+        # Only drop the records, so that the index omits them. The files are deleted with the save's folder.
         for name in map(index.data_name, keys):
             while self._copies.records.pop(name, None):
                 name = index.sums_name(name)
 
     def local_path(self, key: str) -> str | None:
-        """A file that the format mapped would be read without its checksums."""
+        """Return None once a save is selected: a memory-mapped file would bypass checksum verification."""
         return super().local_path(key) if self._copies is None else None
 
     @property
-    def _shown(self) -> Copies:
+    def _selected(self) -> Copies:
         assert self._copies is not None
         return self._copies
 
     @property
-    def _is_keeper(self) -> bool:
-        return self._roll.places[self._shown.place].ranks[0] == self._team.rank
+    def _is_leader(self) -> bool:
+        return self._cluster.locations[self._selected.location].leader == self._team.rank
 
     def _raise_if_removed(self) -> None:
-        """A save's index is deleted before its objects, so a node that has lost it has lost the save."""
-        had_index = self._shown.place not in self._roll.uninformed and self._index.id == self._roll.committed
+        """Raise `CheckpointChangedError` if this location's index has disappeared since the read began.
+
+        Removal deletes the index before the objects, so this tells a concurrent removal from corruption.
+        """
+        had_index = (
+            self._selected.location not in self._cluster.without_index
+            and self._index.id == self._cluster.committed
+        )
         if had_index and self.inner.stat(index.index_key(self._index.id)) is None:
             raise CheckpointChangedError(
                 f"{self.uri} was replaced or removed during the read. Read it again, or read a newer one."
             ) from None
 
-    def _show(self, roll: Roll, shown: Index, holdings: Inventory) -> None:
-        self._roll, self._index = roll, shown
-        self._copies = Copies(self.context, self._transport, roll, shown.id, holdings)
-        self._copies.records = {record.name: record for record in shown.records}
+    def _select(self, cluster: ClusterState, selected: Index, inventory: Inventory) -> None:
+        """Direct store calls to the save `selected`, and connect to the other ranks. Collective."""
+        self._cluster, self._index = cluster, selected
+        self._copies = Copies(self.context, self._transport, cluster, selected.id, inventory)
+        self._copies.records = {record.name: record for record in selected.records}
         self._connection.enter_context(self._transport.connected())
 
-    def _replicas(self, roll: Roll, default: int) -> int:
+    def _replicas(self, cluster: ClusterState, default: int) -> int:
+        """Return the number of extra copies to keep. Rank 0 warns if there are too few nodes for it."""
         asked: int | None = self.context.options["replicas"]
         replicas = default if asked is None else asked
-        nodes = sorted({place.node for place in roll.places})
+        nodes = sorted({location.node for location in cluster.locations})
         if len(nodes) <= replicas and self._team.rank == 0:
-            warnings.warn(_describe_exposure(nodes, replicas), stacklevel=2)
+            warnings.warn(_describe_too_few_nodes(nodes, replicas), stacklevel=2)
         return replicas
 
     def _replicate(self, name: str, data: Iterable[Buffer], size: int | None) -> None:
-        copies = self._shown
+        """Write an object locally and to this rank's partners, and record it for the index."""
+        copies = self._selected
         hasher = self._transport.put(copies.folder + name, data, size, self._partners)
         table = hasher.table()
-        if apart := len(table) > _MAX_INLINE:
+        if separate := len(table) > _MAX_INLINE:
             self._replicate(index.sums_name(name), [table], len(table))
         everywhere = self._committing and hasher.size <= _MAX_MANIFEST
-        copies.holdings.good[name] = [copies.place]
+        copies.inventory.good[name] = [copies.location]
         copies.records[name] = ObjectRecord(
-            name, hasher.size, None if apart else table, self._team.rank, everywhere
+            name, hasher.size, None if separate else table, self._team.rank, everywhere
         )
 
     def _put_local(self, key: str, content: bytes) -> None:
@@ -261,10 +284,10 @@ class PeerLayer(Layer):
         self.inner.put(index.index_key(self._index.id), [content], size=len(content))
 
     def _copy_here(self, record: ObjectRecord) -> None:
-        self.inner.put(self._shown.folder + record.name, self._shown.stream(record), size=record.size)
+        self.inner.put(self._selected.folder + record.name, self._selected.stream(record), size=record.size)
 
     def _try_repair(self, task: Callable[[], None]) -> None:
-        """The state is loaded by now, and a full disk is no reason to lose it again."""
+        """Run a repair task, and only log a storage error: the load itself has already succeeded."""
         try:
             task()
         except (BackendError, CorruptCheckpointError) as error:
@@ -282,12 +305,13 @@ class PeerLayer(Layer):
 
 
 def _gather(messages: list[bytes]) -> bytes:
+    """Merge all ranks' records, the lowest rank winning on a duplicate name, with rank 0's manifests."""
     gathered = [msgspec.msgpack.decode(message, type=_Gathered) for message in messages]
     records = {record.name: record for mine, _ in reversed(gathered) for record in mine}
     return msgspec.msgpack.encode((sorted(records.values(), key=lambda r: r.name), gathered[0][1]))
 
 
-def _describe_exposure(nodes: Sequence[str], replicas: int) -> str:
+def _describe_too_few_nodes(nodes: Sequence[str], replicas: int) -> str:
     survives = (
         f"The checkpoint has no second copy, and is lost with node {nodes[0]}."
         if len(nodes) == 1
@@ -299,7 +323,7 @@ def _describe_exposure(nodes: Sequence[str], replicas: int) -> str:
     )
 
 
-def _describe_loss(uri: str, found: Index, lost: Sequence[ObjectRecord], roll: Roll) -> str:
+def _describe_loss(uri: str, found: Index, lost: Sequence[ObjectRecord], cluster: ClusterState) -> str:
     by_writer: dict[int, list[str]] = {}
     for record in lost:
         by_writer.setdefault(record.writer, []).append(record.name)
@@ -307,8 +331,10 @@ def _describe_loss(uri: str, found: Index, lost: Sequence[ObjectRecord], roll: R
         f"\n  - written by rank {rank} on node {found.nodes[rank]}: {', '.join(names)}"
         for rank, names in sorted(by_writer.items())
     )
-    informed = {place.node for n, place in enumerate(roll.places) if n not in roll.uninformed}
-    gone = sorted(set(found.nodes) - informed)
+    with_index = {
+        location.node for n, location in enumerate(cluster.locations) if n not in cluster.without_index
+    }
+    gone = sorted(set(found.nodes) - with_index)
     absent = f" These nodes of the save are absent or empty: {', '.join(gone)}." if gone else ""
     return (
         f"Too much of {uri} is lost: {len(lost)} of its {len(found.records)} objects are whole on no node of "

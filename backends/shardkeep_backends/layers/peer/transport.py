@@ -1,4 +1,4 @@
-"""`PGTransport`: objects, and ranges of them, between the stores of two ranks of a process group."""
+"""Transfers objects and byte ranges between the stores of two ranks, over a process group."""
 
 import queue
 import struct
@@ -23,34 +23,42 @@ from shardkeep_backends.layers.peer.checksums import BlockHasher
 
 _MAX_PIECE = 4 << 20
 _SMALL = 128 << 10
-"""Below this, a copy costs less than a message."""
+"""Buffers with fewer bytes share a message, because the copy costs less than a message each."""
 _BUFFERS = 4
-"""For all that other ranks send here or ask of this one, however many they are."""
-_MARK = struct.Struct("<QQ")
-"""The length of the message that follows, and a number that the receiver has to know."""
-_DAMAGE, _FAULT = range(2)
+"""The size of the buffer pool that serves all incoming requests, whatever their number."""
+_FRAME = struct.Struct("<QQ")
+"""A frame header: the length of the next message, and a checksum or an error kind (0 if unused)."""
+_CORRUPT, _BACKEND_ERROR = range(2)
 
 
-class _Keep(Struct, tag=True, array_like=True):
-    """Store what follows: marked pieces, and then an empty mark with the checksum."""
+class _Put(Struct, tag=True, array_like=True):
+    """A request to store an object.
+
+    The caller then sends each piece after a frame header, and ends with a header of length 0 that carries the
+    checksum. The receiver acknowledges with an empty header once the object is stored.
+    """
 
     key: str
     size: int | None
 
 
 class _Read(Struct, tag=True, array_like=True):
-    """Send this range in messages of these sizes, and then a marked complaint, which may be empty."""
+    """A request for a byte range.
+
+    The reply is one message for each of `sizes`, then a frame header and an error text, which is empty on
+    success.
+    """
 
     key: str
     offset: int
     sizes: list[int]
 
 
-_decode_request = msgspec.msgpack.Decoder(_Keep | _Read).decode
+_decode_request = msgspec.msgpack.Decoder(_Put | _Read).decode
 
 
 class PGTransport:
-    """One rank's end. It holds at most `_BUFFERS` pieces of `slab` bytes or less, and pickles nothing."""
+    """One rank's client and server. It buffers at most `_BUFFERS` pieces of up to `slab` bytes."""
 
     def __init__(self, store: Store, team: Team, slab: int) -> None:
         self._store = store
@@ -63,38 +71,44 @@ class PGTransport:
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """Collective: `put` and `fetch` reach other ranks within this block."""
+        """Serve other ranks' requests, and let `put` and `fetch` reach them, in this block. Collective."""
         with ExitStack() as stack:
             if self._team.size > 1:
-                self._calls = stack.enter_context(self._team.listen(self._answer))
+                self._calls = stack.enter_context(self._team.listen(self._serve))
             yield
 
     def put(self, key: str, data: Iterable[Buffer], size: int | None, partners: Sequence[int]) -> BlockHasher:
-        """Store an object here and on each partner, in one pass. It is durable on all when this returns."""
+        """Store an object locally and on each partner in one pass, and return its checksums.
+
+        Every copy is durable when this returns.
+        """
         hasher = BlockHasher()
 
         def pieces(channels: list[Channel]) -> Iterator[Buffer]:
             for buffer in data:
                 for piece in _split(memoryview(buffer).cast("B"), self._piece):
-                    # No send is waited for until all have begun: a partner holds a buffer from the mark on.
-                    mark = _MARK.pack(len(piece), 0)
-                    sends = [channel.start_send(message) for channel in channels for message in (mark, piece)]
+                    # Start all sends before waiting for any: a partner holds a pooled buffer from the moment
+                    # the header arrives until the piece does.
+                    header = _FRAME.pack(len(piece), 0)
+                    sends = [
+                        channel.start_send(message) for channel in channels for message in (header, piece)
+                    ]
                     hasher.update(piece)
                     yield piece
                     for wait in sends:
                         wait()
             for channel in channels:
-                channel.send(_MARK.pack(0, xxh3_64_intdigest(hasher.table())))
+                channel.send(_FRAME.pack(0, xxh3_64_intdigest(hasher.table())))
 
         with ExitStack() as stack:
-            channels = [stack.enter_context(self._call(rank, _Keep(key, size))) for rank in partners]
+            channels = [stack.enter_context(self._call(rank, _Put(key, size))) for rank in partners]
             self._store.put(key, pieces(channels), size=size)
             for channel in channels:
-                _next_mark(channel)
+                _receive_header(channel)
         return hasher
 
     def fetch(self, rank: int, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        """`read_into` from the store of `rank`. The caller checks what arrives."""
+        """Read a byte range from the store of `rank` into `buffers`. The caller verifies the checksums."""
         messages = _messages(buffers, self._piece)
         sizes = [sum(map(len, parts)) for parts in messages]
         with self._call(rank, _Read(key, offset, sizes)) as channel:
@@ -104,37 +118,40 @@ class PGTransport:
             ]
             for wait in [channel.start_receive(target) for target in targets]:
                 wait()
-            length, kind = _next_mark(channel)
-            channel.receive(complaint := memoryview(bytearray(length)))
-        if complaint:
-            raise (BackendError if kind == _FAULT else CorruptCheckpointError)(str(complaint, "utf-8"))
+            length, kind = _receive_header(channel)
+            channel.receive(error_text := memoryview(bytearray(length)))
+        if error_text:
+            raise (BackendError if kind == _BACKEND_ERROR else CorruptCheckpointError)(
+                str(error_text, "utf-8")
+            )
         for parts, joined in zip(messages, targets, strict=True):
             for part in parts if len(parts) > 1 else ():
                 part[:], joined = joined[: len(part)], joined[len(part) :]
 
     @contextmanager
-    def _call(self, rank: int, request: _Keep | _Read) -> Iterator[Channel]:
+    def _call(self, rank: int, request: _Put | _Read) -> Iterator[Channel]:
         assert self._calls is not None
         with self._calls.call(rank, msgspec.msgpack.encode(request)) as channel:
             yield channel
 
-    def _answer(self, rank: int, encoded: bytes, channel: Channel) -> None:
+    def _serve(self, rank: int, encoded: bytes, channel: Channel) -> None:
         request = _decode_request(encoded)
         if isinstance(request, _Read):
             self._send_range(request, channel)
             return
         with closing(self._incoming(rank, request.key, channel)) as pieces:
             self._store.put(request.key, pieces, size=request.size)
-        channel.send(_MARK.pack(0, 0))
+        channel.send(_FRAME.pack(0, 0))
 
     def _incoming(self, rank: int, key: str, channel: Channel) -> Generator[Buffer, None, None]:
+        """Yield the pieces of an object that `rank` sends. Raises at the end if the checksum differs."""
         hasher = BlockHasher()
-        while (mark := _next_mark(channel))[0]:
-            with self._buffer(mark[0]) as piece:
+        while (header := _receive_header(channel))[0]:
+            with self._buffer(header[0]) as piece:
                 channel.receive(piece)
                 hasher.update(piece)
                 yield piece
-        if mark[1] != xxh3_64_intdigest(hasher.table()):
+        if header[1] != xxh3_64_intdigest(hasher.table()):
             raise BackendError(
                 f"The copy {self._store.where(key)} was damaged on its way from rank {rank}, and nothing was "
                 "committed. Check the network and the memory there, and that nothing changes the state "
@@ -142,20 +159,21 @@ class PGTransport:
             )
 
     def _send_range(self, request: _Read, channel: Channel) -> None:
-        offset, complaint, kind = request.offset, b"", _DAMAGE
+        offset, error_text, kind = request.offset, b"", _CORRUPT
         for size in request.sizes:
             with self._buffer(size) as piece:
                 try:
-                    if not complaint:
+                    if not error_text:
                         self._store.read_into(request.key, offset, [piece])
                 except (BackendError, CorruptCheckpointError, ObjectNotFoundError) as error:
-                    # The asker has other copies to try, so the messages that it waits for still go out.
-                    complaint = str(error).encode(errors="backslashreplace")
-                    kind = _FAULT if isinstance(error, BackendError) else _DAMAGE
+                    # Still send every message that the caller waits for, then report the error, so that the
+                    # caller can try another copy.
+                    error_text = str(error).encode(errors="backslashreplace")
+                    kind = _BACKEND_ERROR if isinstance(error, BackendError) else _CORRUPT
                 channel.send(piece)
             offset += size
-        channel.send(_MARK.pack(len(complaint), kind))
-        channel.send(complaint)
+        channel.send(_FRAME.pack(len(error_text), kind))
+        channel.send(error_text)
 
     @contextmanager
     def _buffer(self, size: int) -> Iterator[memoryview]:
@@ -168,9 +186,9 @@ class PGTransport:
             self._buffers.put(buffer)
 
 
-def _next_mark(channel: Channel) -> tuple[int, int]:
-    channel.receive(mark := memoryview(bytearray(_MARK.size)))
-    length, number = _MARK.unpack(mark)
+def _receive_header(channel: Channel) -> tuple[int, int]:
+    channel.receive(header := memoryview(bytearray(_FRAME.size)))
+    length, number = _FRAME.unpack(header)
     return length, number
 
 
@@ -179,7 +197,7 @@ def _split(view: memoryview, limit: int) -> Iterator[memoryview]:
 
 
 def _messages(buffers: Sequence[memoryview], limit: int) -> list[list[memoryview]]:
-    """Large buffers in pieces that are received in place, and runs of small ones together."""
+    """Group buffers into messages of at most `limit` bytes: split large ones, and join runs of small ones."""
     messages: list[list[memoryview]] = []
     room = 0
     for buffer in buffers:
