@@ -1,4 +1,4 @@
-"""A small transformer learns to count on 4 CPU ranks, and goes on from a checkpoint on 2."""
+"""Train a small transformer to count on 4 CPU ranks, then resume from its checkpoint on 2 ranks."""
 
 import resume
 import torch
@@ -31,7 +31,7 @@ def build():
 
 
 def loss_of(model, step, rank, ranks):
-    """Each step has one batch, however many ranks share it."""
+    """Return the loss on this rank's part of the batch. The batch is the same for any number of ranks."""
     starts = torch.randint(TOKENS, (BATCH, 1), generator=torch.Generator().manual_seed(step))
     tokens = ((starts + torch.arange(LENGTH + 1)) % TOKENS).chunk(ranks)[rank]
     return nn.functional.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:].flatten())

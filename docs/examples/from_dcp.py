@@ -1,4 +1,4 @@
-"""Moving a job from torch.distributed.checkpoint, one step at a time.
+"""Migrate a job from torch.distributed.checkpoint (DCP) to Shardkeep in three steps.
 
 torchrun --standalone --nproc-per-node 2 docs/examples/from_dcp.py /tmp/from-dcp
 """
@@ -25,7 +25,7 @@ def build():
 
 
 def train(model, optimizer):
-    """The loss after three steps, which depends on the optimizer's state too."""
+    """Train for three steps and return the last loss, which also depends on the optimizer's state."""
     for _ in range(3):
         loss = (model(torch.ones(4, 8)) - 1).square().mean()
         loss.backward()
@@ -53,17 +53,17 @@ def main(root):
     dcp.save(dcp_state(model, optimizer), storage_writer=dcp.FileSystemWriter(root / "old"))
     losses = {"never stopped": train(model, optimizer)}
 
-    # 1. Change one argument. The reader takes the old folder, and the writer makes a native one.
+    # 1. Swap DCP's storage reader and writer. Shardkeep reads the DCP folder, and writes its native format.
     resumed = dcp_resume(StorageReader(root / "old"))
     dcp.save(dcp_state(*resumed), storage_writer=StorageWriter(root / "new"))
     losses["one argument changed"] = train(*dcp_resume(StorageReader(root / "new")))
 
-    # 2. Drop get_state_dict. The live objects load from either folder.
+    # 2. Drop get_state_dict: sk.load takes the model and optimizer themselves, and reads either folder.
     model, optimizer = build()
     state = {"model": model, "optim": optimizer}
     sk.load(root / "old", state)
 
-    # 3. Keep a way back: stock DCP reads the dcp format.
+    # 3. To return to stock DCP, save in the dcp format.
     sk.save(f"dcp+file://{root}/back", state, overwrite=True)
     losses["shardkeep.load"] = train(model, optimizer)
     losses["back on stock DCP"] = train(*dcp_resume(dcp.FileSystemReader(root / "back")))

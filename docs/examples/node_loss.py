@@ -1,6 +1,6 @@
 """Lose a node, and resume with no shared storage: `python docs/examples/node_loss.py`.
 
-Three ranks stand for three nodes, each with a folder as its disk. In a real job every node uses the same
+Three ranks simulate three nodes, each with a folder as its disk. In a real job every node uses the same
 local path, such as peer+file:///nvme/run, and needs no `node` option.
 """
 

@@ -15,7 +15,7 @@ import shardkeep as sk
 
 
 def train(folder, build, loss_of, steps, save_at):
-    """One rank of a job that resumes if there is a checkpoint, and otherwise starts from the beginning."""
+    """Run one rank of the job: resume from the checkpoint if there is one, or else start at step 0."""
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model, blocks = build()
@@ -60,7 +60,7 @@ def launch(folder, ranks):
 
 
 def main(build, loss_of, steps, save_at):
-    """Run unbroken on 4 ranks with a save on the way, resume that save on 2, and compare the losses."""
+    """Train to the end on 4 ranks, saving at `save_at`. Resume that save on 2, and compare the losses."""
     if "RANK" in os.environ:
         train(Path(sys.argv[1]), build, loss_of, steps, save_at)
         return

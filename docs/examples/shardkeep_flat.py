@@ -1,4 +1,4 @@
-"""A whole format plugin: `flat+file:///run` is one object for each rank, and a JSON index."""
+"""A complete format plugin: `flat+file:///run` writes one data object for each rank, and a JSON index."""
 
 import re
 import uuid
@@ -25,7 +25,7 @@ DATA = re.compile(r"flat-[0-9a-f]{32}-\d+\.bin")
 BLOCK = 1 << 20
 
 Piece = tuple[KeyPath, Box, str, int, list[int]]
-"""An entry's path, a box of it, and that box's object, offset and checksums."""
+"""One stored shard: its entry's path, its box, its object's key, its byte offset, and its checksums."""
 
 
 class Index(msgspec.Struct):
@@ -62,7 +62,8 @@ class FlatWriter(Writer):
     def prepare(self):
         if self.store.stat(INDEX):
             self.replaced = {key for _, _, key, _, _ in read_index(self.store).pieces}
-        # New names for each save keep the old checkpoint whole until the new one commits.
+        # Every rank gets this id as its `ticket`. Unique file names keep the old checkpoint intact until the
+        # new one commits.
         return uuid.uuid4().hex.encode()
 
     def write(self, ticket):

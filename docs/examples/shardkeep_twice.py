@@ -1,4 +1,4 @@
-"""A whole layer plugin: `twice+file:///run` keeps a spare of each object, and puts back what is lost."""
+"""A complete layer plugin: `twice+file:///run` stores each object twice, and restores lost ones on load."""
 
 from functools import partial
 
@@ -17,7 +17,7 @@ class TwiceLayer(Layer):
         self._wait_for_rank_0()
 
     def before_read(self, whole=True):
-        # Only a load repairs. Looking at a checkpoint must not write to it.
+        # `whole` is True for a load. Inspecting a checkpoint must not write to it, so only a load repairs.
         if whole and self.context.team.rank == 0:
             present = self._keys("")
             lost = [key for key in self._keys(SPARES) if key.removeprefix(SPARES) not in present]

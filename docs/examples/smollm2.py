@@ -1,4 +1,4 @@
-"""Fine-tune SmolLM2-135M-Instruct with FSDP2 and AdamW on 4 CPU ranks, and go on from a checkpoint on 2.
+"""Fine-tune SmolLM2-135M-Instruct with FSDP2 and AdamW on 4 CPU ranks, then resume from a checkpoint on 2.
 
 It needs transformers, and downloads the model (Apache 2.0, by Hugging Face) on its first run.
 """

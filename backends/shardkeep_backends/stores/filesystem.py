@@ -29,8 +29,8 @@ from shardkeep.backend import (
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
-_REFUSALS = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.EISDIR}
-"""A rename or link that fails otherwise may have happened, as when NFS loses the reply."""
+_DEFINITE_FAILURES = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.EISDIR}
+"""Errors which prove that a rename or link did not happen. After others it may have, as on NFS."""
 _STALE_AFTER = 24 * 3600.0
 _IOV_MAX = 1024
 _WRITEBACK_BYTES = 8 << 20
@@ -52,7 +52,7 @@ class FileStore(Store):
         path = os.path.expanduser(context.location)
         if not os.path.isabs(path):
             path = os.path.join(os.getcwd(), path)
-        # Not normalised as text: after a symlink, ".." must mean what it means to the system.
+        # Resolve ".." with realpath: normpath would give the wrong folder after a symlink.
         self._root = os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
         self._made_root = False
         self._progress = context.progress
@@ -61,7 +61,7 @@ class FileStore(Store):
     def put(
         self, key: str, data: Iterable[Buffer], *, size: int | None = None, exclusive: bool = False
     ) -> None:
-        with self._publishing(key, exclusive) as descriptor:
+        with self._atomic_file(key, exclusive) as descriptor:
             self._write(descriptor, key, data)
 
     @contextmanager
@@ -72,20 +72,20 @@ class FileStore(Store):
             view = memoryview(buffer)
             if not 0 <= offset <= size - view.nbytes:
                 raise BackendError(f"A write at byte {offset} lies outside {self.where(key)} ({size} bytes).")
-            with self._failing("write", key):
+            with self._translate_errors("write", key):
                 while view.nbytes:
                     count = os.pwrite(descriptor, view, offset)
                     view, offset = view[count:], offset + count
 
-        with self._publishing(key, exclusive) as descriptor:
-            with self._failing("write", key):
+        with self._atomic_file(key, exclusive) as descriptor:
+            with self._translate_errors("write", key):
                 os.ftruncate(descriptor, size)
             yield write
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        with self._failing("read", key):
+        with self._translate_errors("read", key):
             try:
-                # Opening a pipe that stands in a file's place would wait for a writer.
+                # O_NONBLOCK keeps the open from hanging if the path is a named pipe.
                 file = _open(self.local_path(key), os.O_RDONLY | os.O_NONBLOCK)
             except _ABSENT:
                 raise ObjectNotFoundError(f"{self.where(key)} does not exist.") from None
@@ -108,8 +108,10 @@ class FileStore(Store):
         return self._list(folder, recursive)
 
     def _list(self, folder: str, recursive: bool) -> Iterator[ObjectInfo]:
-        """Calls neither `list` nor `stat`, so that a subclass sees one listing as one call."""
-        with self._failing("list", folder):
+        """Implement `list` without calling `list` or `stat`, so that a subclass's overrides run once per
+        listing.
+        """
+        with self._translate_errors("list", folder):
             try:
                 with os.scandir(self.local_path(folder)) as scan:
                     children = sorted(scan, key=lambda child: child.name)
@@ -130,12 +132,12 @@ class FileStore(Store):
             self._require_inside(key)
         folders = set()
         for key in keys:
-            with self._failing("delete", key), suppress(*_ABSENT):
+            with self._translate_errors("delete", key), suppress(*_ABSENT):
                 os.unlink(self.local_path(key))
                 folders.add(os.path.dirname(self.local_path(key)))
         for folder in sorted(folders, reverse=True):
-            # Callers order their deletions (a manifest before its data), and a crash must keep that order.
-            with self._failing("delete from", ""), suppress(*_ABSENT):
+            # Sync the folder, so that the order of delete calls (manifest before data) survives a crash.
+            with self._translate_errors("delete from", ""), suppress(*_ABSENT):
                 _sync_folder(folder)
             self._remove_empty(folder)
 
@@ -143,7 +145,7 @@ class FileStore(Store):
         return self._stat(key)
 
     def _stat(self, key: str) -> ObjectInfo | None:
-        with self._failing("look up", key):
+        with self._translate_errors("look up", key):
             try:
                 status = os.stat(self.local_path(key))
             except _ABSENT:
@@ -156,8 +158,8 @@ class FileStore(Store):
         return os.path.join(self._root, key) if key else self._root
 
     @contextmanager
-    def _publishing(self, key: str, exclusive: bool) -> Iterator[int]:
-        """A new file's descriptor. The file takes the name `key`, durably, if the block succeeds."""
+    def _atomic_file(self, key: str, exclusive: bool) -> Iterator[int]:
+        """Yield a temporary file's descriptor. On success, fsync the file and atomically name it `key`."""
         path = self.local_path(key)
         folder, name = os.path.split(path)
         temporary = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(8)}.tmp")
@@ -165,26 +167,26 @@ class FileStore(Store):
         if not key:
             _remove_stale_temporaries(folder, name[:50])
         try:
-            with self._failing("write", key, ObjectNotStoredError):
+            with self._translate_errors("write", key, ObjectNotStoredError):
                 file = self._create(temporary)
             try:
                 yield file.fileno()
-                with self._failing("write", key, ObjectNotStoredError):
+                with self._translate_errors("write", key, ObjectNotStoredError):
                     os.fsync(file.fileno())
             finally:
-                with self._failing("write", key, ObjectNotStoredError):
+                with self._translate_errors("write", key, ObjectNotStoredError):
                     file.close()
-            # An fsync can outlast a failed save's clean-up, which the file must not follow.
+            # This raises if the save failed during the fsync, so the file cannot appear after the clean-up.
             self._progress()
             try:
                 if exclusive:
-                    self._publish_once(temporary, key)
+                    self._link_exclusive(temporary, key)
                 else:
                     os.replace(temporary, path)
             except OSError as error:
-                kind = ObjectNotStoredError if error.errno in _REFUSALS else BackendError
-                raise self._explained(error, "write", key, kind) from error
-            with self._failing("write", key):
+                kind = ObjectNotStoredError if error.errno in _DEFINITE_FAILURES else BackendError
+                raise self._backend_error(error, "write", key, kind) from error
+            with self._translate_errors("write", key):
                 if exclusive:
                     with suppress(FileNotFoundError):
                         os.unlink(temporary)
@@ -196,7 +198,7 @@ class FileStore(Store):
             raise
 
     def _require_inside(self, key: str) -> None:
-        """A linked folder may be another checkpoint, such as a step that was borrowed from another run."""
+        """Raise if a symlinked folder takes `key` outside the root, perhaps into another run's checkpoint."""
         if "/" in key:
             root = os.path.realpath(self._root)
             if os.path.commonpath([root, os.path.realpath(os.path.dirname(self.local_path(key)))]) != root:
@@ -206,7 +208,7 @@ class FileStore(Store):
                 )
 
     def _create(self, path: str) -> _Descriptor:
-        # Another writer's clean-up may remove a folder between our making it and using it.
+        # Retry, because another writer's clean-up may remove the empty folder between mkdir and open.
         for _ in range(8):
             with suppress(FileNotFoundError):
                 self._make_folder(os.path.dirname(path))
@@ -226,65 +228,77 @@ class FileStore(Store):
         written = flushed = 0
         for buffer in data:
             view = memoryview(buffer)
-            with self._failing("write", key, ObjectNotStoredError):
+            with self._translate_errors("write", key, ObjectNotStoredError):
                 while view.nbytes:
                     count = os.write(descriptor, view)
                     written += count
                     view = view[count:]
             if _sync_file_range and written - flushed >= _WRITEBACK_BYTES:
-                # Only starts the disk early, so that it works while we copy. fsync is the guarantee.
+                # Start writeback now, to overlap disk I/O with copying. Durability comes from the later
+                # fsync.
                 _sync_file_range(descriptor, ctypes.c_int64(flushed), ctypes.c_int64(written - flushed), 2)
                 flushed = written
 
-    def _publish_once(self, temporary: str, key: str) -> None:
+    def _link_exclusive(self, temporary: str, key: str) -> None:
+        """Hard-link the temporary file to `key`. Raises `ObjectExistsError` if `key` exists."""
         path = self.local_path(key)
         taken = ObjectExistsError(f"{self.where(key)} already exists.")
         try:
             os.link(temporary, path)
         except FileExistsError:
-            # NFS reports this for a link that it made but had to send twice.
+            # NFS also reports EEXIST when it retransmits a link request that had succeeded.
             if not os.path.samefile(temporary, path):
                 raise taken from None
         except OSError as error:
             if error.errno not in _NO_HARD_LINKS:
                 raise
-            # Without hard links (some FUSE mounts) the test and the rename are two steps.
+            # Without hard links (some FUSE mounts), fall back to a check and a rename, which is not atomic.
             if os.path.lexists(path):
                 raise taken from None
             os.replace(temporary, path)
 
     def _sync_folders(self, folder: str) -> None:
-        """Up to the root's parent: whoever made these folders may have died before syncing them."""
+        """Fsync `folder` and its ancestors up to the root's parent, in case their creator died before
+        syncing.
+        """
         _sync_folder(folder)
         while len(folder) >= len(self._root) and folder != "/":
             folder = os.path.dirname(folder)
             _sync_folder(folder)
 
     def _remove_empty(self, folder: str) -> None:
+        """Remove `folder` and its parents while they are empty. Remove the root only if this store created
+        it.
+        """
         with suppress(OSError):
             while len(folder) > len(self._root) or (folder == self._root and self._made_root):
                 os.rmdir(folder)
                 folder = os.path.dirname(folder)
 
     @contextmanager
-    def _failing(self, action: str, key: str, kind: type[BackendError] = BackendError) -> Iterator[None]:
+    def _translate_errors(
+        self, action: str, key: str, kind: type[BackendError] = BackendError
+    ) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise self._explained(error, action, key, kind) from error
+            raise self._backend_error(error, action, key, kind) from error
 
-    def _explained(self, error: OSError, action: str, key: str, kind: type[BackendError]) -> BackendError:
+    def _backend_error(self, error: OSError, action: str, key: str, kind: type[BackendError]) -> BackendError:
         advice = _ADVICE.get(error.errno or 0, "")
         return kind(f"Cannot {action} {self.where(key)}: {error.strerror or error}. {advice}".rstrip())
 
 
 def _open(path: str, flags: int) -> _Descriptor:
-    """A file that forked children do not get: they would keep its space in use after it is deleted."""
+    """Open a descriptor that forked children close, since they would keep a deleted file's space in use."""
     return _Descriptor(lambda: os.open(path, flags, 0o666))
 
 
 def _remove_stale_temporaries(folder: str, name: str) -> None:
-    """What killed saves of a single file have left beside it. That is outside what any format can list."""
+    """Delete day-old temporary files that killed saves of the single file `name` left in `folder`.
+
+    They lie outside the store's root, so no format can list them to clean up.
+    """
     pattern = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{16}}\.tmp")
     with suppress(OSError), os.scandir(folder) as scan:
         for child in scan:
@@ -296,7 +310,7 @@ def _sync_folder(folder: str) -> None:
     try:
         file = _open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except PermissionError:
-        return  # A parent that we may pass through but not open is not one that we made.
+        return  # This process did not create a folder that it cannot open, so it need not sync it.
     try:
         os.fsync(file.fileno())
     except OSError as error:

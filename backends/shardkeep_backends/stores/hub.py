@@ -57,9 +57,9 @@ class HubStore(Store):
         self._cache = os.path.expanduser(settings.get("cache_dir") or huggingface_hub.constants.HF_HUB_CACHE)
         self._offline = bool(settings.get("local_files_only")) or huggingface_hub.is_offline_mode()
         self._api = huggingface_hub.HfApi(settings.get("endpoint"), self._token, library_name="shardkeep")
-        self._retry_state = min(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT, context.timeout / 2)
-        self._commit = self._pin(unquote(found["revision"]) if found["revision"] else None)
-        # Ranks compare their URIs, so they cannot read different commits of one branch.
+        self._probe_timeout = min(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT, context.timeout / 2)
+        self._commit = self._resolve_commit(unquote(found["revision"]) if found["revision"] else None)
+        # Put the commit in the URI. Ranks compare URIs, which catches a branch that moved between them.
         self.uri = f"hf://{self._repo}@{self._commit}/{self._path}".removesuffix("/")
         folder = f"models--{self._repo.replace('/', '--')}"
         self._snapshot = FileStore(
@@ -77,7 +77,7 @@ class HubStore(Store):
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         name = self._name(key)
         if self.local_path(key) is None:
-            # Looking at a model, or finding that it doesn't fit, should not cost its download.
+            # Fetch a header by range request, so that inspecting or validating a model downloads no weights.
             if name.endswith(".safetensors") and offset <= PREFIX and len(buffers) == 1 and not self._offline:
                 self._read_header(key, offset, buffers[0])
                 return
@@ -104,11 +104,15 @@ class HubStore(Store):
         path = self._snapshot.local_path(self._name(key))
         return path if os.path.isfile(path) else None
 
-    def _pin(self, revision: str | None) -> str:
-        """The revision's commit. Behind a firewall that drops packets, the library would wait for ever."""
+    def _resolve_commit(self, revision: str | None) -> str:
+        """Resolve a revision to a commit hash, falling back to the cache if the Hub does not answer soon.
+
+        The request runs in a daemon thread, because huggingface_hub would wait forever behind a firewall that
+        drops packets.
+        """
 
         def resolve(offline: bool) -> str:
-            with self._failing(""):
+            with self._translate_errors(""):
                 return self._api.resolve_revision(
                     self._repo, revision=revision, cache_dir=self._cache, local_files_only=offline
                 ).resolved
@@ -122,28 +126,29 @@ class HubStore(Store):
         answer: Future[str] = Future()
         threading.Thread(target=ask, name="shardkeep-hub", daemon=True).start()
         with suppress(TimeoutError, _Unreachable):
-            return answer.result(self._retry_state)
+            return answer.result(self._probe_timeout)
         with suppress(_Unreachable):
             commit, self._offline = resolve(True), not answer.done()
             logger.warning("The Hub does not answer, so %s is the commit that is in the cache.", self.uri)
             return commit
         with suppress(TimeoutError):
-            return answer.result(self._context.timeout - self._retry_state)
+            return answer.result(self._context.timeout - self._probe_timeout)
         raise self._not_cached("")
 
     def _name(self, key: str) -> str:
         return "/".join(filter(None, (self._path, key)))
 
     def _files(self) -> dict[str, int]:
-        """The size of every file of the commit, or of those in the cache when the Hub is out of reach."""
+        """Return the size of each file in the commit, or of each cached file if the Hub is unreachable."""
         from huggingface_hub import RepoFile
 
         with self._locks.setdefault("/", threading.Lock()):
             if self._sizes is None and not self._offline:
                 try:
-                    with self._failing(""):
-                        # This fails at once where the listing would retry for half a minute.
-                        self._api.repo_info(self._repo, revision=self._commit, timeout=self._retry_state)
+                    with self._translate_errors(""):
+                        # Probe with repo_info, which fails fast. list_repo_tree would retry for half a
+                        # minute.
+                        self._api.repo_info(self._repo, revision=self._commit, timeout=self._probe_timeout)
                         tree = self._api.list_repo_tree(self._repo, revision=self._commit, recursive=True)
                         self._sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
                 except _Unreachable as error:
@@ -151,7 +156,8 @@ class HubStore(Store):
                     logger.warning("%s Only the files that are in the cache are used.", error)
             if self._sizes is None:
                 cached = {info.key: info.size for info in self._snapshot.list()}
-                # Without weights, the formats would report that there is no checkpoint, which nobody knows.
+                # With no cached weights, report the outage. Formats would otherwise report "no checkpoint",
+                # which may be false.
                 if not any(name.startswith(self._path) and _is_weights(name) for name in cached):
                     raise self._not_cached("")
                 self._sizes = cached
@@ -164,12 +170,12 @@ class HubStore(Store):
 
         class Progress(tqdm):
             def update(self, n: float | None = 1) -> Any:
-                # Xet reports from threads of its own, which an error would not stop.
+                # progress() raises to cancel. Ignore that on Xet's download threads, where it stops nothing.
                 with suppress(*(() if threading.current_thread() is caller else (Exception,))):
                     progress()
                 return super().update(n)
 
-        with self._failing(key):
+        with self._translate_errors(key):
             self._api.hf_hub_download(
                 self._repo,
                 self._name(key),
@@ -191,7 +197,7 @@ class HubStore(Store):
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         data = bytearray()
         with (
-            self._failing(key),
+            self._translate_errors(key),
             http_stream_backoff("GET", url, headers=headers, timeout=timeout) as reply,
         ):
             hf_raise_for_status(reply)
@@ -211,7 +217,7 @@ class HubStore(Store):
         )
 
     @contextmanager
-    def _failing(self, key: str) -> Iterator[None]:
+    def _translate_errors(self, key: str) -> Iterator[None]:
         from huggingface_hub import errors
 
         try:
@@ -238,7 +244,7 @@ class HubStore(Store):
             raise self._not_cached(key) from error
         except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
             status = getattr(getattr(error, "response", None), "status_code", None)
-            # The text of an HTTP error holds the address, which may be signed.
+            # Leave out the HTTP error's text, which may contain a signed URL.
             why = f"the Hub answered {status}" if status else getattr(error, "strerror", None) or repr(error)
             if status in (401, 403):
                 raise BackendError(
@@ -248,7 +254,7 @@ class HubStore(Store):
 
 
 class _Unreachable(BackendError):
-    """The Hub gave no answer about what it holds."""
+    """The Hub could not be reached, so it is unknown whether the model or file exists."""
 
 
 def _is_weights(name: str) -> bool:

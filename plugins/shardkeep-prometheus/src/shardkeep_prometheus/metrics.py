@@ -1,10 +1,10 @@
-"""The metrics. Importing this adds them to the default registry."""
+"""Defines and updates the metrics. Importing this module adds them to Prometheus's default registry."""
 
 from prometheus_client import Counter, Gauge, Histogram
 
 from shardkeep.backend import Event
 
-# No label holds a step or a URI: each save would start a new series.
+# Steps and URIs are not labels, because each save would then create a new time series.
 _LABELS = ("kind", "tier", "rank")
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600)
 
@@ -17,7 +17,7 @@ _failures = Counter("shardkeep_failures", "Failed saves, restores and prunes.", 
 
 
 def record(event: Event) -> None:
-    # increase() misses the first failure unless the series was there before, at zero.
+    # Create the failure series at zero, or PromQL's increase() would miss the first failure.
     for action in ("save", "restore", "prune"):
         _failures.labels(action, event.tier, event.rank)
     if event.kind == "failed":

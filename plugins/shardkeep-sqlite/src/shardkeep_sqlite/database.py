@@ -1,4 +1,4 @@
-"""Transactions on one database file, which other threads and processes use too."""
+"""Runs transactions on a SQLite file that is shared with other threads and processes."""
 
 import os
 import sqlite3
@@ -13,7 +13,7 @@ from shardkeep.backend import BackendError, StoreContext
 T = TypeVar("T")
 
 _SCHEMA = (
-    # An object has no key until it is complete, and that is what makes a put atomic.
+    # An object's key is NULL until all its chunks are written, which makes a put atomic.
     """CREATE TABLE IF NOT EXISTS shardkeep_objects (
         id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE, size INTEGER, modified REAL)""",
     """CREATE TABLE IF NOT EXISTS shardkeep_chunks (
@@ -31,17 +31,17 @@ class Database:
         self._context = context
 
     def read(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
-        """The result of `work` on one consistent state, or None when nothing was ever stored."""
+        """Return the result of `work` in a read transaction, or None if nothing was ever stored."""
 
         def attempt() -> T | None:
-            if self._stamp() is None:
+            if self._file_version() is None:
                 return None
             with closing(self._connect("rw")) as connection:
                 connection.execute("BEGIN")
                 tables = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'shardkeep_objects'")
                 return work(connection) if tables.fetchone() else None
 
-        return self._patiently("read", attempt)
+        return self._retry_while_locked("read", attempt)
 
     def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work` as one durable transaction. It may be run again if the database is busy."""
@@ -55,19 +55,24 @@ class Database:
                 for table in _SCHEMA:
                     connection.execute(table)
                 result = work(connection)
-                # A commit waits for readers to finish, and keeps new ones out meanwhile.
-                self._patiently("write", lambda: connection.execute("COMMIT"))
+                # Retry only the COMMIT: it keeps its pending lock, which blocks new readers while old ones
+                # finish.
+                self._retry_while_locked("write", lambda: connection.execute("COMMIT"))
                 return result
 
-        return self._patiently("write", attempt)
+        return self._retry_while_locked("write", attempt)
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         # A connection for each transaction costs little, and is safe across threads and forks.
         uri = f"{self.path.as_uri()}?mode={mode}"
         return sqlite3.connect(uri, uri=True, timeout=_LOCK_WAIT, isolation_level=None)
 
-    def _patiently(self, verb: str, attempt: Callable[[], T]) -> T:
-        """Wait for the lock as long as whoever holds it gets on, which a change to the file shows."""
+    def _retry_while_locked(self, verb: str, attempt: Callable[[], T]) -> T:
+        """Retry `attempt` while the database is locked, and turn SQLite's errors into `BackendError`.
+
+        The timeout restarts whenever the file changes, since that shows that the lock's holder is making
+        progress.
+        """
         seen, since = None, time.monotonic()
         try:
             while True:
@@ -76,8 +81,8 @@ class Database:
                 except sqlite3.OperationalError as error:
                     if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
                         raise
-                if (stamp := self._stamp()) != seen:
-                    seen, since = stamp, time.monotonic()
+                if (version := self._file_version()) != seen:
+                    seen, since = version, time.monotonic()
                     self._context.progress()
                 elif time.monotonic() - since > self._context.timeout:
                     raise BackendError(
@@ -88,7 +93,8 @@ class Database:
         except (sqlite3.Error, OSError, UnicodeError) as error:
             raise BackendError(f"Cannot {verb} the database {self.path}: {error}.") from error
 
-    def _stamp(self) -> tuple[int, int] | None:
+    def _file_version(self) -> tuple[int, int] | None:
+        """Return the file's modification time and size, or None if it does not exist."""
         try:
             status = self.path.stat()
         except (FileNotFoundError, NotADirectoryError):
@@ -100,7 +106,7 @@ def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        # SQLite syncs the folder of the file, but not the ones above it.
+        # SQLite fsyncs the database's own folder, but not that folder's ancestors.
         descriptor = os.open(folder.parent, os.O_RDONLY)
         try:
             os.fsync(descriptor)

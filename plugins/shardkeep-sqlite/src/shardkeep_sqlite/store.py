@@ -1,4 +1,4 @@
-"""Objects as rows of chunks."""
+"""A store that keeps each object in SQLite, as one row of metadata and one row for each chunk of data."""
 
 import os
 import time
@@ -101,7 +101,7 @@ class SqliteStore(Store):
         return row
 
     def _append(self, key: str, number: int | None, start: int, chunk: bytearray, db: Connection) -> int:
-        """Add a chunk to an object that has no key yet, or to a new one. Returns the object's id."""
+        """Add a chunk to the unfinished object `number`, or to a new one if None. Return the object's id."""
         now = time.time()
         if number is None:
             abandoned = "DELETE FROM shardkeep_objects WHERE key IS NULL AND modified < ?"
@@ -125,6 +125,7 @@ class SqliteStore(Store):
         db.execute("UPDATE shardkeep_objects SET key = ? WHERE id = ?", [self._name(key), number])
 
     def _fill(self, key: str, offset: int, buffers: Sequence[memoryview], db: Connection) -> bool:
+        """Copy an object's bytes from `offset` into `buffers`. Return False if the object does not exist."""
         if not (row := self._find(key, db)):
             return False
         query = (
@@ -150,7 +151,7 @@ class SqliteStore(Store):
 
 
 def _split(location: str) -> tuple[Path, str]:
-    """The database, and the location inside it."""
+    """Split a location into the path of the .db file and the key prefix inside it."""
     parts = Path(os.path.expanduser(location)).absolute().parts
     for count in range(1, len(parts) + 1):
         path = Path(*parts[:count])
