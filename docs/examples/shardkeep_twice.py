@@ -17,7 +17,7 @@ class TwiceLayer(Layer):
         self._wait_for_rank_0()
 
     def before_read(self, whole=True):
-        # `whole` is True for a load. Inspecting a checkpoint must not write to it, so only a load repairs.
+        # `whole` is True for a load or a conversion. Only those repair: inspecting must not write.
         if whole and self.context.team.rank == 0:
             present = self._keys("")
             lost = [key for key in self._keys(SPARES) if key.removeprefix(SPARES) not in present]
