@@ -87,7 +87,7 @@ class FlatWriter(Writer):
         index = msgspec.json.encode(Index(self.job.catalog, pieces))
         self.store.put(INDEX, [index], exclusive=not self.job.overwrite)
 
-    def tidy(self):
+    def remove_replaced(self):
         self.store.delete([key for key in self.replaced if DATA.fullmatch(key)])
 
     def discard(self):

@@ -11,14 +11,14 @@ SPARES = "spares/"
 
 class TwiceLayer(Layer):
     def after_commit(self):
-        if self.context.team.rank == 0:
+        if self.context.group.rank == 0:
             self.context.workers.run([self.remove])
             self._copy(self._keys(""), lambda key: SPARES + key)
         self._wait_for_rank_0()
 
     def before_read(self, whole=True):
         # `whole` is True for a load or a conversion. Only those repair: inspecting must not write.
-        if whole and self.context.team.rank == 0:
+        if whole and self.context.group.rank == 0:
             present = self._keys("")
             lost = [key for key in self._keys(SPARES) if key.removeprefix(SPARES) not in present]
             self._copy(lost, lambda key: key.removeprefix(SPARES))
@@ -40,7 +40,7 @@ class TwiceLayer(Layer):
         self.context.workers.run([partial(copy, key) for key in keys])
 
     def _wait_for_rank_0(self):
-        self.context.team.agree(b"", lambda messages: b"")
+        self.context.group.agree(b"", lambda messages: b"")
 
 
 @hookimpl

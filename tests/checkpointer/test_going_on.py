@@ -283,7 +283,7 @@ def test_two_tiers_go_on_after_one_rank_left_a_call_out(ranks, tmp_path, schedul
                 if step != 2:
                     ckpt.save(step, state_at(step))
                 elif rank == 0:
-                    with pytest.raises(sk.CoordinationError, match="no word from rank 1"):
+                    with pytest.raises(sk.CoordinationError, match="no response from rank 1"):
                         ckpt.save(step, state_at(step))
 
     ranks.run(2, body)

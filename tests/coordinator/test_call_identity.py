@@ -120,7 +120,7 @@ def test_a_restart_does_not_raise_the_error_of_the_dead_launch(launch, tmp_path,
     dead, healthy = launch(
         {0: saving(tmp_path, 1, timeout=0.5)}, {0: saving(tmp_path, 2, lead), 1: saving(tmp_path, 2)}
     )
-    assert "no word from rank 1" in dead[0] and healthy == {0: True, 1: True}
+    assert "no response from rank 1" in dead[0] and healthy == {0: True, 1: True}
 
 
 def test_a_restart_does_not_complete_the_part_of_the_dead_launch(launch, tmp_path):

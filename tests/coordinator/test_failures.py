@@ -218,7 +218,7 @@ def test_an_absent_rank_is_named_and_the_next_save_works(ranks, tmp_path, absent
         if rank != absent:
             fails(
                 sk.CoordinationError,
-                f"no word from rank {absent} ",
+                f"no response from rank {absent} ",
                 sk.save,
                 tmp_path / "first",
                 {},
@@ -234,7 +234,7 @@ def test_a_late_rank_learns_that_the_others_gave_up(ranks, tmp_path):
     def body(rank):
         if rank == 1:
             dist.barrier()
-        fails(sk.CoordinationError, "no word from rank 1", sk.save, tmp_path, {}, timeout=1 + 100 * rank)
+        fails(sk.CoordinationError, "no response from rank 1", sk.save, tmp_path, {}, timeout=1 + 100 * rank)
         if rank == 0:
             dist.barrier()
         dist.barrier()
@@ -306,7 +306,7 @@ def test_a_relaunch_on_the_same_store_ignores_the_dead_launchs_messages(ranks, t
 
         fails(sk.CheckpointError, "Unknown option", sk.save, tmp_path, {}, options={"x": 1} if rank else None)
         if rank == 0:
-            fails(sk.CoordinationError, "no word", sk.save, tmp_path, {}, timeout=0.5)
+            fails(sk.CoordinationError, "no response", sk.save, tmp_path, {}, timeout=0.5)
         dist.barrier()
         group._coordinators.clear()
         works(tmp_path)

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import shardkeep as sk
 from simulation import seams
-from simulation.ledger import ROOT
 from simulation.plans import STALE_AFTER, TIMEOUT
+from simulation.record import ROOT
 
 
 class Faults:

@@ -3,8 +3,8 @@
 import math
 
 import shardkeep as sk
-from simulation.ledger import COPY, DURABLE, LATEST, ROOT
 from simulation.plans import TIMEOUT
+from simulation.record import COPY, DURABLE, LATEST, ROOT
 from simulation.seams import MANIFEST
 
 NEWEST = "the newest acknowledged save loads"
@@ -28,7 +28,7 @@ def _every_rank(saved, rank, size):
 class Judge:
     def __init__(self, world):
         self._world = world
-        self._ledger = world.ledger
+        self._record = world.record
         self._damaged = {}
         """For each step with a flipped bit: when that happened, and the step's objects."""
 
@@ -44,7 +44,7 @@ class Judge:
         """When every rank has returned from a save with collective=False."""
 
         def check():
-            alone = all(other is save or other.precedes(save) for other in self._ledger.saves)
+            alone = all(other is save or other.precedes(save) for other in self._record.saves)
             if alone and self._read(LATEST)[0] is not save:
                 self._world.fail(PARTS, f"Every rank returned from {save}, and it is not committed.")
 
@@ -55,7 +55,7 @@ class Judge:
         """The save that wrote these values, which are one for each rank."""
         calls = {tuple(stamp[:3]) for stamp in stamps}
         whole = len(calls) == 1 and [stamp[3] for stamp in stamps] == [*range(self._world.plan.ranks)]
-        save = self._ledger.find(calls.pop(), step) if whole else None
+        save = self._record.find(calls.pop(), step) if whole else None
         if save is None:
             place = "The checkpoint" if step is None else f"Step {step}"
             self._world.fail(UNMIXED, f"{place} holds (job, call, step, rank) = {stamps}.")
@@ -64,7 +64,7 @@ class Judge:
     def require_newest(self, found, outcome, before=math.inf):
         """`found` is the save that a restore or a read gave, or None."""
         steps = self._world.plan.workload == "steps"
-        for promised in reversed(self._ledger.promised(before)):
+        for promised in reversed(self._record.promised(before)):
             if found is None:
                 self._world.fail(NEWEST, f"{promised} was acknowledged, but the result is {outcome}")
             if found is promised or not found.precedes(promised):
@@ -79,7 +79,7 @@ class Judge:
             self._world.fail(invariant, f"{promised} was acknowledged, but the result is {found}.")
 
     def excuses_failed_restore(self):
-        return bool(self._damaged) and not self._ledger.promised()
+        return bool(self._damaged) and not self._record.promised()
 
     def flip_bit(self):
         """Damage one step's manifest. Nothing may be running, since it might have decided on a deletion."""
@@ -104,7 +104,7 @@ class Judge:
             key for key in world.disk.below(f"{uri}/") if key.split("/")[-2].encode()[-8:] in stored.content
         ]
         self._damaged[step] = world.scheduler.now, [name, *own]
-        for save in self._ledger.saves:
+        for save in self._record.saves:
             save.excused |= not victim.precedes(save)
 
     def _rolled_back(self, found, promised):
@@ -140,19 +140,19 @@ class Judge:
 
     def _check_damaged(self):
         for step, (when, names) in self._damaged.items():
-            saved_again = any(save.step == step and save.started > when for save in self._ledger.saves)
+            saved_again = any(save.step == step and save.started > when for save in self._record.saves)
             if not saved_again and (gone := [n for n in names if n not in self._world.disk.objects]):
                 self._world.fail(DAMAGED, f"{gone[0]} is gone.")
 
     def _check_kept(self):
-        world, ledger = self._world, self._ledger
-        kept = [(PINNED, save) for save in ledger.saves if save.pinned]
+        world, record = self._world, self._record
+        kept = [(PINNED, save) for save in record.saves if save.pinned]
         # A rollback, even one that is due to damage or to another job, takes steps out of the ranking.
         linear = not (self._damaged or world.overlapped or world.plan.listing_lag or world.rolled_back)
-        if "metric" in world.plan.rules and linear and ledger.saves:
-            kept.append((BEST, min(ledger.saves, key=lambda save: save.loss)))
+        if "metric" in world.plan.rules and linear and record.saves:
+            kept.append((BEST, min(record.saves, key=lambda save: save.loss)))
         for invariant, save in kept:
-            if save.kind != "step" or save.step in self._damaged or ledger.may_be_replaced(save):
+            if save.kind != "step" or save.step in self._damaged or record.may_be_replaced(save):
                 continue
             for root in save.roots:
                 if invariant == PINNED or root == ROOT:

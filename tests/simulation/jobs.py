@@ -8,10 +8,10 @@ class JobEnded(Exception):
 
 
 class Job:
-    def __init__(self, world, number, plan, board, *, last):
+    def __init__(self, world, number, plan, kv, *, last):
         self.number = number
         self.plan = plan
-        self.board = board
+        self.kv = kv
         self.last = last
         """Whether it stays for the save that follows the end of the faults."""
         self.given_up = False
@@ -23,11 +23,11 @@ class Job:
         self.first_restore = None
         self.processes = []
         self._world = world
-        self._meetings = {}
+        self._gathers = {}
         self._waiters = []
         for rank in range(world.plan.ranks):
             started = world.scheduler.wall_clock()
-            process = Process(f"job{number}.{rank}", started, board, rank, world.plan.ranks)
+            process = Process(f"job{number}.{rank}", started, kv, rank, world.plan.ranks)
             process.job = self
             self.processes.append(process)
 
@@ -45,10 +45,10 @@ class Job:
         self._world.scheduler.wake_all(self._waiters)
         self._world.notify()
 
-    def gather(self, meeting, rank, value):
-        """Every rank's value for this meeting, by rank. It has no timeout."""
+    def gather(self, key, rank, value):
+        """Every rank's value for this key, by rank. It has no timeout."""
         scheduler, size = self._world.scheduler, len(self.processes)
-        values = self._meetings.setdefault(meeting, {})
+        values = self._gathers.setdefault(key, {})
         values[rank] = value
         scheduler.wake_all(self._waiters)
         scheduler.wait_until(

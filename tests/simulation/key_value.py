@@ -78,7 +78,7 @@ class KeyValueStore:
         if scheduler.stopped:
             raise Killed
         if (draw := scheduler.random.random()) < 0.15:
-            self._faults.reach("board")
+            self._faults.reach("kv")
             scheduler.block(draw / 100)
 
     def _change(self, key, value):

@@ -9,7 +9,7 @@ STALE_AFTER = (1, 86400)
 PADDING = 32 << 10
 """Bytes that each rank adds to its state on a small disk, so that bookkeeping hardly counts."""
 
-_POINTS = {"commit": 3, "delete": 4, "put": 4, "request": 50, "board": 40}
+_POINTS = {"commit": 3, "delete": 4, "put": 4, "request": 50, "kv": 40}
 """Where a fault can strike, and about how often a job comes by there."""
 _STOPS = ("crash rank", "crash job", "freeze rank", "freeze job", "replace rank", "replace job")
 """A frozen process wakes after a while. A replaced one is frozen until the next job has begun."""

@@ -30,14 +30,14 @@ def sleep(seconds):
     """A poller sleeps on until another task has changed the key-value store, or for a quantum."""
     active = scheduler.active
     task, end = active.current, active.now + seconds
-    board = task.process.board
-    if board is None or seconds > _QUANTUM:
+    kv = task.process.kv
+    if kv is None or seconds > _QUANTUM:
         active.block(_stretched(seconds))
         return
-    active.wait_until(lambda: board.version != task.seen, board.pollers, _QUANTUM)
+    active.wait_until(lambda: kv.version != task.seen, kv.pollers, _QUANTUM)
     if active.now <= end:
         active.block(end - active.now)
-    task.seen = board.version
+    task.seen = kv.version
 
 
 class Lock:

@@ -25,10 +25,10 @@ class Killed(BaseException):
 
 
 class Process:
-    def __init__(self, name, started, board=None, rank=0, size=1):
+    def __init__(self, name, started, kv=None, rank=0, size=1):
         self.name = name
         self.started = started
-        self.board = board
+        self.kv = kv
         """The key-value store of its job."""
         self.rank = rank
         self.size = size

@@ -26,7 +26,7 @@ def _coordinator():
     if process.size == 1:
         return group.alone()
     ranks = range(process.size)
-    return group.Coordinator(process.board, process.rank, ranks, collectives=lambda: process.collectives)
+    return group.Coordinator(process.kv, process.rank, ranks, collectives=lambda: process.collectives)
 
 
 def _remembering(function, key):
@@ -67,7 +67,7 @@ def product_simulated(plugin):
         (plugins.Registry, "formats", _remembering(plugins.Registry.formats, id)),
         (target.Target, "settings", settings),
         # The simulated key-value store always answers, so no thread is needed to give up on it.
-        (timed_calls.TimedCaller, "call", lambda _, errand, *__: errand()),
+        (timed_calls.TimedCaller, "call", lambda _, function, *__: function()),
         (logging.getLogger("shardkeep"), "disabled", True),
     ]
     with ExitStack() as stack:

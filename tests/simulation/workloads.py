@@ -5,9 +5,9 @@ from contextlib import suppress
 import shardkeep as sk
 from simulation.invariants import SAVES_AGAIN, UNMIXED
 from simulation.jobs import JobEnded
-from simulation.ledger import DURABLE, LATEST, ROOT, Rollback
 from simulation.plans import PADDING, TIMEOUT
 from simulation.primitives import exit_normally
+from simulation.record import DURABLE, LATEST, ROOT, Rollback
 
 
 class Rank:
@@ -61,7 +61,7 @@ class Rank:
     def act(self, action):
         """Returns the error, if there was one."""
         world, collective = self.world, action == "overwrite"
-        save = world.ledger.begin(self.job.number, self.call, self.call, "plain" if collective else "parts")
+        save = world.record.begin(self.job.number, self.call, self.call, "plain" if collective else "parts")
         report, error = world.call(
             f"save {self.call}",
             lambda: sk.save(
@@ -71,9 +71,9 @@ class Rank:
         if error is None:
             save.reports.append(report.committed)
             if collective:
-                world.ledger.acknowledge(save, LATEST)
+                world.record.acknowledge(save, LATEST)
             elif len(save.reports) == world.plan.ranks:
-                world.ledger.acknowledge(save, LATEST)
+                world.record.acknowledge(save, LATEST)
                 world.judge.check_parts(save)
         return error
 
@@ -118,7 +118,7 @@ class CheckpointerRank(Rank):
         _, error = self.world.call("wait", self.checkpointer.wait)
         if error is None:
             for save in self.unconfirmed:
-                self.world.ledger.acknowledge(save, ROOT)
+                self.world.record.acknowledge(save, ROOT)
         self.unconfirmed.clear()
         return error
 
@@ -156,7 +156,7 @@ class CheckpointerRank(Rank):
 
     def _save_highest(self):
         self.call += 1
-        self.step = self.gather(self.world.ledger.next_step())[0]
+        self.step = self.gather(self.world.record.next_step())[0]
         return self.errors(self._save() or self.settle())
 
     def _committed(self, event):
@@ -164,11 +164,11 @@ class CheckpointerRank(Rank):
             self.world.trace(
                 f"hears that step {event.step} is committed ({event.tier})", detail=self.rank > 0
             )
-            self.world.ledger.acknowledge(save, ROOT if event.tier == "main" else DURABLE)
+            self.world.record.acknowledge(save, ROOT if event.tier == "main" else DURABLE)
 
     def _save(self, pin=False):
         world, step = self.world, self.step
-        save = self.saves[step] = world.ledger.begin(
+        save = self.saves[step] = world.record.begin(
             *(self.job.number, self.call, step, "step"),
             job_restored=self.job.first_restore,
             rollback=self.rollback,
@@ -222,9 +222,9 @@ class CheckpointerRank(Rank):
         world, source = self.world, f"{ROOT}/step-{self.step}"
         self.settle()
         self.gather()
-        self.step = step = self.gather(world.ledger.next_step())[0]
+        self.step = step = self.gather(world.record.next_step())[0]
         uri, converts = f"{ROOT}/step-{step}", action == "convert"
-        save = world.ledger.begin(self.job.number, self.call, step, "convert" if converts else "plain")
+        save = world.record.begin(self.job.number, self.call, step, "convert" if converts else "plain")
         if not converts:
             state = self.state(save.stamp)
             report, _ = world.call(f"sk.save step {step}", lambda: sk.save(uri, state, timeout=TIMEOUT))
@@ -233,6 +233,6 @@ class CheckpointerRank(Rank):
             report, _ = world.call(label, lambda: sk.convert(source, uri, timeout=TIMEOUT))
         else:
             report = None
-        if report and all(other is save or other.step < step for other in world.ledger.saves):
-            world.ledger.acknowledge(save, ROOT)
+        if report and all(other is save or other.step < step for other in world.record.saves):
+            world.record.acknowledge(save, ROOT)
         self.gather()

@@ -10,9 +10,9 @@ from simulation.faults import Faults
 from simulation.invariants import ENDS, ERRORS, SAVES_AGAIN, Judge
 from simulation.jobs import Job
 from simulation.key_value import KeyValueStore
-from simulation.ledger import Ledger
 from simulation.object_store import Disk
 from simulation.plans import PADDING, TIMEOUT, draw_plan, draw_trigger
+from simulation.record import SaveRecord
 from simulation.scheduler import Killed, Process, Scheduler
 from simulation.workloads import CheckpointerRank, Rank
 
@@ -31,7 +31,7 @@ class World:
         self.random = Random(seed)
         self.plan = plan = draw_plan(self.random)
         self.scheduler = Scheduler(self.random, self._escaped)
-        self.ledger = Ledger(self.scheduler)
+        self.record = SaveRecord(self.scheduler)
         self.judge = Judge(self)
         self.faults = Faults(self)
         self.disk = Disk(self)
@@ -162,8 +162,8 @@ class World:
         elif plan.after_bit_flip and not any(process.alive for process in self._background):
             self.observe(self.judge.flip_bit)
         kept = before and before.over and plan.keeps_board
-        board = before.board if kept else KeyValueStore(self.scheduler, self.faults)
-        job = Job(self, len(self._jobs), plan, board, last=last)
+        kv = before.kv if kept else KeyValueStore(self.scheduler, self.faults)
+        job = Job(self, len(self._jobs), plan, kv, last=last)
         self._jobs.append(job)
         traits = {
             ", ".join(plan.actions) or "only the last save": True,

@@ -15,7 +15,7 @@ from support.soak import LONG
 
 IMPATIENT = 1
 """The timeout of the ranks that outlive a kill."""
-_RESIDENT = ("MainThread", "shardkeep-board", "shardkeep-network", "fsspecIO", "asyncio")
+_RESIDENT = ("MainThread", "shardkeep-kv", "shardkeep-network", "fsspecIO", "asyncio")
 """Threads that last as long as the process or its group."""
 
 

@@ -248,12 +248,12 @@ def test_the_ledger_in_our_dcp_folders(tmp_path):
 
     def mutate(random):
         metadata = pickle.loads((tmp_path / ".metadata").read_bytes())
-        ledger = msgspec.msgpack.decode(metadata.shardkeep[9:])
+        extension = msgspec.msgpack.decode(metadata.shardkeep[9:])
         with suppress(OverflowError):
             body = b"\x01" + msgspec.msgpack.encode(
-                mutated(ledger, random, {"kind": "own", "alias": ["l", 0]})
+                mutated(extension, random, {"kind": "own", "alias": ["l", 0]})
             )
             metadata.shardkeep = xxhash.xxh3_64_digest(body) + body
         (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
 
-    campaign("DCP ledger", count(12, 300), tmp_path, mutate, lambda r: judge(tmp_path, r, small_state))
+    campaign("DCP extension", count(12, 300), tmp_path, mutate, lambda r: judge(tmp_path, r, small_state))

@@ -143,7 +143,7 @@ def test_a_hugging_face_folder_names_no_file_outside_itself(outside, tmp_path):
     assert canary.exists()
 
 
-@pytest.mark.parametrize("part", ["index", "ledger"])
+@pytest.mark.parametrize("part", ["index", "extension"])
 def test_a_dcp_folder_names_no_file_outside_itself(part, outside, tmp_path):
     folder, canary = tmp_path / "step-1", tmp_path / "canary.distcp"
     sk.save(f"dcp+file://{folder}", STATE)
@@ -152,9 +152,9 @@ def test_a_dcp_folder_names_no_file_outside_itself(part, outside, tmp_path):
     if part == "index":
         next(iter(metadata.storage_data.values())).relative_path = outside(canary.name)
     else:
-        ledger = msgspec.msgpack.decode(metadata.shardkeep[9:])
-        ledger["chunks"][0][0]["key"] = outside(canary.name).encode(errors="replace").decode()
-        body = b"\x01" + msgspec.msgpack.encode(ledger)
+        extension = msgspec.msgpack.decode(metadata.shardkeep[9:])
+        extension["chunks"][0][0]["key"] = outside(canary.name).encode(errors="replace").decode()
+        body = b"\x01" + msgspec.msgpack.encode(extension)
         metadata.shardkeep = xxhash.xxh3_64_digest(body) + body
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(sk.CorruptCheckpointError, match="outside the checkpoint"):

@@ -174,7 +174,7 @@ def test_a_broken_format_is_rejected(flat, fault, test, tmp_path):
 
 
 def make_room(self, overwrite=False):
-    if self.context.team.rank == 0:
+    if self.context.group.rank == 0:
         self.inner.delete([info.key for info in self.inner.list()])
 
 

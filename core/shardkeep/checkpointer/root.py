@@ -16,7 +16,7 @@ from shardkeep.coordinator.failure import explain
 from shardkeep.coordinator.group import alone
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import BackendError, CheckpointNotFoundError, CorruptCheckpointError
-from shardkeep.interfaces.format import Format
+from shardkeep.interfaces.format import StoredObjects, SupportsStoredObjects
 from shardkeep.interfaces.store import ObjectInfo, Store, StoreContext, StoreWrapper
 from shardkeep.operations.fence import FOLDER, Fence
 from shardkeep.operations.session import Session
@@ -49,7 +49,7 @@ class Root:
             self.label = session.label
             """The root's URI as it must match on all ranks."""
             self.format = session.format_name
-            self.manageable = _can_remove(session.format)
+            self.manageable = isinstance(session.format, SupportsStoredObjects)
             """Whether the root's format can store notes and delete steps, as a Checkpointer needs."""
             # A relative path is made absolute, so that a later change of directory does not move the root.
             path = session.meter.local_path("")
@@ -197,7 +197,7 @@ class Root:
                 size = now.bytes
             with session.fenced(fence, self._target):
                 session.layer.remove()
-                found = session.format.holdings()
+                found = _stored_objects(session)
                 session.store.delete(found.markers)
                 session.store.delete([*found.data, *(info.key for save in found.leftovers for info in save)])
             return size
@@ -222,7 +222,7 @@ class Root:
                         return False
                     session.layer.remove()
                 session.store.start()
-                saves = session.format.holdings().leftovers
+                saves = _stored_objects(session).leftovers
                 keys = [i.key for save in saves if max(i.modified for i in save) < before for i in save]
                 session.store.delete(keys)
             if self.layered and step.status == "incomplete":
@@ -256,7 +256,7 @@ class Root:
                     return Step(number, "damaged", removable=False, problem=f"{path} is a dangling link.")
                 return None
             # A pruned folder that holds only the user's files is marked as not removable, so prunes skip it.
-            ours = self.layered or not self.manageable or bool(session.format.holdings().leftovers)
+            ours = self.layered or not self.manageable or bool(_stored_objects(session).leftovers)
         size, modified = sum(info.size for info in objects), max(info.modified for info in objects)
         return Step(number, "incomplete", removable=ours, bytes=size, modified=modified)
 
@@ -306,9 +306,9 @@ class _ChildOperation(Operation):
             self._parent.check()
         super().check()
 
-    def _heed_interrupt(self) -> None:
+    def _raise_if_interrupted(self) -> None:
         if self._parent is None:
-            super()._heed_interrupt()
+            super()._raise_if_interrupted()
 
 
 def _read(session: Session, number: int, cancelled: Collection[str]) -> Step | None:
@@ -316,7 +316,7 @@ def _read(session: Session, number: int, cancelled: Collection[str]) -> Step | N
 
     Return None if nothing is committed. Another format is detected but not read.
     """
-    name, removable = session.format_name, _can_remove(session.format)
+    name, removable = session.format_name, isinstance(session.format, SupportsStoredObjects)
     try:
         session.layer.before_read(whole=False)
         # The manifest is read by name before any detection, which uses a listing that may lag.
@@ -345,8 +345,9 @@ def _dangling_links(path: str | None) -> list[str]:
         return [child.name for child in children if child.is_symlink() and not os.path.exists(child.path)]
 
 
-def _can_remove(format: Format) -> bool:
-    return type(format).holdings is not Format.holdings
+def _stored_objects(session: Session) -> StoredObjects:
+    assert isinstance(session.format, SupportsStoredObjects)
+    return session.format.stored_objects()
 
 
 class _Folder(StoreWrapper):

@@ -123,14 +123,13 @@ def coordinator_of(group: ProcessGroup | None) -> Coordinator:
     with _lock:
         if group not in _coordinators:
             assert group is not None
-            # Clone the client, because training code may block the group's own client indefinitely.
-            store: Any = group.get_group_store()
             _coordinators[group] = Coordinator(
-                store.clone(),
+                group.get_group_store(),
                 group.rank(),
                 dist.get_process_group_ranks(group),
                 collectives=partial(_collectives_on, weakref.ref(group)),
             )
+            _coordinators[group].kv.clones = True
         return _coordinators[group]
 
 

@@ -6,7 +6,7 @@ timeout. So it works in jobs whose only backend is NCCL, and it can show which r
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from shardkeep.coordinator.timed_calls import TimedCaller
@@ -41,12 +41,19 @@ class KeyValueStore:
     """
 
     def __init__(self, store: Any, rank: int) -> None:
-        self.store = store
+        self._given = store
+        self.clones = False
+        """Whether to use a clone of the store's client, because other code may block the original."""
         self.timeout = 600.0
         """Seconds to wait for the store to respond. Each new operation sets this to its own timeout."""
         self._caller = TimedCaller()
         self._rank = rank
         self._pieces: dict[str, int] = {}
+
+    @cached_property
+    def store(self) -> Any:
+        # A clone connects to the store's host, so it is made under the timeout like any other call.
+        return self._call(self._given.clone) if self.clones else self._given
 
     def put(self, key: str, value: bytes) -> None:
         self._call(self.store.set, f"shardkeep/{key}", self._put_tail(key, value))

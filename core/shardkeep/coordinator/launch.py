@@ -66,8 +66,9 @@ class Launch:
                     raise KeyboardInterrupt
                 if self._candidate and time.monotonic() - start > timeout:
                     raise CoordinationError(
-                        f"Could not {action}: no word from rank {self._candidate.founder} for {timeout:g} s. "
-                        "Every rank of the group must make this call; look for a rank that has died."
+                        f"Could not {action}: no response from rank {self._candidate.founder} for "
+                        f"{timeout:g} s. Every rank of the group must make this call; look for a rank that "
+                        "has died."
                     )
             return self.name
 

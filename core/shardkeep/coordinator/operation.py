@@ -100,7 +100,7 @@ class Operation:
         raise CheckpointError(f"Cannot {self.action}: this needs collectives among several ranks.")
 
     def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
-        """Implement `Team.listen`, which connects two ranks only when one calls the other."""
+        """Implement `RankGroup.listen`, which connects two ranks only when one calls the other."""
         raise CheckpointError(f"Cannot {self.action}: there is no other rank to call.")
 
     def tick(self) -> None:
@@ -115,7 +115,7 @@ class Operation:
     def check(self) -> None:
         """Raise if the operation has failed or is interrupted, or nothing has moved for `timeout` seconds."""
         self.raise_if_failed()
-        self._heed_interrupt()
+        self._raise_if_interrupted()
         if time.monotonic() - self._progress_at > self.timeout:
             raise self._stalled()
 
@@ -136,7 +136,7 @@ class Operation:
                 ended.set()
 
         self.tick()
-        self._heed_interrupt()
+        self._raise_if_interrupted()
         thread = IoThread(run)
         try:
             thread.start()
@@ -191,7 +191,7 @@ class Operation:
     def close(self) -> None:
         """End the operation on this rank."""
 
-    def _heed_interrupt(self) -> None:
+    def _raise_if_interrupted(self) -> None:
         # An interrupt is ignored once the commit has begun, since finishing is the quickest clean exit.
         if is_interrupted() and self.abandon():
             raise KeyboardInterrupt
@@ -220,5 +220,5 @@ class _CleanUp(Operation):
                 self._parent.check()
         super().check()
 
-    def _heed_interrupt(self) -> None:
+    def _raise_if_interrupted(self) -> None:
         """Ignore the interrupt: after a first Ctrl-C, the clean-up still runs to its end."""

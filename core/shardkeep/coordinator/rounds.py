@@ -300,7 +300,7 @@ class GroupOperation(Operation):
         if absent:
             self._missing = tuple(absent)
             return CoordinationError(
-                f"Could not {self.action}: no word from {describe(absent)} for {self.timeout:g} s. "
+                f"Could not {self.action}: no response from {describe(absent)} for {self.timeout:g} s. "
                 "Every rank of the group must make this call; look for a rank that has died or is elsewhere. "
                 "If one has left out an earlier call, a save to another URI brings the ranks back in step."
             )

@@ -32,7 +32,7 @@ class TimedCaller:
         with self._lock:
             if not self._started:
                 threading.Thread(
-                    target=_run, args=(self._requests,), name="shardkeep-board", daemon=True
+                    target=_run, args=(self._requests,), name="shardkeep-kv", daemon=True
                 ).start()
                 weakref.finalize(self, self._requests.put, None).atexit = False
                 self._started = True

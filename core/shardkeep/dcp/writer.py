@@ -22,7 +22,7 @@ from shardkeep.dcp.payloads import PLANNER_DATA
 from shardkeep.dcp.shares import Share, merge
 from shardkeep.engine.job import Job
 from shardkeep.errors import CheckpointError, CoordinationError
-from shardkeep.interfaces.format import Format
+from shardkeep.interfaces.format import SupportsStoredObjects
 from shardkeep.operations.commit import Commit
 from shardkeep.operations.session import Session
 from shardkeep.planner.keys import dotted
@@ -186,7 +186,7 @@ def _keep_planner_data(data: Any, session: Session, job: Job) -> None:
     """Store a custom planner's `planner_data` in the job. The catalog already has the default planner's."""
     if data is None or (isinstance(data, dict) and all(_is_path(path, key) for key, path in data.items())):
         return
-    if type(session.format).holdings is Format.holdings:
+    if not isinstance(session.format, SupportsStoredObjects):
         logger.warning("The %s format has no place for the planner's planner_data.", session.format_name)
         return
     encoded = values.encode(data, ("Metadata.planner_data",), allow_pickle=session.options["allow_pickle"])

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from shardkeep.engine.job import Job
 from shardkeep.errors import BackendError, CheckpointError, CheckpointExistsError, RootTakenOverError
+from shardkeep.interfaces.format import SupportsSavePart
 from shardkeep.operations.fence import Fence
 from shardkeep.operations.session import Session
 from shardkeep.planner.catalog import require_loadable
@@ -117,7 +118,7 @@ class Commit:
             self._session.meter.guard()
 
         self._operation.watch(put)
-        remove_replaced(self._session, self._writer.tidy)
+        remove_replaced(self._session, self._writer.remove_replaced)
 
     def _blaming_takeover(self, work: Callable[[], T]) -> T:
         """Call `work`. If it fails and another job has taken over, raise the takeover as the cause."""
@@ -159,10 +160,12 @@ class Commit:
 
 def commit_part(session: Session, job: Job, save_id: str, summary: bytes) -> bool:
     """Write this rank's part of a save with `collective=False`. Return whether this rank committed it."""
+    format = session.format
+    assert isinstance(format, SupportsSavePart)
     for catalog in (job.catalog, *(own.catalog for own in job.own)):
         require_loadable(catalog)
     session.operation.watch(lambda: session.require_room(job.overwrite))
-    if committed := session.operation.watch(lambda: session.format.write_part(job, save_id, summary)):
+    if committed := session.operation.watch(lambda: format.save_part(job, save_id, summary)):
         remove_replaced(session)
     return committed
 

@@ -31,6 +31,7 @@ from shardkeep.planner.selection import Selection, select
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
+from shardkeep.state.nesting import walk_own
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -153,12 +154,9 @@ class _Origin:
         """Return the per-rank state that this rank converts: that of every `size`-th saved rank."""
         indexes = {entry.path: i for i, entry in enumerate(catalog.entries) if entry.kind == "own"}
         roots = {self._selection.sources[path].path: index for path, index in indexes.items()}
-        sets = {catalog.holders(catalog.entries[index]) for index in indexes.values()}
-        owners = {owner for runs in sets for run in runs for owner in range(*run)}
+        saved = [self._selection.sources[path] for path in indexes]
         states = []
-        for owner in sorted(owner for owner in owners if owner % size == rank):
-            reader = self._reader.own(owner)
-            entries = [entry for entry in reader.catalog.entries if root_in(roots, entry.path)]
+        for owner, reader, entries in walk_own(self._reader, saved, lambda owner: owner % size == rank):
             selection = self._selection.like(reader.catalog, entries)
             found = []
             for entry, source in zip(selection.catalog.entries, entries, strict=True):

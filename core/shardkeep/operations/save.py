@@ -11,7 +11,7 @@ from shardkeep.coordinator.attempts import Attempt, attempt_of, counted
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.engine.job import Job
 from shardkeep.errors import CheckpointError, bullets
-from shardkeep.interfaces.format import Format
+from shardkeep.interfaces.format import SupportsSavePart
 from shardkeep.operations.commit import Commit, commit_part
 from shardkeep.operations.fence import Fence
 from shardkeep.operations.session import Session
@@ -136,7 +136,7 @@ def require_storable(session: Session, catalog: Catalog) -> None:
 
 
 def _require_parts(session: Session) -> None:
-    if type(session.format).write_part is Format.write_part or session.target.layer:
+    if not isinstance(session.format, SupportsSavePart) or session.target.layer:
         raise CheckpointError(
             f"{session.label} needs collectives. Leave collective=False out, or use the native format."
         )

@@ -18,7 +18,7 @@ from shardkeep.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
 )
-from shardkeep.interfaces.format import Format, FormatContext, Holdings, Reader
+from shardkeep.interfaces.format import Format, FormatContext, Reader, StoredObjects, SupportsStoredObjects
 from shardkeep.interfaces.layer import Layer, LayerContext
 from shardkeep.interfaces.plugin import FormatBackend
 from shardkeep.interfaces.store import ObjectInfo, ObjectNotFoundError, ObjectTooShortError, Store
@@ -38,7 +38,7 @@ class Session:
         self.layer = target.layer.factory(context) if target.layer else Layer(context)
         self.store = _FormatStore(self.layer if target.layer else self.meter)
         self._reader: Reader | None = None
-        self._replaced: Holdings | None = None
+        self._replaced: StoredObjects | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -106,8 +106,9 @@ class Session:
             return
         if found.priority < ours.priority:
             with suppress(NotImplementedError):
-                self._replaced = found.factory(self._context()).holdings()
-                return
+                if isinstance(other := found.factory(self._context()), SupportsStoredObjects):
+                    self._replaced = other.stored_objects()
+                    return
         raise CheckpointExistsError(
             f"{self.store.uri} holds a {found.name} checkpoint, which the {ours.name} format "
             "cannot replace. Choose another URI, or remove that checkpoint first."

@@ -12,6 +12,7 @@ import pytest
 import shardkeep as sk
 from shardkeep.coordinator.group import coordinator_of
 from shardkeep.coordinator.operation import Operation
+from shardkeep.interfaces.format import SupportsStoredObjects
 from shardkeep.operations.session import Session
 from shardkeep.registry.target import resolve
 from shardkeep.testing.forked import on_ranks
@@ -162,8 +163,9 @@ class LayerContract:
             target = resolve(subject.uri(rank), subject.options(rank), writing=True)
             with Operation("remove", 60) as operation, Session(target, operation) as session:
                 operation.watch(session.layer.remove)
-                holdings = session.format.holdings()
-                session.store.delete([*holdings.markers, *holdings.data])
+                assert isinstance(session.format, SupportsStoredObjects)
+                stored = session.format.stored_objects()
+                session.store.delete([*stored.markers, *stored.data])
 
         assert on_ranks(_RANKS, body) == [0] * _RANKS
         # Remove the checkpoint the way a Checkpointer prunes a step.

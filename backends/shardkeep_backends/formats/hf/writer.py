@@ -190,7 +190,7 @@ class HfWriter(FolderWriter):
         }
         self._commit_files(receipts, names.INDEX, None if names.WEIGHTS in self._plan() else index)
 
-    def tidy(self) -> None:
+    def remove_replaced(self) -> None:
         # Old per-rank shards are deleted only after the commit, because the export may have read them.
         if self._replacement and self.job.overwrite:
             self._replacement.remove_shards()

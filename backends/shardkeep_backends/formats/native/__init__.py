@@ -50,7 +50,7 @@ class NativeFormat(Format):
 
 
 def _detect(store: Store, listing: Mapping[str, ObjectInfo]) -> bool:
-    return manifest.KEY in listing or bool(commit.copies(store, listing))
+    return manifest.KEY in listing or bool(commit.copies(store, listing) and commit.committed(store))
 
 
 @hookimpl

@@ -34,7 +34,7 @@ class Copies:
         self.folder = index.folder(save_id)
         self.records: dict[str, ObjectRecord] = {}
         self.inventory = inventory
-        self.location = cluster.location_of(context.team.rank)
+        self.location = cluster.location_of(context.group.rank)
         self.found_damaged: dict[str, set[int]] = {}
         """By object name, the locations whose copy failed a read on this rank."""
         self._context = context
@@ -100,7 +100,7 @@ class Copies:
         """
         holders = self.inventory.good[record.name]
         suspect = self.found_damaged.get(record.name, ())
-        node, rank = self._locations[self.location].node, self._context.team.rank
+        node, rank = self._locations[self.location].node, self._context.group.rank
         rotated = holders[rank % len(holders) :] + holders[: rank % len(holders)] if holders else []
         nearest = sorted(
             rotated, key=lambda n: (n in suspect, n != self.location, self._locations[n].node != node)
@@ -114,7 +114,7 @@ class Copies:
             self._context.store.read_into(key, offset, views)
         else:
             ranks = self._locations[location].ranks
-            self._transport.fetch(ranks[self._context.team.rank % len(ranks)], key, offset, views)
+            self._transport.fetch(ranks[self._context.group.rank % len(ranks)], key, offset, views)
 
     def _record_damage(self, record: ObjectRecord, location: int, reason: CheckpointError) -> None:
         """Record a damaged copy for repair, and log it once."""

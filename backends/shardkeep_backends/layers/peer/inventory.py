@@ -15,8 +15,8 @@ from shardkeep.backend import (
     CorruptCheckpointError,
     LayerContext,
     ObjectNotFoundError,
+    RankGroup,
     Store,
-    Team,
 )
 from shardkeep_backends.layers.peer import index
 from shardkeep_backends.layers.peer.index import Index
@@ -71,9 +71,9 @@ class Inventory:
     """The locations whose copy has another size."""
 
 
-def all_gather(team: Team, message: T, kind: type[T]) -> list[T]:
+def all_gather(group: RankGroup, message: T, kind: type[T]) -> list[T]:
     """Return every rank's `message`, in rank order. Collective."""
-    reply = team.agree(_encode(message), lambda messages: _encode([*map(msgspec.Raw, messages)]))
+    reply = group.agree(_encode(message), lambda messages: _encode([*map(msgspec.Raw, messages)]))
     decode = msgspec.msgpack.Decoder(kind).decode
     return [decode(raw) for raw in msgspec.msgpack.decode(reply, type=list[msgspec.Raw])]
 
@@ -93,7 +93,7 @@ def gather_cluster_state(context: LayerContext) -> tuple[ClusterState, Index | N
 
     [(report, local)] = context.workers.run([scan])
     return msgspec.msgpack.decode(
-        context.team.agree(_encode(report), _merge_reports), type=ClusterState
+        context.group.agree(_encode(report), _merge_reports), type=ClusterState
     ), local
 
 
@@ -111,16 +111,16 @@ def newest_index(context: LayerContext, cluster: ClusterState, local: Index | No
             "Use an earlier checkpoint."
         )
     source = with_index[0].leader
-    message = _encode(local) if context.team.rank == source else b""
-    return msgspec.msgpack.decode(context.team.agree(message, lambda messages: messages[source]), type=Index)
+    message = _encode(local) if context.group.rank == source else b""
+    return msgspec.msgpack.decode(context.group.agree(message, lambda messages: messages[source]), type=Index)
 
 
 def locate_copies(context: LayerContext, cluster: ClusterState, found: Index) -> Inventory:
     """Find which locations hold each object of the save `found`. Each leader lists its own. Collective."""
     mine: list[tuple[int, bool]] = []
-    if cluster.locations[cluster.location_of(context.team.rank)].leader == context.team.rank:
+    if cluster.locations[cluster.location_of(context.group.rank)].leader == context.group.rank:
         [mine] = context.workers.run([partial(_list_copies, context.store, found)])
-    listings = all_gather(context.team, mine, list[tuple[int, bool]])
+    listings = all_gather(context.group, mine, list[tuple[int, bool]])
     inventory = Inventory({record.name: [] for record in found.records}, {})
     for number, location in enumerate(cluster.locations):
         for position, whole in listings[location.leader]:

@@ -61,9 +61,9 @@ class PeerLayer(Layer):
         self.shared = False
         self.request_size = max(self.request_size, _REQUEST)
         self.max_gap = max(self.max_gap, BLOCK)
-        self._team = context.team
+        self._group = context.group
         self._workers = context.workers
-        self._transport = PGTransport(self.inner, context.team, context.workers.slab)
+        self._transport = PGTransport(self.inner, context.group, context.workers.slab)
         self._connection = ExitStack()
         self._cluster = ClusterState([], "", set(), "")
         self._index = Index("", 0, [], [])
@@ -84,7 +84,7 @@ class PeerLayer(Layer):
             )
         replicas = self._replicas(cluster, default=1)
         nodes = cluster.nodes()
-        self._partners = placement.partners(nodes, replicas)[self._team.rank]
+        self._partners = placement.partners(nodes, replicas)[self._group.rank]
         self._delete_on_close = True
         self._select(cluster, Index(cluster.next_id, replicas, nodes, []), Inventory({}, {}))
 
@@ -100,7 +100,7 @@ class PeerLayer(Layer):
         message = msgspec.msgpack.encode(
             (mine, {r.name: c for r, c in zip(everywhere, contents, strict=True)})
         )
-        records, manifests = msgspec.msgpack.decode(self._team.agree(message, _gather), type=_Gathered)
+        records, manifests = msgspec.msgpack.decode(self._group.agree(message, _gather), type=_Gathered)
         self._index = msgspec.structs.replace(self._index, records=records)
         if self._is_leader:
             self._workers.run([partial(self._put_local, copies.folder + n, c) for n, c in manifests.items()])
@@ -135,7 +135,7 @@ class PeerLayer(Layer):
         """Restore missing or damaged copies and indexes, if every rank has `repair` on. Collective."""
         copies, locations = self._selected, self._cluster.locations
         mine = (self.context.options["repair"], copies.found_damaged)
-        reports = all_gather(self._team, mine, tuple[bool, dict[str, set[int]]])
+        reports = all_gather(self._group, mine, tuple[bool, dict[str, set[int]]])
         if all(wanted for wanted, _ in reports):
             damaged = {name: set(found) for name, found in copies.inventory.damaged.items()}
             for _, by_name in reports:
@@ -145,7 +145,7 @@ class PeerLayer(Layer):
             plan = placement.repairs(self._index.records, copies.inventory.good, damaged, locations, replicas)
             here = [record for record, location in plan if location == copies.location]
             ranks = locations[copies.location].ranks
-            share = sorted(here, key=lambda r: -r.size)[ranks.index(self._team.rank) :: len(ranks)]
+            share = sorted(here, key=lambda r: -r.size)[ranks.index(self._group.rank) :: len(ranks)]
             tasks: list[Callable[[], None]] = [partial(self._copy_here, record) for record in share]
             if self._is_leader and copies.location in self._cluster.without_index:
                 tasks.append(self._put_index)
@@ -230,7 +230,7 @@ class PeerLayer(Layer):
 
     @property
     def _is_leader(self) -> bool:
-        return self._cluster.locations[self._selected.location].leader == self._team.rank
+        return self._cluster.locations[self._selected.location].leader == self._group.rank
 
     def _raise_if_removed(self) -> None:
         """Raise `CheckpointChangedError` if this location's index has disappeared since the read began.
@@ -258,7 +258,7 @@ class PeerLayer(Layer):
         asked: int | None = self.context.options["replicas"]
         replicas = default if asked is None else asked
         nodes = sorted({location.node for location in cluster.locations})
-        if len(nodes) <= replicas and self._team.rank == 0:
+        if len(nodes) <= replicas and self._group.rank == 0:
             warnings.warn(_describe_too_few_nodes(nodes, replicas), stacklevel=2)
         return replicas
 
@@ -272,7 +272,7 @@ class PeerLayer(Layer):
         everywhere = self._committing and hasher.size <= _MAX_MANIFEST
         copies.inventory.good[name] = [copies.location]
         copies.records[name] = ObjectRecord(
-            name, hasher.size, None if separate else table, self._team.rank, everywhere
+            name, hasher.size, None if separate else table, self._group.rank, everywhere
         )
 
     def _put_local(self, key: str, content: bytes) -> None:
@@ -301,7 +301,7 @@ class PeerLayer(Layer):
             logger.warning("Could not remove %s at %s: %s", what, self.uri, error)
 
     def _barrier(self) -> None:
-        self._team.agree(b"", lambda _: b"")
+        self._group.agree(b"", lambda _: b"")
 
 
 def _gather(messages: list[bytes]) -> bytes:

@@ -16,8 +16,8 @@ from shardkeep.backend import (
     Channel,
     CorruptCheckpointError,
     ObjectNotFoundError,
+    RankGroup,
     Store,
-    Team,
 )
 from shardkeep_backends.layers.peer.checksums import BlockHasher
 
@@ -60,9 +60,9 @@ _decode_request = msgspec.msgpack.Decoder(_Put | _Read).decode
 class PGTransport:
     """One rank's client and server. It buffers at most `_BUFFERS` pieces of up to `slab` bytes."""
 
-    def __init__(self, store: Store, team: Team, slab: int) -> None:
+    def __init__(self, store: Store, group: RankGroup, slab: int) -> None:
         self._store = store
-        self._team = team
+        self._group = group
         self._piece = min(_MAX_PIECE, slab)
         self._calls: Calls | None = None
         self._buffers: queue.LifoQueue[bytearray] = queue.LifoQueue()
@@ -73,8 +73,8 @@ class PGTransport:
     def connected(self) -> Iterator[None]:
         """Serve other ranks' requests, and let `put` and `fetch` reach them, in this block. Collective."""
         with ExitStack() as stack:
-            if self._team.size > 1:
-                self._calls = stack.enter_context(self._team.listen(self._serve))
+            if self._group.size > 1:
+                self._calls = stack.enter_context(self._group.listen(self._serve))
             yield
 
     def put(self, key: str, data: Iterable[Buffer], size: int | None, partners: Sequence[int]) -> BlockHasher:

@@ -157,7 +157,7 @@ def test_wrong_calls_fail_clearly_and_in_time(ranks):
             with pytest.raises(sk.CheckpointError, match="neither the source nor the target"):
                 sk.recover(state, source=0, target=1)
             start = time.monotonic()
-            with pytest.raises(sk.CoordinationError, match=r"(?s)no word from rank 0.*group's rank 1"):
+            with pytest.raises(sk.CoordinationError, match=r"(?s)no response from rank 0.*group's rank 1"):
                 sk.recover(state, source=2, target=1, timeout=0.5)
             assert time.monotonic() - start < 5
         else:

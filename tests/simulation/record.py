@@ -55,7 +55,7 @@ class Save:
         return self.kind == "step" and self.started < other.job_restored
 
 
-class Ledger:
+class SaveRecord:
     def __init__(self, scheduler):
         self.saves = []
         self._scheduler = scheduler
