@@ -292,3 +292,15 @@ def test_a_step_that_was_moved_away_and_back_is_not_taken_for_a_late_commit(tmp_
     (tmp_path / "aside").rename(tmp_path / "step-20")
     fill(tmp_path, [30], keep_last=3)
     assert sk.Checkpointer(tmp_path).steps() == [11, 20, 30]
+
+
+def test_a_step_that_the_first_release_pruned_is_gone_although_its_epoch_copy_stays(tmp_path):
+    fill(tmp_path, [10, 20])
+    replacement(tmp_path, [20])
+    for path in (tmp_path / "step-20").rglob("*"):
+        if path.is_file() and path.parent.name != "epochs":
+            path.unlink()
+    assert list((tmp_path / "step-20").rglob("epochs/*.json"))
+    assert sk.Checkpointer(tmp_path).steps() == [10]
+    sk.save(tmp_path / "step-20", state_at(20, 3))
+    assert resume(tmp_path) == (20, 3)

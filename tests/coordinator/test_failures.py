@@ -327,3 +327,17 @@ def test_a_key_value_store_that_stops_answering_ends_in_an_error(ranks, tmp_path
 
     ranks.run(2, body)
     ranks.close()  # The call that hangs is still there.
+
+
+def test_connecting_to_the_key_value_store_has_a_timeout(monkeypatch):
+    from shardkeep.coordinator import kv
+
+    class Unreachable:
+        def clone(self):
+            time.sleep(3)
+
+    monkeypatch.setattr(kv, "_MIN_TIMEOUT", 0.1)
+    store = kv.KeyValueStore(Unreachable(), 1)
+    store.clones, store.timeout = True, 0.1
+    with pytest.raises(sk.CoordinationError, match="Rank 1 lost the job's key-value store"):
+        store.has("key")

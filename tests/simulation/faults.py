@@ -84,4 +84,5 @@ class Faults:
     def _prune(self):
         world = self._world
         stale_after = world.random.choice(STALE_AFTER)
+        world.pruned_early |= stale_after == min(STALE_AFTER)
         world.call(f"prune, stale_after={stale_after}", seams.prune, ROOT, world.plan.rules, stale_after)

@@ -79,7 +79,8 @@ class Judge:
             self._world.fail(invariant, f"{promised} was acknowledged, but the result is {found}.")
 
     def excuses_failed_restore(self):
-        return bool(self._damaged) and not self._record.promised()
+        """Whether a root's only step may be damaged, by a flipped bit or a short `stale_after`."""
+        return bool(self._damaged or self._world.pruned_early) and not self._record.promised()
 
     def flip_bit(self):
         """Damage one step's manifest. Nothing may be running, since it might have decided on a deletion."""

@@ -31,7 +31,7 @@ class JobPlan:
     retries: bool
     late: tuple[int, int, float] | None
     """The rank, the action that it is late for, and by how many seconds."""
-    keeps_board: bool
+    keeps_kv: bool
     """Whether it gets the key-value store of the job before, if that one is dead."""
     misspells_metric: bool
     after_bit_flip: bool
@@ -93,7 +93,7 @@ def _draw_job(random, plan, number, last):
         lock_step=random.random() < 0.5,
         retries=random.random() < 0.5,
         late=late,
-        keeps_board=random.random() < 0.6,
+        keeps_kv=random.random() < 0.6,
         misspells_metric="metric" in plan.rules and random.random() < 0.3,
         after_bit_flip=plan.workload == "steps" and not plan.small_disk and random.random() < 0.2,
     )

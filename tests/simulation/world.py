@@ -16,7 +16,7 @@ from simulation.record import SaveRecord
 from simulation.scheduler import Killed, Process, Scheduler
 from simulation.workloads import CheckpointerRank, Rank
 
-_PATIENCE = 60 * TIMEOUT
+_JOB_TIMEOUT = 60 * TIMEOUT
 """For a whole job, each of whose calls may take a few timeouts."""
 
 
@@ -46,6 +46,7 @@ class World:
         self.overlapped = False
         """Whether a job was started while an earlier one lived."""
         self.rolled_back = False
+        self.pruned_early = False
         self.healthy = False
         self._jobs = []
         self._background = []
@@ -161,7 +162,7 @@ class World:
                 plan.triggers.append(draw_trigger(self.random, "wake", len(plan.actions)))
         elif plan.after_bit_flip and not any(process.alive for process in self._background):
             self.observe(self.judge.flip_bit)
-        kept = before and before.over and plan.keeps_board
+        kept = before and before.over and plan.keeps_kv
         kv = before.kv if kept else KeyValueStore(self.scheduler, self.faults)
         job = Job(self, len(self._jobs), plan, kv, last=last)
         self._jobs.append(job)
@@ -191,8 +192,8 @@ class World:
         self.trace("ends the faults")
 
     def _await(self, condition):
-        if not self.wait_until(condition, _PATIENCE):
-            self.fail(ENDS, f"After {_PATIENCE:g} s, still in {self._open_calls()}.")
+        if not self.wait_until(condition, _JOB_TIMEOUT):
+            self.fail(ENDS, f"After {_JOB_TIMEOUT:g} s, still in {self._open_calls()}.")
 
     def _open_calls(self):
         return [f"{process.name}: {label}" for process, label in self._in_call.items() if process.alive]

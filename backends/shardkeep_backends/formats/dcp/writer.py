@@ -133,8 +133,8 @@ class DcpWriter(Writer):
     def commit(self, receipts: Sequence[bytes]) -> None:
         store, job = self._store, self._job
         files = [file for receipt in receipts for file in _decode_receipt(receipt)]
-        if store.shared:
-            self._require_visible(files)
+        if problem := self._missing_file(files):
+            raise BackendError(problem)
         data = pickle.dumps(self._metadata(files), protocol=4)
         require_readable(len(data), MAX_METADATA, store.where(metadata.KEY))
         if "planner_data" in job.attachments or max(map(len, self._leaves), default=0) > 1000:
@@ -143,10 +143,10 @@ class DcpWriter(Writer):
         if job.overwrite and (old := folder.committed(self._context)):
             self._replaced = old[1]
         commit_by_put(self, store, metadata.KEY, data, overwrite=job.overwrite, is_ours=self._is_committed)
-        if store.shared and self._is_committed():
-            # A file may have been deleted between the first check and the put. Raising here keeps the old
-            # save's files from being deleted.
-            self._require_visible(files)
+        # A file may have been deleted between the first check and the put. Raising keeps the old save's files
+        # from being deleted. The commit is checked last, because a later overwrite also deletes the files.
+        if (problem := self._missing_file(files)) and self._is_committed():
+            raise BackendError(problem)
 
     def remove_replaced(self) -> None:
         self._store.delete(self._replaced)
@@ -181,13 +181,15 @@ class DcpWriter(Writer):
             if marked - current or max(info.modified for info in save) < cutoff:
                 self._store.delete([info.key for info in save])
 
-    def _require_visible(self, files: Sequence[DataFile]) -> None:
-        sizes = {file.key: file.size for file in files}
-        if key := first_missing(self._store, self._store.list(recursive=False), sizes):
-            raise BackendError(
-                f"The rank that commits cannot see {self._store.where(key)}, which this save wrote. "
-                "Either it was deleted during the save, or the ranks do not reach the same storage there."
-            )
+    def _missing_file(self, files: Sequence[DataFile]) -> str | None:
+        """Return an error message for the first of `files` that a shared store lacks, or None."""
+        store, sizes = self._store, {file.key: file.size for file in files}
+        if not store.shared or not (key := first_missing(store, store.list(recursive=False), sizes)):
+            return None
+        return (
+            f"The rank that commits cannot see {store.where(key)}, which this save wrote. "
+            "Either it was deleted during the save, or the ranks do not reach the same storage there."
+        )
 
     def _metadata(self, files: Sequence[DataFile]) -> stock.Metadata:
         job = self._job
