@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -24,6 +24,7 @@ from shardkeep.backend import (
     StoreContext,
     hookimpl,
 )
+from shardkeep_backends.listing import list_objects
 from shardkeep_backends.safetensors_header import PREFIX
 from shardkeep_backends.stores.filesystem import FileStore
 
@@ -85,14 +86,11 @@ class HubStore(Store):
                 self._download(key)
         self._snapshot.read_into(name, offset, buffers)
 
-    def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
+    def list(self, folder: str = "", *, recursive: bool = True) -> Iterable[ObjectInfo]:
         root = f"{self._path}/" if self._path else ""
-        found: dict[str, int] = {}
-        for name, size in self._files().items():
-            if name.startswith(root + folder):
-                first, slash, _ = name[len(root + folder) :].partition("/")
-                found |= {name[len(root) :]: size} if recursive or not slash else {f"{folder}{first}/": 0}
-        return (ObjectInfo(key, size, 0) for key, size in sorted(found.items()))
+        files = self._files().items()
+        objects = (ObjectInfo(name[len(root) :], size, 0) for name, size in files if name.startswith(root))
+        return list_objects(objects, folder, recursive)
 
     def stat(self, key: str) -> ObjectInfo | None:
         size = self._files().get(self._name(key))

@@ -16,6 +16,7 @@ from shardkeep.backend import (
     StoreContext,
     hookimpl,
 )
+from shardkeep_backends.listing import list_objects
 
 _lock = threading.Lock()
 _objects: dict[str, tuple[bytearray, float]] = {}
@@ -48,19 +49,14 @@ class MemoryStore(Store):
             offset += buffer.nbytes
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterable[ObjectInfo]:
-        prefix = f"{self.uri.removesuffix('/')}/{folder}"
+        root = f"{self.uri.removesuffix('/')}/"
         with _lock:
-            below = {
-                name[len(prefix) :]: found for name, found in _objects.items() if name.startswith(prefix)
-            }
-        listing = {}
-        for name, (content, modified) in sorted(below.items()):
-            if recursive or "/" not in name:
-                listing[name] = ObjectInfo(folder + name, len(content), modified)
-            else:
-                subfolder = name[: name.index("/") + 1]
-                listing[subfolder] = ObjectInfo(folder + subfolder, 0, 0)
-        return listing.values()
+            objects = [
+                ObjectInfo(name.removeprefix(root), len(content), modified)
+                for name, (content, modified) in _objects.items()
+                if name.startswith(root)
+            ]
+        return list_objects(objects, folder, recursive)
 
     def delete(self, keys: Sequence[str]) -> None:
         with _lock:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from shardkeep.backend import CheckpointNotFoundError, CorruptCheckpointError, ObjectInfo, Store
 from shardkeep_backends.formats.hf import names
 from shardkeep_backends.formats.hf.documents import LFS_POINTER, damaged, read_document
+from shardkeep_backends.limits import stays_inside
 from shardkeep_backends.safetensors_header import PREFIX
 
 logger = logging.getLogger("shardkeep")
@@ -151,7 +152,7 @@ def _listed_shards(store: Store, folder: str) -> Weights:
 
 def _key_of(store: Store, index: str, folder: str, file: object) -> str:
     """Return the store key of a file that `index` names. Raises if the name leads out of the folder."""
-    if not isinstance(file, str) or not names.stays_inside(file.removeprefix("./")):
+    if not isinstance(file, str) or not stays_inside(file.removeprefix("./")):
         raise damaged(store, index, f"it names {repr(file)[:200]}, which is not a file within the folder")
     return folder + file.removeprefix("./")
 

@@ -2,8 +2,6 @@
 
 import re
 
-from shardkeep_backends.limits import stays_inside as stays_inside
-
 SUFFIX = ".safetensors"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

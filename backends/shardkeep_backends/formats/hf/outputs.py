@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, Shape, dotted
 from shardkeep_backends.formats.hf import names
 from shardkeep_backends.formats.hf.headers import can_store
+from shardkeep_backends.limits import stays_inside
 from shardkeep_backends.safetensors_header import METADATA
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def named_tensors(catalog: Catalog) -> dict[str, Entry]:
 def parse_weight_map(value: Any) -> dict[str, str | int]:
     def is_file(file: object) -> bool:
         if isinstance(file, str):
-            return names.is_safetensors(file) and names.stays_inside(file) and "/" not in file
+            return names.is_safetensors(file) and stays_inside(file) and "/" not in file
         return isinstance(file, int) and not isinstance(file, bool) and file >= 1
 
     if not isinstance(value, Mapping) or not all(isinstance(k, str) and is_file(f) for k, f in value.items()):

@@ -24,6 +24,7 @@ from shardkeep.backend import (
 from shardkeep_backends.formats.hf import names
 from shardkeep_backends.formats.hf.discovery import Listing, find_weights, list_folder, look_up, read_index
 from shardkeep_backends.formats.hf.documents import read_document, write_document
+from shardkeep_backends.limits import stays_inside
 
 _ENTRY_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json", names.INDEX, names.WEIGHTS)
 """The files that transformers opens first, from lowest to highest precedence.
@@ -188,9 +189,5 @@ class Replacement:
                 ]
         # The index and the marker are untrusted input, so accept only safetensors names inside the folder.
         suffixes = (names.SUFFIX, f"{names.SUFFIX}.index.json")
-        old |= {
-            key
-            for key in named
-            if isinstance(key, str) and key.endswith(suffixes) and names.stays_inside(key)
-        }
+        old |= {key for key in named if isinstance(key, str) and key.endswith(suffixes) and stays_inside(key)}
         return sorted(old)

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +25,7 @@ from shardkeep_backends.formats.hf.documents import (
     refuse_placeholder,
     write_document,
 )
+from shardkeep_backends.limits import stays_inside
 
 logger = logging.getLogger("shardkeep")
 
@@ -46,15 +47,13 @@ class SideFile:
     size: int
 
     def copy_to(self, store: Store, key: str) -> None:
-        store.put(key, self._content(), size=self.size)
+        offsets = range(0, self.size, _COPY_SIZE)
+        pieces = (self.store.read_range(self.key, at, min(_COPY_SIZE, self.size - at)) for at in offsets)
+        store.put(key, pieces, size=self.size)
 
     def require_content(self) -> None:
         """Raise if the file is unreadable, a Git LFS pointer or an HTML page."""
         refuse_placeholder(self.store, self.key, self.store.read_range(self.key, 0, min(self.size, 64)))
-
-    def _content(self) -> Iterator[bytearray]:
-        for offset in range(0, self.size, _COPY_SIZE):
-            yield self.store.read_range(self.key, offset, min(_COPY_SIZE, self.size - offset))
 
 
 def parse_sources(value: Any) -> tuple[str, ...]:
@@ -75,7 +74,7 @@ def side_files_of(store: Store, listing: Listing, *, trusted: bool = False) -> d
     return {
         key: SideFile(store, key, info.size)
         for key, info in found.items()
-        if names.stays_inside(key)
+        if stays_inside(key)
         and not key.startswith((".", "shardkeep"))
         and not _WEIGHTS.fullmatch(key)
         and (trusted or _resolves_inside(store, key))

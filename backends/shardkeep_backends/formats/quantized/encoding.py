@@ -25,7 +25,8 @@ class Encoder:
         self._block = block
         self._workers = workers
         self._grid = cells(Box.whole(entry.shape), block)
-        self._scales = torch.empty(self._grid.sizes, dtype=torch.float32, device="cpu")
+        self.scales = torch.empty(self._grid.sizes, dtype=torch.float32, device="cpu")
+        """Valid only after every piece has been encoded."""
 
     def pieces(self, size: int) -> Iterator[Piece]:
         """Yield pieces in file order, each with as many whole rows of blocks as fit `size` bytes (at least
@@ -37,10 +38,6 @@ class Encoder:
             box = region(blocks, self._block, shape)
             yield Piece(self._entry, box, partial(self._encode, box))
 
-    def scales(self) -> Tensor:
-        """Return the scales. They are valid only after every piece has been encoded."""
-        return self._scales
-
     def _encode(self, box: Box, values: Tensor) -> Tensor:
         codes = torch.empty(box.sizes, dtype=torch.float8_e4m3fn, device="cpu")
         per_tile = tile_size(self._workers) // (self._block[-2] * self._block[-1])
@@ -48,7 +45,7 @@ class Encoder:
             for blocks in cells(box, self._block).slabs(per_tile):
                 inside = region(blocks, self._block, self._entry.shape).within(box)
                 self._encode_tile(
-                    values.detach()[inside], codes[inside], self._scales[blocks.within(self._grid)]
+                    values.detach()[inside], codes[inside], self.scales[blocks.within(self._grid)]
                 )
         return codes
 

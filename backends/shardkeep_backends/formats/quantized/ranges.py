@@ -1,6 +1,7 @@
 """Reading boxes of stored tensors, as bytes."""
 
 from collections.abc import Iterator, Sequence
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,7 +78,4 @@ def _requests(box: Box, outer: Box, gap: int, most: int) -> Iterator[Box]:
 
 
 def _strides(box: Box) -> list[int]:
-    strides = [1]
-    for size in box.sizes[:0:-1]:
-        strides.insert(0, strides[0] * size)
-    return strides
+    return [prod(box.sizes[dim + 1 :]) for dim in range(len(box.sizes))]

@@ -12,16 +12,16 @@ from shardkeep_backends.formats.quantized.declaration import (
     model_dtype,
     without_quantization,
 )
-from shardkeep_backends.formats.quantized.inventory import find_quantized_weights
+from shardkeep_backends.formats.quantized.matching import find_quantized_weights
 
 
 class QuantizedReader(HfReader):
     def __init__(self, context: FormatContext, folder: Folder) -> None:
         self._workers = context.workers
-        self._inventory = inventory = find_quantized_weights(context, folder)
+        self._quantization = quantization = find_quantized_weights(context, folder)
         dtype = model_dtype(folder.config)
-        quantized: dict[str, list[QuantizedWeight]] = {name: [] for name in inventory.omitted}
-        for weight in inventory.weights.values():
+        quantized: dict[str, list[QuantizedWeight]] = {name: [] for name in quantization.omitted}
+        for weight in quantization.weights.values():
             for part in weight.parts:
                 quantized.setdefault(part.name, []).append(weight)
         tensors: dict[str, tuple[str, Shape]] = {}
@@ -35,7 +35,7 @@ class QuantizedReader(HfReader):
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
         from shardkeep_backends.formats.quantized.decoding import ShardDecoder
 
-        weights = [self._inventory.weights.get(str(entry.path[0])) for entry, _ in wanted]
+        weights = [self._quantization.weights.get(str(entry.path[0])) for entry, _ in wanted]
         plain = iter(super().locate([ask for ask, weight in zip(wanted, weights, strict=True) if not weight]))
         return [
             ShardDecoder(self.folder, self._workers, weight, box).chunks() if weight else next(plain)
@@ -51,12 +51,12 @@ class QuantizedReader(HfReader):
         return attachments
 
     def details(self) -> Mapping[str, Any]:
-        inventory = self._inventory
-        schemes = {name: weight.scheme for name, weight in sorted(inventory.weights.items())}
+        quantization = self._quantization
+        schemes = {name: weight.scheme for name, weight in sorted(quantization.weights.items())}
         return {
             **super().details(),
-            "quant_method": inventory.method if schemes else None,
+            "quant_method": quantization.method if schemes else None,
             "scheme": ", ".join(scheme for scheme, _ in Counter(schemes.values()).most_common()) or None,
             "quantized": schemes,
-            "omitted": list(inventory.omitted),
+            "omitted": list(quantization.omitted),
         }

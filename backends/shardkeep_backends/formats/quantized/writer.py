@@ -74,5 +74,5 @@ class Fp8Writer(HfWriter):
         grid = cells(Box.whole(entry.shape), block).sizes
         return [
             Output(name, "float8_e4m3fn", entry.shape, lambda: encoder().pieces(self.piece_size)),
-            Output(name + SCALE_SUFFIX, "float32", grid, result=lambda: encoder().scales()),
+            Output(name + SCALE_SUFFIX, "float32", grid, result=lambda: encoder().scales),
         ]

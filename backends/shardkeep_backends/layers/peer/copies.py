@@ -13,7 +13,7 @@ from shardkeep.backend import (
 )
 from shardkeep_backends.layers.peer import index
 from shardkeep_backends.layers.peer.checksums import BLOCK, WIDTH, BlockHasher
-from shardkeep_backends.layers.peer.index import ObjectRecord
+from shardkeep_backends.layers.peer.index import Index, ObjectRecord
 from shardkeep_backends.layers.peer.inventory import ClusterState, Inventory
 from shardkeep_backends.layers.peer.transport import PGTransport
 
@@ -28,11 +28,11 @@ class Copies:
         context: LayerContext,
         transport: PGTransport,
         cluster: ClusterState,
-        save_id: str,
+        save: Index,
         inventory: Inventory,
     ) -> None:
-        self.folder = index.folder(save_id)
-        self.records: dict[str, ObjectRecord] = {}
+        self.folder = index.folder(save.id)
+        self.records = {record.name: record for record in save.records}
         self.inventory = inventory
         self.location = cluster.location_of(context.group.rank)
         self.found_damaged: dict[str, set[int]] = {}

@@ -12,12 +12,12 @@ import secrets
 import time
 from collections.abc import Callable
 
-import msgspec
 from msgspec import Struct
 
 from shardkeep.backend import (
     CheckpointError,
     CorruptCheckpointError,
+    ObjectNotFoundError,
     Store,
     decode_checked_json,
     encode_checked_json,
@@ -27,7 +27,6 @@ from shardkeep_backends.limits import MAX_MANIFEST, require_readable, stays_insi
 from shardkeep_backends.safetensors_header import Count
 
 VERSION = 1
-MAX_SIZE = MAX_MANIFEST
 _SAVE_KEY = re.compile(r"peer-([0-9a-f]{32})(?:/|\.json)|\.peer-([0-9a-f]{32})\.json\.\w+\.tmp")
 
 
@@ -89,18 +88,22 @@ def encode(index: Index) -> bytes:
     if problem := _problem(index):
         raise CheckpointError(f"The save would not load again, so it is not committed: {problem}.")
     data = encode_checked_json(index, version=VERSION, field="index")
-    require_readable(len(data), MAX_SIZE, index_key(index.id))
+    require_readable(len(data), MAX_MANIFEST, index_key(index.id))
     return data
 
 
-def decode(data: bytes, save_id: str, where: str) -> Index:
+def read(store: Store, save_id: str) -> Index | None:
+    """Return a save's index, or None if it is missing or damaged."""
+    key = index_key(save_id)
     try:
-        index = decode_checked_json(data, Index, version=VERSION, where=where, field="index")
-        if problem := "it belongs to another save" if index.id != save_id else _problem(index):
-            raise ValueError(problem)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise CorruptCheckpointError(f"{where} is damaged: {error}.") from None
-    return index
+        data = store.read(key, limit=MAX_MANIFEST)
+    except (CorruptCheckpointError, ObjectNotFoundError):
+        return None
+    try:
+        index = decode_checked_json(data, Index, version=VERSION, where=store.where(key), field="index")
+    except ValueError:
+        return None
+    return index if index.id == save_id and not _problem(index) else None
 
 
 def _problem(index: Index) -> str | None:

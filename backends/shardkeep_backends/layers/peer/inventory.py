@@ -10,14 +10,7 @@ import msgspec
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from shardkeep.backend import (
-    CoordinationError,
-    CorruptCheckpointError,
-    LayerContext,
-    ObjectNotFoundError,
-    RankGroup,
-    Store,
-)
+from shardkeep.backend import CoordinationError, CorruptCheckpointError, LayerContext, RankGroup, Store
 from shardkeep_backends.layers.peer import index
 from shardkeep_backends.layers.peer.index import Index
 from shardkeep_backends.layers.peer.placement import NodeLocation
@@ -85,7 +78,7 @@ def gather_cluster_state(context: LayerContext) -> tuple[ClusterState, Index | N
     def scan() -> tuple[_Report, Index | None]:
         found = index.saves(store)
         committed = max((save for save, keys in found.items() if index.index_key(save) in keys), default="")
-        local = _read_index(store, committed) if committed else None
+        local = index.read(store, committed) if committed else None
         node = context.options["node"] or socket.gethostname()
         uri_hash = xxh3_64_intdigest(store.uri.encode(errors="backslashreplace"))
         latest = max(found, default="")
@@ -130,14 +123,6 @@ def locate_copies(context: LayerContext, cluster: ClusterState, found: Index) ->
             else:
                 inventory.damaged.setdefault(name, set()).add(number)
     return inventory
-
-
-def _read_index(store: Store, save_id: str) -> Index | None:
-    key = index.index_key(save_id)
-    try:
-        return index.decode(bytes(store.read(key, limit=index.MAX_SIZE)), save_id, store.where(key))
-    except (CorruptCheckpointError, ObjectNotFoundError):
-        return None
 
 
 def _list_copies(store: Store, found: Index) -> list[tuple[int, bool]]:

@@ -35,6 +35,7 @@ from shardkeep_backends.layers.peer.inventory import (
     newest_index,
 )
 from shardkeep_backends.layers.peer.transport import PGTransport
+from shardkeep_backends.listing import list_objects
 
 logger = logging.getLogger("shardkeep")
 
@@ -194,15 +195,12 @@ class PeerLayer(Layer):
         if self._copies is None:
             yield from super().list(folder, recursive=recursive)
             return
-        listing: dict[str, ObjectInfo] = {}
-        for name, record in sorted(self._copies.records.items()):
-            if (key := index.key_of(name)) and key.startswith(folder):
-                top, slash, _ = key.removeprefix(folder).partition("/")
-                if slash and not recursive:
-                    listing[top] = ObjectInfo(f"{folder}{top}/", 0, 0)
-                else:
-                    listing[key] = ObjectInfo(key, record.size, index.time_of(self._index.id))
-        yield from listing.values()
+        objects = (
+            ObjectInfo(key, record.size, index.time_of(self._index.id))
+            for record in [*self._copies.records.values()]
+            if (key := index.key_of(record.name))
+        )
+        yield from list_objects(objects, folder, recursive)
 
     def stat(self, key: str) -> ObjectInfo | None:
         if self._copies is None:
@@ -249,8 +247,7 @@ class PeerLayer(Layer):
     def _select(self, cluster: ClusterState, selected: Index, inventory: Inventory) -> None:
         """Direct store calls to the save `selected`, and connect to the other ranks. Collective."""
         self._cluster, self._index = cluster, selected
-        self._copies = Copies(self.context, self._transport, cluster, selected.id, inventory)
-        self._copies.records = {record.name: record for record in selected.records}
+        self._copies = Copies(self.context, self._transport, cluster, selected, inventory)
         self._connection.enter_context(self._transport.connected())
 
     def _replicas(self, cluster: ClusterState, default: int) -> int:

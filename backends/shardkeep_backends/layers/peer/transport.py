@@ -3,7 +3,7 @@
 import queue
 import struct
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
 import msgspec
 from msgspec import Struct
@@ -128,11 +128,9 @@ class PGTransport:
             for part in parts if len(parts) > 1 else ():
                 part[:], joined = joined[: len(part)], joined[len(part) :]
 
-    @contextmanager
-    def _call(self, rank: int, request: _Put | _Read) -> Iterator[Channel]:
+    def _call(self, rank: int, request: _Put | _Read) -> AbstractContextManager[Channel]:
         assert self._calls is not None
-        with self._calls.call(rank, msgspec.msgpack.encode(request)) as channel:
-            yield channel
+        return self._calls.call(rank, msgspec.msgpack.encode(request))
 
     def _serve(self, rank: int, encoded: bytes, channel: Channel) -> None:
         request = _decode_request(encoded)

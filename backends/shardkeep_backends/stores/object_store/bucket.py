@@ -125,9 +125,7 @@ class BucketStore(Store):
     async def remove_one(self, name: str, retry_state: RetryState) -> None: ...
 
     async def remove(self, names: Sequence[str]) -> None:
-        await self.remove_singly(names)
-
-    async def remove_singly(self, names: Sequence[str]) -> None:
+        """Delete the objects concurrently, with one request for each."""
         left = iter(names)
         failures: list[RequestFailure] = []
 

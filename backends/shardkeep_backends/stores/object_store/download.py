@@ -63,10 +63,11 @@ class Scatter:
                 raise RequestFailure(
                     Cause.TRANSIENT, f"the reply ended after {self._received} of {self.size} bytes"
                 )
-            self._place(memoryview(chunk))
+            self.place(memoryview(chunk))
             retry_state.record_progress()
 
-    def _place(self, chunk: memoryview) -> None:
+    def place(self, chunk: memoryview) -> None:
+        """Copy the next bytes of the range into the buffers."""
         self._received += len(chunk)
         while chunk:
             buffer = self._buffers[self._index]

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from shardkeep.backend import BackendError, Buffer, CheckpointError, ObjectInfo, Store, StoreContext
+from shardkeep_backends.stores.object_store.download import Scatter
 from shardkeep_backends.stores.object_store.failures import Cause, RequestFailure, explain
 from shardkeep_backends.stores.object_store.generic_errors import classify, lookup
 from shardkeep_backends.stores.object_store.generic_put import Put, SourceError
@@ -72,8 +73,8 @@ class FsspecStore(Store):
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         path = self._path(key)
-        views = [buffer.cast("B") for buffer in reversed(buffers) if buffer.nbytes]
-        end = offset + sum(map(len, views))
+        scatter = Scatter(offset, buffers)
+        end = offset + scatter.size
 
         def fetch(start: int, stop: int, fs: Any) -> bytes:
             data = b""
@@ -93,17 +94,11 @@ class FsspecStore(Store):
                 raise RequestFailure(cause, f"{len(data)} bytes came for a range of {stop - start}")
             return data
 
-        if not views and self.stat(key) is None:
+        if not scatter.size and self.stat(key) is None:
             raise explain(RequestFailure(Cause.NO_OBJECT, path), "read", self.where(key), self._given)
         for start in range(offset, end, self.request_size):
             stop = min(end, start + self.request_size)
-            chunk = memoryview(self._retry("read", key, partial(fetch, start, stop)))
-            while chunk:
-                view = views.pop()
-                count = min(len(view), len(chunk))
-                view[:count], chunk = chunk[:count], chunk[count:]
-                if count < len(view):
-                    views.append(view[count:])
+            scatter.place(memoryview(self._retry("read", key, partial(fetch, start, stop))))
             self._context.progress()
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:

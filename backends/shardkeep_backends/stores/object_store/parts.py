@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from shardkeep.backend import Buffer, FileDescriptor
@@ -58,19 +59,17 @@ class BlockPool:
             self._free.clear()
 
 
+@dataclass(eq=False)
 class Part:
     """Consecutive bytes of an object: in blocks of the pool, or in a file if the pool is too small."""
 
-    def __init__(
-        self, number: int, offset: int, pool: BlockPool, blocks: list[memoryview], file: FileDescriptor | None
-    ) -> None:
-        self.number = number
-        self.offset = offset
-        self.size = 0
-        self.last = False
-        self._pool = pool
-        self._blocks = blocks
-        self._file = file
+    number: int
+    offset: int
+    _pool: BlockPool
+    _blocks: list[memoryview]
+    _file: FileDescriptor | None = None
+    size: int = 0
+    last: bool = False
 
     def append(self, data: memoryview) -> None:
         while data.nbytes:
@@ -152,7 +151,7 @@ def cut(
         # A part that spills to a file also reserves a third of the pool, which limits the number of such
         # files.
         blocks = pool.take(-(-pool.capacity // 3) if spills else needed, waiting)
-        part = Part(number, offset, pool, blocks, None)
+        part = Part(number, offset, pool, blocks)
         try:
             if spills:
                 part = Part(number, offset, pool, blocks, _spill_file(spool_dir))

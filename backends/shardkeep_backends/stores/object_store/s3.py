@@ -181,7 +181,7 @@ class S3Store(BucketStore):
                 if failure.cause is not Cause.UNSUPPORTED:
                     raise
                 # Some S3 look-alikes lack bulk deletes, or the checksum that botocore sends with them.
-                await self.remove_singly(sorted(left))
+                await super().remove(sorted(left))
 
     async def remove_one(self, name: str, retry_state: RetryState) -> None:
         await self.call("delete_object", Key=name)

@@ -29,14 +29,16 @@ _MOST_PROBLEMS = 20
 
 
 @dataclass(frozen=True)
-class Inventory:
+class Quantization:
+    """A folder's quantized weights by name, and the name of the dequantizer that found them."""
+
     method: str
     weights: Mapping[str, QuantizedWeight]
     omitted: Sequence[str]
     """Stored tensors that the dequantized model does not need, such as activation scales."""
 
 
-def find_quantized_weights(context: FormatContext, folder: Folder) -> Inventory:
+def find_quantized_weights(context: FormatContext, folder: Folder) -> Quantization:
     """Run the folder's dequantizer, and check that it accounts for all stored codes and scales.
 
     Raises `BackendError` for an unsupported scheme, and `CorruptCheckpointError` if the tensors do not match
@@ -72,7 +74,7 @@ def find_quantized_weights(context: FormatContext, folder: Folder) -> Inventory:
             problems[:_MOST_PROBLEMS] + more,
         )
     hidden = [name for name in stored if name in omitted and name not in used]
-    return Inventory(dequantizer.name, {weight.name: weight for weight in found}, hidden)
+    return Quantization(dequantizer.name, {weight.name: weight for weight in found}, hidden)
 
 
 def _inferred_config(stored: Mapping[str, Entry]) -> dict[str, Any]:
