@@ -22,7 +22,6 @@ from shardkeep.errors import (
     CoordinationError,
     CorruptCheckpointError,
 )
-from shardkeep.interfaces.configuration import Alias, Defaults
 from shardkeep.interfaces.dequantizer import (
     DequantizerBackend,
     DequantizerContext,
@@ -50,7 +49,9 @@ from shardkeep.interfaces.format import (
 from shardkeep.interfaces.layer import Calls, Channel, Layer, LayerContext, RankGroup, Team
 from shardkeep.interfaces.plugin import (
     API_VERSION,
+    Alias,
     Backend,
+    Defaults,
     FormatBackend,
     LayerBackend,
     Option,

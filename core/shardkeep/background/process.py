@@ -216,8 +216,8 @@ class WorkerSave:
             self._memory = stage.share()
             with self._talking():
                 self._channel.say(self._handshake)
-                patience = self._start_timeout if starting else operation.timeout
-                answer = self._next(patience, lambda: keep_alive(operation))
+                timeout = self._start_timeout if starting else operation.timeout
+                answer = self._next(timeout, lambda: keep_alive(operation))
             if isinstance(answer, CheckpointError):
                 raise answer
             operation.barrier()
@@ -252,7 +252,7 @@ class WorkerSave:
             raise outcome
         return outcome
 
-    def _next(self, patience: float, meanwhile: Callable[[], None]) -> Any:
+    def _next(self, timeout: float, meanwhile: Callable[[], None]) -> Any:
         heard_at = time.monotonic()
         while True:
             # Liveness is checked before the socket, so that a message sent just before the exit is still
@@ -267,8 +267,8 @@ class WorkerSave:
                     return message
             elif not alive:
                 raise EOFError
-            elif time.monotonic() - heard_at > patience:
-                raise _Lost(f"gave no sign of life for {patience:g} s")
+            elif time.monotonic() - heard_at > timeout:
+                raise _Lost(f"gave no sign of life for {timeout:g} s")
             meanwhile()
 
     @contextmanager

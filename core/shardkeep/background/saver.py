@@ -1,7 +1,5 @@
 """The part of a background save that pauses training: planning it, and taking the snapshot."""
 
-from __future__ import annotations
-
 import copy
 import logging
 import os
@@ -12,7 +10,9 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch.distributed import ProcessGroup
 
 from shardkeep.background.future import PendingSave, Watcher, keep_alive
 from shardkeep.background.process import GRACE, ProcessExecutor, target_spec_of
@@ -32,9 +32,6 @@ from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
 from shardkeep.system import exit_hooks
 from shardkeep.system.interrupts import interrupts_deferred
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 logger = logging.getLogger("shardkeep")
 

@@ -9,9 +9,16 @@ from shardkeep.backend import API_VERSION
 from shardkeep.cli.output import Result, table
 from shardkeep.cli.settings import options_from
 from shardkeep.errors import CheckpointError
-from shardkeep.interfaces.configuration import Alias, Defaults
 from shardkeep.interfaces.dequantizer import DequantizerBackend
-from shardkeep.interfaces.plugin import Backend, FormatBackend, LayerBackend, Option, StoreBackend
+from shardkeep.interfaces.plugin import (
+    Alias,
+    Backend,
+    Defaults,
+    FormatBackend,
+    LayerBackend,
+    Option,
+    StoreBackend,
+)
 from shardkeep.registry.configuration import Settings, Spelling, every_option, settle
 from shardkeep.registry.options import CORE_OPTIONS, suggest
 from shardkeep.registry.plugins import Plugin, registry

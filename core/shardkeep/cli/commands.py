@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from shardkeep.cli.output import Result, complain, show
+from shardkeep.cli.output import Result, complain, progress_bar, show, size
 
 app = typer.Typer(
     add_completion=False,
@@ -136,8 +136,6 @@ def convert(
     json: Json = False,
 ) -> None:
     """Export, consolidate, dequantize or copy a checkpoint."""
-    from shardkeep.cli.bar import progress_bar
-    from shardkeep.cli.output import size
     from shardkeep.cli.settings import for_each
 
     src_options, dst_options = for_each(option, (src, src_option, False), (dst, dst_option, True))

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from shardkeep.cli.bar import progress_bar
 from shardkeep.cli.exits import Exit
-from shardkeep.cli.output import Result, counted, keyed, table
+from shardkeep.cli.output import Result, counted, keyed, progress_bar, table
 from shardkeep.errors import CheckpointError
 from shardkeep.operations.diff import Difference, DiffInput, diff
 from shardkeep.reports import TensorInfo

@@ -9,10 +9,9 @@ from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.pruning import STALE_AFTER
 from shardkeep.checkpointer.retention import Retention, unranked
 from shardkeep.checkpointer.root import Root
-from shardkeep.cli.bar import progress_bar
 from shardkeep.cli.exits import Exit
 from shardkeep.cli.listing import problems_of, row_of
-from shardkeep.cli.output import Result, complain, counted, moment, size, table
+from shardkeep.cli.output import Result, complain, counted, moment, progress_bar, size, table
 from shardkeep.cli.settings import options_from
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, nearest
 from shardkeep.registry.target import resolve

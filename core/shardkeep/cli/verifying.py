@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from shardkeep.cli.bar import progress_bar
 from shardkeep.cli.exits import Exit
-from shardkeep.cli.output import Result, counted, keyed, table
+from shardkeep.cli.output import Result, counted, keyed, progress_bar, table
 from shardkeep.cli.settings import options_from
 from shardkeep.errors import CorruptCheckpointError
 from shardkeep.operations.audit import Audit, audit

@@ -28,8 +28,7 @@ from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.state import values
 from shardkeep.state.flattening import flat_leaves
-from shardkeep.tensors.memory import DTYPES, copy
-from shardkeep.tensors.overwriting import overwriting
+from shardkeep.tensors.memory import DTYPES, copy, overwriting
 from shardkeep.tensors.shards import memory_of
 
 _TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")

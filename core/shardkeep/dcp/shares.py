@@ -16,8 +16,8 @@ from shardkeep.engine.job import Job
 from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import WriteItem
 from shardkeep.planner.boxes import Box, any_overlap, whole
-from shardkeep.planner.casting import converted
 from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.flat_keys import nested_catalog, recorded_path
 from shardkeep.planner.keys import Path, dotted

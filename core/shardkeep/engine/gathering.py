@@ -13,7 +13,7 @@ from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
-from shardkeep.tensors.memory import DTYPES, allocate_briefly, copy, to_host
+from shardkeep.tensors.memory import DTYPES, allocate_temporary, copy, to_host
 from shardkeep.tensors.shards import Leaf, Shard
 
 
@@ -45,7 +45,7 @@ class Gatherer:
             if any(shard.box.intersect(box) == box for shard in shards):
                 results.append(to_host(view_of(shards, box), dtype))
                 continue
-            results.append(result := allocate_briefly(box.sizes, dtype))
+            results.append(result := allocate_temporary(box.sizes, dtype))
             for piece, rank in self._catalog.pieces(entry, box) if box.numel else ():
                 shared = piece.intersect(box)
                 assert shared is not None

@@ -28,7 +28,7 @@ from shardkeep.tensors.memory import (
     DTYPES,
     address_space,
     allocate,
-    allocate_briefly,
+    allocate_temporary,
     bytes_as_tensor,
     copy,
     new_buffer,
@@ -95,7 +95,9 @@ class Loader:
         return self.read_boxes(reader, [(entry, box, dtype)])[0]
 
     def read_boxes(self, reader: Reader, wanted: Sequence[tuple[Entry, Box, str]]) -> list[Tensor]:
-        fills = [Fill(entry, box, allocate_briefly(box.sizes, DTYPES[dtype])) for entry, box, dtype in wanted]
+        fills = [
+            Fill(entry, box, allocate_temporary(box.sizes, DTYPES[dtype])) for entry, box, dtype in wanted
+        ]
         self.read(reader, [fill for fill in fills if fill.box.numel])
         return [fill.tensor for fill in fills]
 
@@ -314,6 +316,6 @@ def _decode(chunk: DecodedChunk, box: Box, fill: Fill) -> None:
         if type(target) is Tensor and target.is_cpu:
             chunk.decode(box, target)
         else:
-            host = allocate_briefly(box.sizes, target.dtype)
+            host = allocate_temporary(box.sizes, target.dtype)
             chunk.decode(box, host)
             copy(target, host)

@@ -1,13 +1,12 @@
-"""What a plugin declares: its backends and their options."""
+"""What a plugin declares: its backends and their options, default option values, and aliases."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pluggy
 
-from shardkeep.interfaces.configuration import Alias, Defaults
 from shardkeep.interfaces.dequantizer import DequantizerBackend
 from shardkeep.interfaces.format import Format, FormatContext
 from shardkeep.interfaces.layer import Layer, LayerContext
@@ -72,6 +71,25 @@ class LayerBackend:
     name: str
     factory: Callable[[LayerContext], Layer]
     options: Sequence[Option] = ()
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """Default options for matching URIs. A call's options and `SHARDKEEP_*` variables override them."""
+
+    match: str
+    """`"*"` for all, a format or layer (`"hf+"`), a scheme (`"s3"`), or a prefix (`"s3://bucket/team"`)."""
+    options: Mapping[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Alias:
+    """Makes `scheme://run-7` mean `run-7` below `target`, with these default options."""
+
+    scheme: str
+    target: str
+    """A URI or an absolute path. It may name a format and a layer."""
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 Backend = StoreBackend | FormatBackend | LayerBackend | DequantizerBackend | Alias | Defaults

@@ -1,14 +1,13 @@
 """Converting a checkpoint to another format or store, a slab at a time."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from shardkeep.coordinator.group import alone, coordinator_of
 from shardkeep.coordinator.peers import Handler, Peers
@@ -32,9 +31,6 @@ from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
 from shardkeep.state.nesting import walk_own
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 _COPIED_NOTES = ("metrics", "pinned")
 """The notes that a copy keeps. It is a new save, so it leaves out the source's rollbacks and epoch."""

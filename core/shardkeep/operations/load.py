@@ -1,13 +1,12 @@
 """`load`: open the checkpoint, match it to the state, read tensors in place, then restore other values."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
+from torch.distributed import ProcessGroup
 
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import Operation
@@ -27,15 +26,12 @@ from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import LoadReport, Stopwatch
-from shardkeep.state.binding import Want
+from shardkeep.state.binding import TensorRead
 from shardkeep.state.renaming import Rename
 from shardkeep.state.tree import StateTree
 from shardkeep.system.gc_pause import gc_paused
 from shardkeep.system.interrupts import interrupts_deferred
-from shardkeep.tensors.overwriting import overwriting
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from shardkeep.tensors.memory import overwriting
 
 _RELAY_THREADS = 2
 
@@ -84,14 +80,14 @@ def load(
         restoration = _match(
             operation, coordinator, opened, tree, MatchOptions(rename, allow_missing, allow_unexpected)
         )
-        wants = restoration.binding.wants
-        exchange = _plan_reads(operation, coordinator, opened, wants)
+        reads = restoration.binding.reads
+        exchange = _plan_reads(operation, coordinator, opened, reads)
         clock.lap("plan")
 
         notes.append(
             "The state was partly overwritten and is now undefined: load a checkpoint before using it."
         )
-        with overwriting([shard.tensor for want in wants for shard in want.local.shards]):
+        with overwriting([shard.tensor for read in reads for shard in read.local.shards]):
             exchange.run()
         operation.barrier()
         # All ranks have now read, so the rank that opened the checkpoint checks that it was not replaced.
@@ -190,24 +186,24 @@ def _match(
         world_size=coordinator.size,
         allow_pickle=opened.options["allow_pickle"],
     )
-    restoration.saved.settle_own(restoration.asks_for, tree.markers, opened.options["on_resize"])
+    restoration.saved.add_per_rank(restoration.asks_for, tree.markers, opened.options["on_resize"])
     restoration.bind(coordinator.group_ranks)
-    restoration.judge(operation, opened.workers)
+    restoration.require_match(operation, opened.workers)
     return restoration
 
 
 def _plan_reads(
-    operation: Operation, coordinator: Coordinator, opened: _Opened, wants: list[Want]
+    operation: Operation, coordinator: Coordinator, opened: _Opened, reads: list[TensorRead]
 ) -> Exchange:
-    """Collective: return an `Exchange` in which only one of the ranks that want a box reads it.
+    """Collective: return an `Exchange` in which only one of the ranks that need a box reads it.
 
     The planner assigns boxes to readers in the same way as it assigns them to writers in a save.
     """
-    shareable: dict[Any, Want] = {}
+    shareable: dict[Any, TensorRead] = {}
     plan = None
     if operation.size > 1:
         if opened.options["exchange"]:
-            shareable = {want.leaf.path: want for want in wants if not want.leaf.inner}
+            shareable = {read.leaf.path: read for read in reads if not read.leaf.inner}
         layouts: dict[Layout, int] = {}
         entries = [
             Entry(
@@ -216,16 +212,16 @@ def _plan_reads(
                 local.shape,
                 layout=layouts.setdefault(local.layout, len(layouts) + 1) if local.layout else 0,
             )
-            for path, local in ((path, want.local) for path, want in shareable.items())
+            for path, local in ((path, read.local) for path, read in shareable.items())
         ]
         plan = coordinator.plan(operation, lambda: Catalog(entries, layouts=[ALONE, *layouts]), "load")
     exchange = Exchange(operation, opened.workers, opened.loader, plan)
-    for want in wants:
-        leaf = want.leaf
+    for read in reads:
+        leaf = read.leaf
         exchange.add(
             leaf.reader,
             leaf.entry,
-            want.local.shards,
-            leaf.path if shareable.get(leaf.path) is want else None,
+            read.local.shards,
+            leaf.path if shareable.get(leaf.path) is read else None,
         )
     return exchange

@@ -16,7 +16,7 @@ from shardkeep.planner.boxes import Box
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.planner.ranks import describe
-from shardkeep.state.binding import Binding, Want
+from shardkeep.state.binding import Binding, TensorRead
 from shardkeep.state.optimizers import GROUPS, STATE
 from shardkeep.state.saved import Saved
 from shardkeep.state.tree import Branch, StateTree
@@ -59,7 +59,9 @@ class Matching:
         words = dotted(path).split(".")
         return any(".".join(words[:count]) in self._tops for count in range(1, len(words) + 1))
 
-    def judge(self, operation: Operation, binding: Binding, loader: Loader, workers: Workers) -> Outcome:
+    def require_match(
+        self, operation: Operation, binding: Binding, loader: Loader, workers: Workers
+    ) -> Outcome:
         """Collective: raise `StateMismatchError` on every rank if the state of any rank does not fit."""
         problems = [*binding.problems]
         problems += [
@@ -161,12 +163,12 @@ def _where(statuses: bytes | bytearray, status: int) -> list[int]:
     return found
 
 
-def _conflict(first: Want, second: Want) -> str:
+def _conflict(first: TensorRead, second: TensorRead) -> str:
     both = f"{dotted(first.path)} and {dotted(second.path)}"
     return f"{both} are tied in the state, but were saved with different values"
 
 
-def _differ(first: Want, second: Want, loader: Loader, workers: Workers) -> bool:
+def _differ(first: TensorRead, second: TensorRead, loader: Loader, workers: Workers) -> bool:
     """Whether two saved tensors differ anywhere within this rank's shards."""
     dtype = first.local.dtype
 

@@ -1,9 +1,9 @@
 """`recover`: copy one rank's in-memory state to another rank, matching entries as a load does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch.distributed import ProcessGroup
 
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import POLL, Operation
@@ -21,10 +21,7 @@ from shardkeep.state.optimizers import name_parameters
 from shardkeep.state.renaming import Rename
 from shardkeep.state.tree import StateTree
 from shardkeep.system.interrupts import interrupts_deferred
-from shardkeep.tensors.overwriting import overwriting
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from shardkeep.tensors.memory import overwriting
 
 _FORMAT = "live"
 _OPTIONS = ("allow_pickle", "memory_budget", "verify")
@@ -129,15 +126,15 @@ def _receive(
         binding = restoration.bind({})
         binding.defaulted += tree.markers
         binding.problems += [
-            f"{dotted(want.path)}: the source holds other shards. Choose a replica of the target."
-            for want in binding.wants
-            if not all(reader.covers(want.leaf.entry, shard.box) for shard in want.local.shards)
+            f"{dotted(read.path)}: the source holds other shards. Choose a replica of the target."
+            for read in binding.reads
+            if not all(reader.covers(read.leaf.entry, shard.box) for shard in read.local.shards)
         ]
-        restoration.judge(Operation(operation.action, operation.timeout), workers)
+        restoration.require_match(Operation(operation.action, operation.timeout), workers)
         clock.lap("plan")
 
         notes.append("The target's state is now undefined: recover it again, or load a checkpoint.")
-        wanted = [(want.leaf.entry, shard) for want in binding.wants for shard in want.local.shards]
+        wanted = [(read.leaf.entry, shard) for read in binding.reads for shard in read.local.shards]
         with overwriting([shard.tensor for _, shard in wanted]):
             reader.fill(wanted)
         clock.lap("read")

@@ -33,8 +33,8 @@ class MatchOptions:
 class Restoration:
     """One rank's restoration of a state from a `Reader`.
 
-    The caller first decides the per-rank state in `saved`. It then calls `bind` and `judge`, reads the
-    tensors in `binding.wants`, and calls `apply`.
+    The caller first decides the per-rank state in `saved`. It then calls `bind` and `require_match`, reads
+    the tensors in `binding.reads`, and calls `apply`.
     """
 
     def __init__(
@@ -71,9 +71,9 @@ class Restoration:
         self.binding.bind_root(self._tree.root)
         return self.binding
 
-    def judge(self, operation: Operation, workers: Workers) -> None:
+    def require_match(self, operation: Operation, workers: Workers) -> None:
         """Collective: raises `StateMismatchError` if the source does not fit the state of some rank."""
-        self._outcome = self._matching.judge(operation, self.binding, self._loader, workers)
+        self._outcome = self._matching.require_match(operation, self.binding, self._loader, workers)
 
     def apply(self, operation: Operation) -> None:
         """Collective: assign the loaded values, and call each stateful object's `load_state_dict`."""

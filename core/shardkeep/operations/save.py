@@ -1,11 +1,11 @@
 """A save from start to end: `plan_save` decides what each rank writes, and `write_save` commits it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch.distributed import ProcessGroup
 
 from shardkeep.coordinator.attempts import Attempt, attempt_of, counted
 from shardkeep.coordinator.group import Coordinator, coordinator_of
@@ -27,9 +27,6 @@ from shardkeep.state.write_items import items_of, items_of_part
 from shardkeep.system.gc_pause import gc_paused
 from shardkeep.system.interrupts import interrupts_deferred
 from shardkeep.tensors.fingerprint import fingerprint
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from shardkeep.errors import CheckpointError
-from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, even_part, whole
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import unique_keys
@@ -53,7 +52,7 @@ class Catalog(Struct, frozen=True, omit_defaults=True):
         return self.layouts[entry.layout].sole_holder
 
     def holds(self, entry: Entry, rank: int) -> bool:
-        return ranks.position(self.holders(entry), rank) is not None
+        return any(start <= rank < stop for start, stop in self.holders(entry))
 
     def pieces(self, entry: Entry, box: Box) -> Iterator[tuple[Box, int]]:
         """Yield the pieces of `entry` that overlap `box`, each with the rank that writes it."""

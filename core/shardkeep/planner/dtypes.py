@@ -1,4 +1,7 @@
-"""Dtypes by name (`"bfloat16"`), so that plans and indexes need no torch."""
+"""Dtypes by name (`"bfloat16"`), so that plans and indexes need no torch, and the rules for casts."""
+
+from shardkeep.planner.boxes import Shape
+from shardkeep.planner.keys import Path, dotted
 
 _NAMES_BY_SIZE = {
     1: [
@@ -17,6 +20,24 @@ ITEMSIZE = {name: size for size, names in _NAMES_BY_SIZE.items() for name in nam
 
 FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 """The dtypes that the `dtype` option converts. Narrower floats are quantized, and need their scales."""
+
+COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+"""The names of the scalar fields in the per-parameter state of torch's optimizers."""
+
+
+def converted(path: Path, dtype: str, shape: Shape, wanted: str | None) -> str:
+    """Return the dtype that a tensor gets when the `dtype` option is `wanted`.
+
+    Only floating-point tensors are converted. An optimizer's counters and hyperparameters are not, because in
+    bfloat16 a step count stops increasing at 256.
+    """
+    if not wanted or dtype not in FLOATS:
+        return dtype
+    if not shape:
+        words = dotted(path).split(".")
+        if "param_groups" in words or ("state" in words and words[-1] in COUNTERS):
+            return dtype
+    return wanted
 
 
 def can_cast(source: str, target: str) -> bool:

@@ -131,7 +131,6 @@ class _Merger:
 
     def __init__(self, variants: Sequence[Variant], world_size: int, purpose: Purpose) -> None:
         self._variants = variants
-        self._world_size = world_size
         self._purpose = purpose
         self.layouts: dict[Layout, int] = {replicated(((0, world_size),)): 0}
         self.sets: dict[Runs, int] = {}

@@ -45,16 +45,6 @@ class Listed(Sequence[int]):
         return self._runs[run][0] + index - self._before[run]
 
 
-def position(runs: Runs, rank: int) -> int | None:
-    """Return the index of `rank` in the list, or None if it is not there."""
-    before = 0
-    for start, stop in runs:
-        if start <= rank < stop:
-            return before + rank - start
-        before += stop - start
-    return None
-
-
 def is_valid(runs: Runs, limit: int) -> bool:
     """Whether runs read from storage hold between 1 and `limit` ranks, all of them below `limit`."""
     in_range = all(0 <= start < stop <= limit for start, stop in runs)

@@ -7,8 +7,8 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from shardkeep.errors import CheckpointError, StateMismatchError, nearest
-from shardkeep.planner.casting import converted
 from shardkeep.planner.catalog import Catalog
+from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted, literal_head, matcher
 

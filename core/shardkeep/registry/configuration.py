@@ -6,8 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from shardkeep.errors import BackendError, CheckpointError
-from shardkeep.interfaces.configuration import Alias, Defaults
-from shardkeep.interfaces.plugin import FormatBackend, LayerBackend, Option, StoreBackend
+from shardkeep.interfaces.plugin import Alias, Defaults, FormatBackend, LayerBackend, Option, StoreBackend
 from shardkeep.registry.options import CORE_OPTIONS, resolve_options, suggest
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.scopes import Scope

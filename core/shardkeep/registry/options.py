@@ -76,16 +76,14 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f"{nearest(name, known)}Known: {', '.join(known)}."
 
 
-def resolve_options(given: Mapping[str, Any] | None, declared: Iterable[Option]) -> dict[str, Any]:
+def resolve_options(given: Mapping[str, Any], declared: Iterable[Option]) -> dict[str, Any]:
     """Parse `given`, and return a value for every declared option.
 
     An absent or None value gets the default.
     """
-    if given is not None and not isinstance(given, Mapping):
-        raise CheckpointError(f"options must be a mapping, not {type(given).__name__}.")
     known = {option.name: option for option in (*declared, *CORE_OPTIONS)}
     values = {name: option.default for name, option in known.items()}
-    for name, value in (given or {}).items():
+    for name, value in given.items():
         if name not in known:
             raise CheckpointError(f"Unknown option {name!r}. {suggest(name, known)}")
         if value is not None:

@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 import pluggy
 
 from shardkeep.errors import BackendError
-from shardkeep.interfaces.configuration import Alias
 from shardkeep.interfaces.dequantizer import DequantizerBackend
-from shardkeep.interfaces.plugin import Backend, FormatBackend, LayerBackend, StoreBackend, hookimpl
+from shardkeep.interfaces.plugin import Alias, Backend, FormatBackend, LayerBackend, StoreBackend, hookimpl
 from shardkeep.registry import hooks
 from shardkeep.registry.options import suggest
 from shardkeep.registry.validation import InvalidPlugin, validate_declarations, validate_plugin

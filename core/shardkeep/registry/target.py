@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardkeep.errors import BackendError, CheckpointError
-from shardkeep.interfaces.configuration import Alias
-from shardkeep.interfaces.plugin import FormatBackend, LayerBackend, Option, StoreBackend
+from shardkeep.interfaces.plugin import Alias, FormatBackend, LayerBackend, Option, StoreBackend
 from shardkeep.interfaces.store import Buffer, Store, StoreContext, StoreWrapper
 from shardkeep.registry.configuration import Settings, Spelling, settle
 from shardkeep.registry.options import CORE_OPTIONS

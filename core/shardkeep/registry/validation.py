@@ -8,9 +8,8 @@ from typing import get_args
 import pluggy
 
 from shardkeep.errors import CheckpointError
-from shardkeep.interfaces.configuration import Alias, Defaults
 from shardkeep.interfaces.dequantizer import DequantizerBackend
-from shardkeep.interfaces.plugin import API_VERSION, Backend, Option, StoreBackend
+from shardkeep.interfaces.plugin import API_VERSION, Alias, Backend, Defaults, Option, StoreBackend
 from shardkeep.registry import hooks
 from shardkeep.registry.options import CORE_OPTIONS, suggest
 from shardkeep.registry.scopes import Scope

@@ -48,7 +48,7 @@ NOTHING: Any = object()
 """Means that nothing was saved at a path. None cannot mean that, because it is a valid saved value."""
 
 
-class Want(Struct, gc=False):
+class TensorRead(Struct, gc=False):
     """A read request: a saved tensor, and this rank's part of the live tensor that receives it."""
 
     path: Path
@@ -66,14 +66,14 @@ class Action(Struct):
 
 
 class Binding:
-    """The plan of one rank's load: tensors to read (`wants`), calls to make (`actions`), and mismatches."""
+    """The plan of one rank's load: tensors to read (`reads`), calls to make (`actions`), and mismatches."""
 
     def __init__(
         self, saved: Saved, sharder: Sharder, bind_optimizer: Callable[["Binding", OptimizerNode, Path], None]
     ) -> None:
         self.saved = saved
-        self.wants: list[Want] = []
-        self.tied_pairs: list[tuple[Want, Want]] = []
+        self.reads: list[TensorRead] = []
+        self.tied_pairs: list[tuple[TensorRead, TensorRead]] = []
         """Pairs of tensors that share memory in the state but were saved separately.
 
         Only the first is read.
@@ -93,7 +93,7 @@ class Binding:
         """How parameter groups were reordered since the save, by `id` of the optimizer. Schedulers use it."""
         self._sharder = sharder
         self._bind_optimizer = bind_optimizer
-        self._by_memory: dict[Hashable, Want] = {}
+        self._by_memory: dict[Hashable, TensorRead] = {}
         self._absent: list[tuple[Path, Hashable]] = []
         self._matched_by_key: list[tuple[Path, Path]] = []
         self._refilled: set[int] = set()
@@ -125,7 +125,7 @@ class Binding:
                 runs.append([])
             runs[-1].append(action)
         inference_only = torch.is_inference_mode_enabled() and any(
-            shard.tensor.is_inference() for want in self.wants for shard in want.local.shards
+            shard.tensor.is_inference() for read in self.reads for shard in read.local.shards
         )
 
         def perform(run: list[Action]) -> None:
@@ -140,7 +140,7 @@ class Binding:
     ) -> Any:
         """Build the subtree saved at `found` as new objects for the state's `path`, or return NOTHING.
 
-        Its tensors come from `allocator` and are added to `wants`, so they hold no data until the load reads
+        Its tensors come from `allocator` and are added to `reads`, so they hold no data until the load reads
         them. Per-rank parts that keep their live value are taken from `live`.
         """
         saved = self.saved
@@ -230,12 +230,12 @@ class Binding:
             self.cast.append(path)
         if leaf.path != entry.path and leaf.reader.tied(leaf.path):
             self.tied.append(path)
-        want = Want(path, leaf, local)
-        first = want if local.memory is None else self._by_memory.setdefault(local.memory, want)
-        if first is want:
-            self.wants.append(want)
+        read = TensorRead(path, leaf, local)
+        first = read if local.memory is None else self._by_memory.setdefault(local.memory, read)
+        if first is read:
+            self.reads.append(read)
         elif first.leaf.entry is not entry:
-            self.tied_pairs.append((first, want))
+            self.tied_pairs.append((first, read))
 
     def _replacement(self, node: Node, path: Path) -> Any:
         """Return a new object built from what was saved at `path`, to replace the live `node`.

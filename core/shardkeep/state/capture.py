@@ -6,8 +6,8 @@ from functools import cached_property, partial
 from msgspec.structs import replace
 from torch import Tensor
 
-from shardkeep.planner.casting import converted
 from shardkeep.planner.catalog import ALONE, Catalog
+from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path
 from shardkeep.planner.layouts import Layout

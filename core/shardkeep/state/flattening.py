@@ -25,7 +25,7 @@ Groups = Sequence[tuple[int, Sequence[str] | None]]
 def flat_leaves(
     catalog: Catalog, encoded: Mapping[Path, bytes], groups: Mapping[str, Groups], allow_pickle: bool
 ) -> dict[str, tuple[Path, Any]]:
-    """Return the path and the leaf for each DCP key of a catalog. Implements `backend.flat_leaves`."""
+    """Return the path and the leaf for each DCP key of a catalog. Implements `backend.to_dcp_keys`."""
     by_path = {entry.path: entry for entry in catalog.entries}
     entries = [entry for entry in catalog.entries if entry.kind != "own"]
     if catalog.flattened:

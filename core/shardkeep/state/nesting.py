@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from shardkeep.engine.reading import Fill, Loader
 from shardkeep.interfaces.format import Reader
 from shardkeep.planner.boxes import whole
-from shardkeep.planner.casting import converted
 from shardkeep.planner.catalog import Catalog, own_holders
+from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Part, Path
 from shardkeep.planner.merge import root_in

@@ -7,8 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from shardkeep.planner.casting import COUNTERS
-from shardkeep.planner.dtypes import FLOATS
+from shardkeep.planner.dtypes import COUNTERS, FLOATS
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path
 from shardkeep.state.tree import children_of, is_container

@@ -79,7 +79,7 @@ class Saved:
             reader, [(i, e, self.paths[i]) for i, e in enumerate(self.catalog.entries) if e.kind != "own"]
         )
 
-    def settle_own(
+    def add_per_rank(
         self, wanted: Callable[[Path], bool], markers: Mapping[Path, PerRank], default: Any
     ) -> None:
         """Add this rank's per-rank state to `leaves`, for each `own` entry whose path is `wanted`.
@@ -117,9 +117,9 @@ class Saved:
         # `on_resize` applies to those too.
         if self.resized and self.catalog.world_size == 1 and not self.catalog.flattened:
             for path, marker in markers.items():
-                self._settle_unmarked(path, marker, marker.on_resize or default)
+                self._resize_unmarked(path, marker, marker.on_resize or default)
 
-    def _settle_unmarked(self, path: Path, marker: PerRank, policy: Any) -> None:
+    def _resize_unmarked(self, path: Path, marker: PerRank, policy: Any) -> None:
         """Apply the `on_resize` policy to a `PerRank` subtree that was saved as ordinary entries."""
         found = self.under(path)
         if not found or policy == "first" or any(leaf.inner for _, leaf in found):

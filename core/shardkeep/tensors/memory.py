@@ -5,7 +5,7 @@ import ctypes
 import math
 import mmap
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -97,7 +97,7 @@ def allocate(shape: Shape, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def allocate_briefly(shape: Shape, dtype: torch.dtype) -> Tensor:
+def allocate_temporary(shape: Shape, dtype: torch.dtype) -> Tensor:
     """Like `allocate`, for a short-lived tensor.
 
     A large one gets its own anonymous mapping, which returns to the OS when it is freed. malloc would keep
@@ -115,7 +115,7 @@ def allocate_briefly(shape: Shape, dtype: torch.dtype) -> Tensor:
 
 def new_buffer(size: int) -> memoryview:
     """Allocate `size` uninitialised bytes, aligned for any dtype."""
-    return host_bytes(allocate_briefly((size,), torch.uint8))
+    return host_bytes(allocate_temporary((size,), torch.uint8))
 
 
 def copy(target: Tensor, source: Tensor) -> None:
@@ -135,7 +135,7 @@ def to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the tensor as a contiguous CPU tensor of `dtype`, copying it only if it is not one already."""
     if tensor.dtype == dtype and tensor_bytes(tensor) is not None:
         return tensor
-    host = allocate_briefly(tuple(tensor.shape), dtype)
+    host = allocate_temporary(tuple(tensor.shape), dtype)
     copy(host, tensor)
     return host
 
@@ -146,3 +146,16 @@ def synchronize(tensors: Iterable[Tensor]) -> None:
         wait = getattr(getattr(torch, device.type, None), "synchronize", None)
         if wait is not None:
             wait(device) if device.type != "mps" else wait()
+
+
+@contextlib.contextmanager
+def overwriting(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Wrap a block in which I/O threads write into `tensors`, bypassing the caller's streams and autograd.
+
+    The devices are synchronized before and after. The tensors' version counters are then incremented, so that
+    autograd sees the in-place change.
+    """
+    synchronize(tensors)
+    yield
+    synchronize(tensors)
+    torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])
