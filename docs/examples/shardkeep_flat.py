@@ -15,6 +15,7 @@ from shardkeep.backend import (
     RawChunk,
     Reader,
     Writer,
+    commit_by_put,
     hookimpl,
 )
 
@@ -85,7 +86,11 @@ class FlatWriter(Writer):
     def commit(self, receipts):
         pieces = [piece for receipt in receipts for piece in msgspec.json.decode(receipt, type=list[Piece])]
         index = msgspec.json.encode(Index(self.job.catalog, pieces))
-        self.store.put(INDEX, [index], exclusive=not self.job.overwrite)
+
+        def is_ours():
+            return self.store.read(INDEX, limit=1 << 30) == index
+
+        commit_by_put(self, self.store, INDEX, index, overwrite=self.job.overwrite, is_ours=is_ours)
 
     def remove_replaced(self):
         self.store.delete([key for key in self.replaced if DATA.fullmatch(key)])

@@ -69,7 +69,10 @@ class Step(Struct, frozen=True, omit_defaults=True):
 
     @property
     def run(self) -> str:
-        """The run that saved it. Empty for a plain save, a renamed folder, or a step of the first release."""
+        """The id of the run that saved this step.
+
+        It is empty if none was recorded, as by `sk.save`, or if the folder was renamed to another number.
+        """
         return self.notes.run if self.notes.step == self.number else ""
 
     def set_aside(self) -> "Step":

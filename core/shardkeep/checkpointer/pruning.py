@@ -38,8 +38,8 @@ class Pruner:
 
     def make_room(self, owner: Owner, saving: int, parent: Operation) -> None:
         """Before a save writes: delete what is expendable already, since it may be filling the disk."""
-        # A node's own disk has no index of the saves that were begun. If it has had a writer before, then
-        # what stopped before this job began is that writer's, at any step.
+        # Leftovers from before this job are normally cleared only up to the step being saved. A root on a
+        # node's own disk has no index of begun saves, so after an earlier writer all of them are cleared.
         reached = saving if owner.root.shared or owner.fence.epoch == 1 else math.inf
         for step in list(owner.steps.values()):
             if self._has_leftovers(owner, step) or (step.number == saving and step.status == "committed"):

@@ -256,7 +256,10 @@ class Root:
                     return Step(number, "damaged", removable=False, problem=f"{path} is a dangling link.")
                 return None
             # A pruned folder that holds only the user's files is marked as not removable, so prunes skip it.
-            ours = self.layered or not self.manageable or bool(_stored_objects(session).leftovers)
+            ours = self.layered or not self.manageable
+            # A plugin may find its objects through its index, which an unfinished save lacks.
+            with suppress(CheckpointNotFoundError):
+                ours = ours or bool(_stored_objects(session).leftovers)
         size, modified = sum(info.size for info in objects), max(info.modified for info in objects)
         return Step(number, "incomplete", removable=ours, bytes=size, modified=modified)
 

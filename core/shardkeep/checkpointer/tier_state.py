@@ -71,7 +71,8 @@ class TierState:
         if not self.root.manageable:
             raise CheckpointError(
                 f"A Checkpointer cannot keep its steps in the {self.root.format} format, which has no place "
-                "for their history. Use the native format, and export a step with convert."
+                "for their history: it does not define stored_objects(). Use the native format, and export "
+                "a step with convert."
             )
         self.pruner = Pruner(retention, self._pruned)
         self.owner = Owner(self.root, 0, "", [])

@@ -100,7 +100,7 @@ class Operation:
         raise CheckpointError(f"Cannot {self.action}: this needs collectives among several ranks.")
 
     def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
-        """Implement `RankGroup.listen`, which connects two ranks only when one calls the other."""
+        """Raise, since there is no other rank. `GroupOperation` overrides this for `RankGroup.listen`."""
         raise CheckpointError(f"Cannot {self.action}: there is no other rank to call.")
 
     def tick(self) -> None:

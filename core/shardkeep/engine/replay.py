@@ -31,7 +31,10 @@ class ReplayStore(StoreWrapper):
         self._size = 0
 
     def start(self, recorded: bytes | None = None) -> None:
-        """Answer from `recorded` where it has the answer, and record what it lacks."""
+        """Until `stop`, serve reads, stats and listings from `recorded`, another rank's result of `stop`.
+
+        All other requests go to the inner store, and are recorded.
+        """
         self._record = msgspec.msgpack.decode(recorded, type=_Recording) if recorded else _Recording()
 
     def stop(self) -> bytes:

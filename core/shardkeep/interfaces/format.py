@@ -123,7 +123,7 @@ class Reader(ABC):
         """After the last read: raise if the objects were replaced and no checksum would show that."""
 
     def attachments(self) -> Mapping[str, Any]:
-        """Return what `Format.describe` would take from a live state, for a conversion's writer."""
+        """Return extra data, such as a model's configuration, for a conversion's `SaveJob.attachments`."""
         return {}
 
     def details(self) -> Mapping[str, Any]:
@@ -275,7 +275,7 @@ class SupportsStoredObjects(Protocol):
     """
 
     def stored_objects(self) -> StoredObjects:
-        """Return the objects that this format's saves wrote here, even if the checkpoint is damaged."""
+        """Return the objects that this format's saves wrote here, even with a missing or damaged index."""
 
 
 @runtime_checkable

@@ -13,7 +13,7 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import fsdp1, values
 from shardkeep.state.binding import NOTHING, Action, Allocator, Binding, new_tensor
-from shardkeep.state.optimizer_names import SavedNames, saved_parameter
+from shardkeep.state.optimizer_matching import SavedNames, saved_parameter
 from shardkeep.state.optimizer_tensors import StateTensors, fits, tensors_in, undo_conversions
 from shardkeep.state.optimizers import (
     EMPTY_GROUPS,

@@ -66,7 +66,8 @@ def _best_copy(store: Store, found: Manifest | None) -> Manifest | None:
             copy = manifest.unseal(store, key, Manifest)
             rank = int(key.rpartition("/")[2].removesuffix(".json")), epoch_of(copy)
             if rank > best_rank and key.startswith(manifest.folder(copy.id)):
-                # The first release does not know of copies. When it prunes a step, only the copy remains.
+                # A release without epoch copies leaves the copy behind when it prunes a step. So if
+                # `shardkeep.json` is gone, a copy counts only if some of its data still exists.
                 stored = (store.stat(name) for name, _ in copy.keyed())
                 if found or not copy.objects or any(stored):
                     best, best_rank = copy, rank

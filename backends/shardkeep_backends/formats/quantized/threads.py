@@ -12,6 +12,7 @@ import torch
 from shardkeep.backend import Workers
 
 _TILE = 1 << 19
+"""Elements in a tile. Threads with smaller tiles would spend their time waiting for the GIL."""
 _BYTES_PER_ELEMENT = 8
 """Working memory for one element: a float32, plus the intermediate integers."""
 
@@ -20,7 +21,7 @@ _set_omp_threads = getattr(_symbols, "omp_set_num_threads", lambda size: None)
 
 
 def tile_size(workers: Workers) -> int:
-    """Return the number of elements in a tile. Smaller tiles would spend their time waiting for the GIL."""
+    """Return the elements per tile: `_TILE`, or fewer if their working memory would exceed one slab."""
     return min(_TILE, workers.slab // _BYTES_PER_ELEMENT)
 
 
