@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import Tensor
 
 from shardkeep.planner.keys import Path, dotted, matcher
-from shardkeep.state.optimizers import GROUPS, STATE, name_parameters
+from shardkeep.state.optimizer_naming import GROUPS, STATE, name_parameters
 from shardkeep.state.tree import StateTree, walk
 from shardkeep.tensors.memory import allocate, copy, synchronize
 from shardkeep.tensors.shards import Sharder

@@ -17,7 +17,7 @@ from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.planner.ranks import describe
 from shardkeep.state.binding import Binding, TensorRead
-from shardkeep.state.optimizers import GROUPS, STATE
+from shardkeep.state.optimizer_naming import GROUPS, STATE
 from shardkeep.state.saved import Saved
 from shardkeep.state.tree import Branch, StateTree
 from shardkeep.tensors.memory import host_bytes

@@ -17,7 +17,7 @@ from shardkeep.planner.keys import dotted
 from shardkeep.registry.configuration import settle
 from shardkeep.reports import LoadReport, Stopwatch
 from shardkeep.state.capture import Capture
-from shardkeep.state.optimizers import name_parameters
+from shardkeep.state.optimizer_naming import name_parameters
 from shardkeep.state.renaming import Rename
 from shardkeep.state.tree import StateTree
 from shardkeep.system.interrupts import interrupts_deferred

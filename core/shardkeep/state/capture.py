@@ -12,7 +12,7 @@ from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path
 from shardkeep.planner.layouts import Layout
 from shardkeep.state import values
-from shardkeep.state.optimizers import NamedOptimizer, name_parameters, saved_form
+from shardkeep.state.optimizer_naming import NamedOptimizer, name_parameters, saved_form
 from shardkeep.state.tree import (
     Branch,
     ModuleNode,

@@ -15,7 +15,7 @@ from shardkeep.errors import CheckpointError
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
-from shardkeep.state.optimizers import GROUPS, MEMBERSHIP
+from shardkeep.state.optimizer_naming import GROUPS, MEMBERSHIP
 from shardkeep.state.plain import build, item_at
 
 Groups = Sequence[tuple[int, Sequence[str] | None]]

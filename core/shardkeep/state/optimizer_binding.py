@@ -1,6 +1,6 @@
 """Plans the load of an optimizer, whether or not it has taken a step yet.
 
-The checkpoint may hold it by parameter name (see `optimizers`), or in torch's own `state_dict()` layout.
+The checkpoint may hold it by parameter name (see `optimizer_naming`), or in torch's own `state_dict()` layout.
 """
 
 from collections.abc import Callable, Hashable
@@ -14,8 +14,7 @@ from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import fsdp1, values
 from shardkeep.state.binding import NOTHING, Action, Allocator, Binding, new_tensor
 from shardkeep.state.optimizer_matching import SavedNames, saved_parameter
-from shardkeep.state.optimizer_tensors import StateTensors, fits, tensors_in, undo_conversions
-from shardkeep.state.optimizers import (
+from shardkeep.state.optimizer_naming import (
     EMPTY_GROUPS,
     GROUPS,
     SHARED_STATE,
@@ -27,6 +26,7 @@ from shardkeep.state.optimizers import (
     name_parameters,
     split_by_sizes,
 )
+from shardkeep.state.optimizer_tensors import StateTensors, fits, tensors_in, undo_conversions
 from shardkeep.state.refitting import nested_optimizer_paths, refit
 from shardkeep.state.schedulers import Regrouping
 from shardkeep.state.tree import OptimizerNode, StateTree, call_with_note

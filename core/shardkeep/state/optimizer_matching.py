@@ -5,7 +5,7 @@ from typing import Any
 
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state.modules import without_wrappers
-from shardkeep.state.optimizers import GROUPS, NamedOptimizer, Parameter
+from shardkeep.state.optimizer_naming import GROUPS, NamedOptimizer, Parameter
 from shardkeep.state.saved import Saved, SavedLeaf
 
 

@@ -12,7 +12,7 @@ from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.state import values
 from shardkeep.state.nesting import nest
-from shardkeep.state.optimizers import EMPTY_GROUPS, GROUPS, STATE, alike, split_by_sizes
+from shardkeep.state.optimizer_naming import EMPTY_GROUPS, GROUPS, STATE, alike, split_by_sizes
 from shardkeep.state.tree import children_of, container_of, holds_live, is_container
 from shardkeep.tensors.memory import DTYPE_NAMES
 from shardkeep.tensors.shards import is_sharded, memory_of

@@ -12,7 +12,7 @@ from typing import Any
 from shardkeep.planner.flat_keys import spells_integer
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.state.flattening import flattens_to_nothing
-from shardkeep.state.optimizers import GROUPS, STATE
+from shardkeep.state.optimizer_naming import GROUPS, STATE
 from shardkeep.state.tree import holds_live
 
 

@@ -8,7 +8,7 @@ from shardkeep.errors import CheckpointError
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Container
 from shardkeep.planner.keys import Path, dotted, respell
-from shardkeep.state.optimizers import GROUPS, STATE
+from shardkeep.state.optimizer_naming import GROUPS, STATE
 
 Rename = Mapping[str, str] | Callable[[str], str | None]
 
