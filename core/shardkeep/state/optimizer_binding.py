@@ -1,6 +1,6 @@
 """Plans the load of an optimizer, whether or not it has taken a step yet.
 
-The checkpoint may hold it by parameter name (see `optimizer_naming`), or in torch's own `state_dict()` layout.
+The checkpoint may hold it by parameter name (see `optimizer_naming`), or in torch's `state_dict()` layout.
 """
 
 from collections.abc import Callable, Hashable
