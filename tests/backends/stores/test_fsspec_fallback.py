@@ -1,5 +1,6 @@
 """Other fsspec protocols, where they fail."""
 
+import ftplib
 import gc
 import time
 import uuid
@@ -148,3 +149,16 @@ def test_the_fallback_takes_neither_unknown_schemes_nor_the_hub():
     assert not fallback.accepts("hf")
     with pytest.raises(BackendError, match="Did you mean 's3'"):
         registry().store("s33")
+
+
+def test_a_put_succeeds_when_another_writer_creates_each_of_its_folders_first(connect, ftp, monkeypatch):
+    make = ftplib.FTP.mkd
+
+    def second_to_make(client, path):
+        make(client, path)
+        return make(client, path)
+
+    monkeypatch.setattr(ftplib.FTP, "mkd", second_to_make)
+    store = connect(f"{ftp}/{uuid.uuid4().hex}", {"storage_options": {"password": "ftp-password"}})
+    store.put("a/b/c", [b"data"])
+    assert store.read("a/b/c", limit=10) == b"data"

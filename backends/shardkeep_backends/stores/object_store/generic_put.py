@@ -63,10 +63,7 @@ class Put:
                 self._start += buffer
 
     def attempt(self, fs: Any) -> None:
-        with suppress(Exception):
-            # Errors are ignored: another writer may create the folder, or the store may have no folders. A
-            # real problem fails the write below.
-            fs.makedirs(posixpath.dirname(self._path), exist_ok=True)
+        _make_folder(fs, posixpath.dirname(self._path))
         if type(fs).mv is not AbstractFileSystem.mv:
             self._write_and_rename(fs)
         else:
@@ -163,6 +160,21 @@ class Put:
                 raise BackendError(f"{self._path} was declared as {size} bytes, and got {self._size}.")
         except Exception as error:
             raise SourceError(error) from None
+
+
+def _make_folder(fs: Any, folder: str) -> None:
+    """Try to create a folder. Errors are ignored: a store may have no folders, or else the write fails.
+
+    `makedirs` fails halfway if another writer creates one of the parents first, so it gets a try per level.
+    """
+    for _ in folder.split("/"):
+        try:
+            fs.makedirs(folder, exist_ok=True)
+            return
+        except Exception as error:
+            if classify(error).cause is not Cause.OTHER:
+                return
+            fs.invalidate_cache()
 
 
 def _final(error: Exception) -> RequestFailure:

@@ -173,6 +173,7 @@ def test_a_node_that_missed_a_save_never_mixes_its_copies_in(ranks, tmp_path):
         # The order of saves does not rest on the clocks.
         with patch("time.time_ns", return_value=1):
             cluster.on("xbc").save(make_state(2), overwrite=True)
+        dist.barrier()
         assert len(cluster.copies("peer-*.json")) == 2
         cluster.restores(2, repair=False)
         # With a part of the new save gone, the whole old one on these nodes is no substitute.
