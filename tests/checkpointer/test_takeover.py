@@ -3,13 +3,16 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch.distributed as dist
 
 import shardkeep as sk
 from shardkeep.cli import main
-from support.steps import contents, fill, folders, resume, state_at
+from shardkeep.registry.target import resolve
+from shardkeep_backends.formats.native.removal import stored_objects
+from support.steps import contents, corrupt, fill, folders, resume, state_at
 
 OLD, NEW = 1, 2
 
@@ -304,3 +307,43 @@ def test_a_step_that_the_first_release_pruned_is_gone_although_its_epoch_copy_st
     assert sk.Checkpointer(tmp_path).steps() == [10]
     sk.save(tmp_path / "step-20", state_at(20, 3))
     assert resume(tmp_path) == (20, 3)
+
+
+def test_prune_keeps_the_last_complete_step_when_a_later_manifest_names_missing_objects(tmp_path):
+    fill(tmp_path, [10, 20, 30])
+    shutil.rmtree(*(tmp_path / "step-30").glob("shardkeep-*"))
+    assert main(["prune", str(tmp_path), "--keep-last", "1", "--yes"]) == 0
+    assert folders(tmp_path) == [20, 30] and resume(tmp_path) == (20, 0)
+
+
+def test_prune_spares_a_save_in_progress_at_the_number_of_an_expired_step(store, tmp_path):
+    fill(tmp_path, [10, 20])
+    with resumed(f"held://{tmp_path}", 10) as ckpt, store.holding("put", "step-10/shardkeep.json") as request:
+        ckpt.save(10, state_at(10, NEW))
+        request.await_arrival()
+        assert main(["prune", str(tmp_path), "--keep-last", "1", "--yes"]) == 0
+    assert resume(tmp_path) == (10, NEW)
+
+
+def test_a_rollback_supersedes_a_step_that_was_committed_after_the_index_listed_it_as_incomplete(tmp_path):
+    fill(tmp_path, [10])
+    late = tmp_path / "step-20" / "shardkeep.json"
+    sk.save(late.parent, state_at(20))
+    manifest = late.read_bytes()
+    late.unlink()
+    for path in late.parent.rglob("*.safetensors"):
+        os.utime(path, (2**32, 2**32))  # Recent enough to be a save in progress.
+    replacement(tmp_path, [11])
+    late.write_bytes(manifest)
+    sk.save(tmp_path / "step-30", state_at(30))
+    replacement(tmp_path, [12], back_to=10)
+    assert resume(tmp_path) == (12, NEW)
+
+
+def test_a_damaged_manifest_that_the_listing_omits_still_protects_its_data(store, tmp_path):
+    fill(tmp_path, [10])
+    corrupt(tmp_path, 10, "manifest")
+    store.unlisted = lambda path: path.endswith("shardkeep.json")
+    with closing(resolve(f"held://{tmp_path}/step-10", None).open_store(30, lambda: None)) as lagging:
+        found = stored_objects(lagging)
+    assert (found.markers, len(found.data), found.leftovers) == (["shardkeep.json"], 1, [])

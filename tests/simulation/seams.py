@@ -9,7 +9,7 @@ from shardkeep.backend import register_plugin
 from shardkeep.checkpointer.retention import Retention
 from shardkeep.cli import pruning
 from shardkeep.coordinator import group, launch, timed_calls
-from shardkeep.registry import plugins, target
+from shardkeep.registry import plugins, target, text
 from simulation import scheduler
 from simulation.substitution import per_process, product_modules, substituted
 
@@ -66,6 +66,8 @@ def product_simulated(plugin):
         (plugins, "entry_points", _built_in),
         (plugins.Registry, "formats", _remembering(plugins.Registry.formats, id)),
         (target.Target, "settings", settings),
+        # Results are remembered by the repr of the options, so it must show the value of a command's option.
+        (text.Text, "__repr__", lambda option: f"Text({option.text!r})"),
         # The simulated key-value store always answers, so no thread is needed to give up on it.
         (timed_calls.TimedCaller, "call", lambda _, function, *__: function()),
         (logging.getLogger("shardkeep"), "disabled", True),

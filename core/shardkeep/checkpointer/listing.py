@@ -36,7 +36,10 @@ def list_steps(
     index = (
         root.run("list the steps in", lambda s: read_index(s, epoch), parent) if root.shared else RootIndex()
     )
-    remembered = {step.number: step for step in index.steps}
+    # A step that was incomplete is read again, because a delayed commit may have completed it since.
+    remembered = {
+        step.number: step for step in index.steps if step.status != "incomplete" or not step.removable
+    }
     # The last steps that the index names are read even if a cached listing does not show them yet.
     recent = {number for number in (index.latest, *index.begun.values()) if number >= 0}
     read: dict[int, Step | None] = {}

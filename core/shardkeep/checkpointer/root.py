@@ -1,5 +1,6 @@
 """Reading and deleting the steps under one root, with no other rank involved and without torch."""
 
+import math
 import os
 import re
 import time
@@ -176,10 +177,12 @@ class Root:
         expected: Step | None = None,
         fence: Fence | None = None,
         parent: Operation | None = None,
+        before: float = math.inf,
     ) -> int | None:
         """Delete a step, committed or not: its commit first, and nothing that its format did not write.
 
         Return its size. If the folder no longer holds the `expected` save, delete nothing and return None.
+        An uncommitted save that has written since `before` stays, since it may be about to commit.
         """
 
         def remove(session: Session) -> int | None:
@@ -199,7 +202,7 @@ class Root:
                 session.layer.remove()
                 found = _stored_objects(session)
                 session.store.delete(found.markers)
-                session.store.delete([*found.data, *(info.key for save in found.leftovers for info in save)])
+                session.store.delete([*found.data, *_ended_saves(found, before)])
             return size
 
         return self._within(f"prune {self.uri_of(number)}", f"step-{number}", remove, parent)
@@ -222,8 +225,7 @@ class Root:
                         return False
                     session.layer.remove()
                 session.store.start()
-                saves = _stored_objects(session).leftovers
-                keys = [i.key for save in saves if max(i.modified for i in save) < before for i in save]
+                keys = _ended_saves(_stored_objects(session), before)
                 session.store.delete(keys)
             if self.layered and step.status == "incomplete":
                 return not any(True for _ in session.meter.list())
@@ -351,6 +353,11 @@ def _dangling_links(path: str | None) -> list[str]:
 def _stored_objects(session: Session) -> StoredObjects:
     assert isinstance(session.format, SupportsStoredObjects)
     return session.format.stored_objects()
+
+
+def _ended_saves(found: StoredObjects, before: float) -> list[str]:
+    """Return the keys of the uncommitted saves that have not written since `before`."""
+    return [i.key for save in found.leftovers if all(i.modified < before for i in save) for i in save]
 
 
 class _Folder(StoreWrapper):

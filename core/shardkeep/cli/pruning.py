@@ -42,6 +42,7 @@ def run(
     before = time.time() - root.options.get("stale_after", STALE_AFTER)
     # Steps that are deleted by number are set aside, so that keep_last and keep_best do not count them.
     rest = [s.set_aside() if s.number in delete else s for s in steps]
+    rest = _set_aside_broken_newest(root, retention, rest)
     stale = [s for s in rest if s.status == "incomplete" and s.removable and s.modified < before]
     doomed = [
         *retention.expired(rest),
@@ -75,6 +76,16 @@ def run(
     return Result(data, [*lines, summary], Exit.BACKEND if "failed" in actions.values() else Exit.OK)
 
 
+def _set_aside_broken_newest(root: Root, retention: Retention, steps: list[Step]) -> list[Step]:
+    """Set aside the newest steps that lack objects, so that the last complete step does not expire."""
+    for step in reversed(Timeline.of(steps).live(steps) if retention.expired(steps) else []):
+        if step.status == "committed":
+            if step.format != root.format or not root.shared or root.is_whole(step, None):
+                break
+            steps = [other.set_aside() if other is step else other for other in steps]
+    return steps
+
+
 def _require_known(retention: Retention, steps: Sequence[Step], delete: Collection[int]) -> None:
     """Refuse an unknown metric or step number, since a typo would delete steps that were meant to stay."""
     metrics = {name for step in steps for name in step.notes.metrics}
@@ -97,7 +108,7 @@ def _delete(root: Root, step: Step, before: float, *, by_name: bool) -> str:
             root.remove(step.number)
         elif step.status == "incomplete":
             return "deleted" if root.clear(step, before) else "keep"
-        elif root.remove(step.number, step) is None:
+        elif root.remove(step.number, step, before=before) is None:
             return "keep"
     except CheckpointError as error:
         complain("error", str(error))

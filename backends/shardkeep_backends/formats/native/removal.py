@@ -33,8 +33,10 @@ def stored_objects(store: Store) -> StoredObjects:
         listed = [info.key for info in saves.pop(manifest.folder(committed.id), [])]
         # A listing may lag, so the objects that the manifest names are added.
         data = [*dict.fromkeys([*listed, *(key for key, _ in committed.keyed())])]
-    elif markers or copies:
-        # The manifest is damaged, so any of the saves may be the committed one.
+    elif markers or copies or store.stat(manifest.KEY):
+        # The manifest is damaged, so any of the saves may be the committed one. It is also looked up by name,
+        # because the listing may lag.
+        markers = [manifest.KEY]
         data, saves = [info.key for found in saves.values() for info in found], {}
     return StoredObjects(
         [*markers, *copies], [key for key in data if key not in copies], list(saves.values())
