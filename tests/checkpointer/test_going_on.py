@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import shardkeep as sk
 from shardkeep.backend import ObjectNotStoredError, StoreBackend
 from shardkeep_backends.stores.filesystem import FileStore
 from support.faults import faulty, plugin
+from support.held import held_store
 from support.logs import logged
 from support.steps import fill, folders, resume, state_at
 
@@ -154,6 +156,43 @@ def test_what_an_earlier_release_left_goes_before_the_next_write(tmp_path):
     with small_disk(tmp_path, 1_000_000), sk.Checkpointer(f"small://{tmp_path}", keep_last=1) as ckpt:
         ckpt.save(ckpt.restore(large(0)) + 1, large(6))
     assert folders(tmp_path) == [6]
+
+
+def save_twice(ckpt, step):
+    """The first save finds the disk full, and the second must not."""
+    with pytest.raises(sk.BackendError, match="No space"):
+        ckpt.save(step, large(step))
+        ckpt.wait()
+    ckpt.save(step, large(step))
+
+
+def test_what_a_killed_plain_save_left_goes_once_the_disk_is_full(tmp_path):
+    with sk.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(5, large(5))
+    sk.save(tmp_path / "step-6", large(6))
+    (tmp_path / "step-6" / "shardkeep.json").unlink()
+    time.sleep(0.02)
+    with small_disk(tmp_path, 1_000_000), sk.Checkpointer(f"small://{tmp_path}", keep_last=1) as ckpt:
+        ckpt.restore(large(0))
+        save_twice(ckpt, 7)
+    assert folders(tmp_path) == [7]
+
+
+def test_a_failed_put_that_arrives_after_its_step_was_saved_again_is_deleted(tmp_path):
+    with held_store() as store, store.holding("put", ".safetensors") as request:
+        old = sk.Checkpointer(f"held://{tmp_path}")
+        old.save(5, large(-1))
+        request.await_arrival()
+        with sk.Checkpointer(tmp_path) as ckpt:
+            for step in (5, 6):
+                ckpt.save(step, large(step))
+        # The old job cannot clean up after its put, as if it had died.
+        with mock.patch.object(FileStore, "delete"), pytest.raises(sk.RootTakenOverError):
+            request.released.set()
+            old.close()
+    with small_disk(tmp_path, 1_400_000), sk.Checkpointer(f"small://{tmp_path}", keep_last=2) as ckpt:
+        save_twice(ckpt, ckpt.restore(large(0)) + 1)
+    assert folders(tmp_path) == [6, 7]
 
 
 @pytest.mark.parametrize("hidden", ["step-3", "step-3/", ".shardkeep"])

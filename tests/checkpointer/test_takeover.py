@@ -9,9 +9,12 @@ import pytest
 import torch.distributed as dist
 
 import shardkeep as sk
+from shardkeep.backend import StoreBackend, StoreWrapper
 from shardkeep.cli import main
 from shardkeep.registry.target import resolve
 from shardkeep_backends.formats.native.removal import stored_objects
+from shardkeep_backends.stores.filesystem import FileStore
+from support.faults import plugin
 from support.steps import contents, corrupt, fill, folders, resume, state_at
 
 OLD, NEW = 1, 2
@@ -347,3 +350,35 @@ def test_a_damaged_manifest_that_the_listing_omits_still_protects_its_data(store
     with closing(resolve(f"held://{tmp_path}/step-10", None).open_store(30, lambda: None)) as lagging:
         found = stored_objects(lagging)
     assert (found.markers, len(found.data), found.leftovers) == (["shardkeep.json"], 1, [])
+
+
+def test_a_new_job_spares_a_plain_save_that_began_before_it(store, tmp_path):
+    fill(tmp_path, [1])
+    with ThreadPoolExecutor() as pool, store.holding("put", "step-2/shardkeep.json") as request:
+        saving = pool.submit(sk.save, f"held://{tmp_path}/step-2", state_at(2, OLD))
+        request.await_arrival()
+        replacement(tmp_path, [3])
+    assert saving.result().committed and sk.read(tmp_path / "step-2")["run"] == OLD
+
+
+def test_a_step_that_commits_while_restore_tries_it_is_restored(tmp_path, caplog):
+    fill(tmp_path, [1, 2])
+    manifest, hidden = tmp_path / "step-2" / "shardkeep.json", tmp_path / "hidden"
+    manifest.rename(hidden)
+    listings = []
+
+    class Flaky(StoreWrapper):
+        """Step 2 cannot be read in the first listing of the root, and commits just before the second."""
+
+        def list(self, folder="", *, recursive=True):
+            if self.where(folder).rstrip("/").endswith(".shardkeep"):
+                listings.append(folder)
+                if len(listings) == 2:
+                    hidden.rename(manifest)
+            elif folder == "step-2/" and len(listings) == 1:
+                raise OSError("The request failed.")
+            return self.inner.list(folder, recursive=recursive)
+
+    with plugin(StoreBackend(["flaky"], lambda context: Flaky(FileStore(context)))):
+        assert resume(f"flaky://{tmp_path}") == (2, 0)
+    assert len(listings) == 2 and "later or nearer" not in caplog.text

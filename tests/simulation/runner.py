@@ -150,10 +150,14 @@ def run(seeds, patch=None, *, until=None):
 
 
 def run_in_processes(seeds, jobs):
-    """`run`, shared out among `jobs` processes."""
+    """`run`, shared out among `jobs` processes. It prints its progress, since a long run takes an hour."""
     size = max(1, min(_BATCH, len(seeds) // jobs))
     summary = Summary()
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         for part in pool.map(run, [seeds[start : start + size] for start in range(0, len(seeds), size)]):
             summary.add(part)
+            if part.seeds or summary.histories % (10 * _BATCH) == 0:
+                print(
+                    f"{summary.histories:,} histories so far. Broken: {summary.seeds or 'none'}", flush=True
+                )
     return summary

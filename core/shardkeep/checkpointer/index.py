@@ -28,9 +28,8 @@ class RootIndex(Struct):
     steps: list[Step] = field(default_factory=list)
     begun: dict[str, int] = field(default_factory=dict)
     """The saves that were in progress when the index was written: their steps, by `Notes.attempt`."""
-    cancelled: set[str] = field(default_factory=set)
-    """The attempts whose objects a later writer has deleted. If such a manifest arrives late, it is ignored.
-    """
+    cancelled: dict[str, int] = field(default_factory=dict)
+    """Likewise, the saves whose objects a later writer has deleted. A late manifest of one is ignored."""
     abandoned: set[int] = field(default_factory=set)
     """The steps with uncommitted objects that their writer has failed to delete."""
     latest: int = -1

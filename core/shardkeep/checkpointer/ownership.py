@@ -49,8 +49,7 @@ class Owner:
         self.steps = {step.number: step for step in steps}
         """The root's steps as this writer knows them, by number. They are stored in the index."""
         self.read: set[int] = set()
-        """The steps whose manifests this rank has written or read. It knows the others only from the index.
-        """
+        """The steps whose manifests this rank has written or read. It knows the rest from the index."""
         self.proven = -1
         """The step that the job last loaded or committed here, or -1. Newer live steps never expire."""
         self._passed_over: list[Step] = []
@@ -58,6 +57,8 @@ class Owner:
         self._epoch_at_restore = epoch
         self.has_pruned = False
         """Whether a prune has run since the takeover. The previous writer may have left expired steps."""
+        self.has_failed = False
+        """Whether a save has failed. The disk may be full, so leftovers are then searched for more widely."""
         self.abandoned: set[int] = set()
         """The steps whose uncommitted saves are known to have ended, and can be deleted."""
         self.index = RootIndex()
@@ -129,14 +130,12 @@ class Owner:
         if self.root.shared:
             self.steps[step.number] = step
         else:
-            # On a node's own disk the step is read back, since only rank 0 knows the notes that were
-            # committed.
+            # On a node's own disk the step is read back, since only rank 0 knows the committed notes.
             self.steps.pop(step.number, None)
         self.read.add(step.number)
         self.proven = step.number
         if step.notes.repeated:
-            # If the step replaced a damaged manifest, the format could not find the old objects to delete
-            # them.
+            # If the step replaced a damaged manifest, the format could not find and delete the old objects.
             self.abandoned.add(step.number)
         else:
             self.abandoned.discard(step.number)
@@ -144,12 +143,11 @@ class Owner:
         del self.index.begun[step.notes.attempt]
 
     def note_failure(self, number: int) -> None:
-        self._may_prove = True
+        self._may_prove = self.has_failed = True
         if self.root.shared:
             self.holds_root = False
         else:
-            # Nodes cannot agree on a new epoch here. They need none, because the peer layer never reuses a
-            # name.
+            # Nodes cannot agree on a new epoch here, and need none: the peer layer never reuses a name.
             self.abandoned.add(number)
 
     def remove_older_indexes(self) -> None:
@@ -168,10 +166,11 @@ class Owner:
             self.root.run("take over", self.fence.check, parent)
             self.steps = {step.number: step for step in listing.steps}
             self.index = replace(listing.index, highest=max([listing.index.highest, *self.steps]))
-            ended = [self._end(attempt, number, parent) for attempt, number in [*self.index.begun.items()]]
+            # After a failure, cancelled saves are cleared again, since a delayed put may be filling the disk.
+            again = {a: n for a, n in self.index.cancelled.items() if self.has_failed and n in self.steps}
+            ended = [self._end(*save, parent) for save in (self.index.begun | again).items()]
             self.abandoned |= {*self.index.abandoned, *(number for number in ended if number is not None)}
-            # A step that the index has as committed and the listing does not was being pruned. Part of it may
-            # remain.
+            # A step that is committed in the index but not in the listing may have been only partly pruned.
             were, are = (
                 {s.number for s in steps if s.status == "committed"}
                 for steps in (self.index.steps, listing.steps)
@@ -210,7 +209,7 @@ class Owner:
         step = self.steps.get(number)
         if step and step.status == "unreadable":
             return None
-        del self.index.begun[attempt]
+        self.index.begun.pop(attempt, None)
         if step and step.status == "committed" and step.notes.attempt == attempt:
             self.index.latest = number
             # The save has committed, but its writer may have died before it stored the epoch copy.
@@ -218,7 +217,7 @@ class Owner:
             return number if protected else None
         if step and step.status != "incomplete" and not self.root.reaffirm(step, self.fence, parent):
             return None
-        self.index.cancelled.add(attempt)
+        self.index.cancelled[attempt] = number
         return number
 
     def _store_index(self, parent: Operation | None) -> None:

@@ -106,8 +106,7 @@ class Pruner:
         owner.abandoned.add(step.number)
         size = owner.root.remove(step.number, step, owner.fence, parent)
         if size is None:
-            # The folder no longer holds that commit. An interrupted prune may have left its data, so clear
-            # that.
+            # The folder no longer holds that commit, but an interrupted prune may have left its data.
             self._clear(owner, Step(step.number, "incomplete"), -1, parent)
         owner.abandoned.discard(step.number)
         return size
@@ -115,13 +114,15 @@ class Pruner:
     def _clear(self, owner: Owner, step: Step, reached: float, parent: Operation | None) -> None:
         """Delete a step's uncommitted saves, except one that may be an `sk.save` still in progress.
 
-        A save has ended if its step is `abandoned`, if it is older than `stale_after`, or if it last wrote
-        before this Checkpointer was made and the job has `reached` its step.
+        A save has ended if its step is `abandoned`, or if it is older than `stale_after`. A save that last
+        wrote before this Checkpointer was made, at a step that the job has `reached`, has probably ended. It
+        is deleted only if the root had no index to record it, or if the disk may be full.
         """
+        unindexed = not owner.root.shared or owner.fence.epoch == 1
         before = time.time() - owner.root.options.get("stale_after", STALE_AFTER)
         if step.number in owner.abandoned:
             before = math.inf
-        elif step.number <= reached:
+        elif step.number <= reached and (unindexed or owner.has_failed):
             before = max(before, self._since)
 
         def clear() -> int | None:
@@ -135,10 +136,7 @@ class Pruner:
         self._attempt(step, clear)
 
     def _attempt(self, step: Step, delete: Callable[[], int | None]) -> None:
-        """Call `delete` and report the outcome.
-
-        It returns the step's size if the step is gone, or else None.
-        """
+        """Call `delete`, which returns the step's size if the step is gone, and report the outcome."""
         start = time.perf_counter()
         try:
             size = delete()

@@ -32,6 +32,11 @@ class Candidate:
     """The position of the step's root: 0 for the main root, and 1 for the durable one."""
     step: Step
 
+    @property
+    def key(self) -> tuple[int, int, str, str]:
+        """Differs if a later listing finds another save at this step, or a commit that has since arrived."""
+        return self.tier, self.step.number, self.step.status, self.step.notes.attempt
+
 
 @dataclass
 class Search:
@@ -54,10 +59,10 @@ class Search:
         Return None only if no step was ever committed.
         """
         discovery = self.count()
-        failures: dict[tuple[int, int], CheckpointError] = {}
+        failures: dict[tuple[int, int, str, str], CheckpointError] = {}
         undo = None
         overtaken = 0
-        while left := [c for c in _candidates(discovery, wanted) if (c.tier, c.step.number) not in failures]:
+        while left := [c for c in _candidates(discovery, wanted) if c.key not in failures]:
             candidate = left[0]
             undo = undo or self.prepare_undo()
             try:
@@ -70,10 +75,9 @@ class Search:
                     if (overtaken := overtaken + 1) > _RECOUNTS or not _candidates(discovery, wanted):
                         raise
                     continue
-                failures[candidate.tier, candidate.step.number] = error
+                failures[candidate.key] = error
                 if len(failures) <= _RECOUNTS:
-                    # The steps are listed again, since a trainer may have pruned this one before it was
-                    # opened.
+                    # The steps are listed again, since a trainer may have just pruned or committed this one.
                     discovery = self.count()
                 self.passed_over(candidate, error)
             except CheckpointError as error:
@@ -83,11 +87,12 @@ class Search:
                     f"{error}\nBefore this, a later step failed to load, so the state is undefined."
                 ) from error
             else:
-                self._explain(discovery, candidate, wanted, len(failures))
+                others = {key[:2] for key in failures} - {candidate.key[:2]}
+                self._explain(discovery, candidate, wanted, len(others))
                 return candidate, report
         where = " or ".join(root.uri for root in self.roots)
         if failures:
-            lines = [f"{self.roots[tier].uri_of(n)}: {error}" for (tier, n), error in failures.items()]
+            lines = [f"{self.roots[tier].uri_of(n)}: {error}" for (tier, n, *_), error in failures.items()]
             raise CorruptCheckpointError(
                 f"{'No step' if wanted is None else f'No copy of step {wanted}'} in {where} can be loaded, "
                 f"and the state is undefined. To start afresh, use another root.{bullets(lines)}"

@@ -93,9 +93,7 @@ class Root:
     def examine(
         self, numbers: Iterable[int], cancelled: Collection[str], parent: Operation | None
     ) -> dict[int, Step | None]:
-        """Read each of these steps. An empty or absent folder gives None. `cancelled` is from the root's
-        index.
-        """
+        """Read these steps. An empty or absent folder gives None. `cancelled` is from the root's index."""
         if not (numbers := sorted(numbers, reverse=True)):
             return {}
 
@@ -105,8 +103,7 @@ class Root:
                 return self._look(operation, number, cancelled)
             except Exception as error:
                 operation.raise_if_failed()
-                # A failure this slow means that the store is down. Every other step would take as long, so
-                # stop.
+                # A failure this slow means that the store is down, so every other step would take as long.
                 if time.monotonic() - start > self.timeout / 2:
                     raise
                 return Step(number, "unreadable", problem=explain(error, f"read {self.uri_of(number)}"))
@@ -186,8 +183,7 @@ class Root:
         """
 
         def remove(session: Session) -> int | None:
-            # The store's answers are recorded and replayed, so the save that is deleted is the one that was
-            # checked.
+            # The store's answers are recorded and replayed, so the delete applies to the checked save.
             session.store.start()
             size = 0
             if expected:
@@ -212,8 +208,7 @@ class Root:
     ) -> bool:
         """Delete the uncommitted saves of a step that have not written since `before`, if there are any."""
         if step.status == "incomplete" and step.notes.attempt:
-            # An incomplete step with notes is the late manifest of a cancelled save, and is removed as a
-            # whole.
+            # An incomplete step with notes is the late manifest of a cancelled save. All of it is removed.
             as_stored = msgspec.structs.replace(step, status="committed")
             return self.remove(step.number, as_stored, fence, parent) is not None
 
@@ -317,10 +312,7 @@ class _ChildOperation(Operation):
 
 
 def _read(session: Session, number: int, cancelled: Collection[str]) -> Step | None:
-    """Read a step's manifest.
-
-    Return None if nothing is committed. Another format is detected but not read.
-    """
+    """Read a step's manifest, or return None if it has none. Another format is detected but not read."""
     name, removable = session.format_name, isinstance(session.format, SupportsStoredObjects)
     try:
         session.layer.before_read(whole=False)

@@ -94,8 +94,7 @@ class TierState:
         self.run = run
         self.occupied = {step.number for step in steps if step.status != "incomplete"}
         self.accepted.clear()
-        # Only the incomplete steps are passed on. A step that other nodes have committed may not be on this
-        # one.
+        # Only the incomplete steps are passed on, since a step that other nodes committed may not be here.
         self.owner = Owner(self.root, epoch, writer, [s for s in steps if s.status == "incomplete"])
         if self.tier == "main":
             run.main = self.owner
@@ -128,9 +127,7 @@ class TierState:
             return set()
 
     def take_over_in_background(self) -> None:
-        """Take the root over now, in a thread. Its first save may be hours away, and the old job may still
-        run.
-        """
+        """Take the root over now, in a thread, since the old job may run on until the first save here."""
 
         def work() -> None:
             try:

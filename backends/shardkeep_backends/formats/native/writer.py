@@ -89,9 +89,8 @@ class NativeWriter(Writer):
         if store.shared and (missing := missing_object(store, new)) and self._is_current(new):
             self._withdraw(new, old)
             raise BackendError(f"{missing} The commit was withdrawn.")
-        # The old epoch copies are deleted here because a failure in `remove_replaced` only warns. A step that
-        # was copied from another root may have a higher epoch than this save, and readers would prefer its
-        # copy.
+        # The old epoch copies are deleted here, because a failure in `remove_replaced` only warns. Readers
+        # would prefer an old copy with a higher epoch, which a step that came from another root may have.
         store.delete(old_copies)
 
     def _is_current(self, new: Manifest) -> bool:
