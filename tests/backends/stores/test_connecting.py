@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import pytest
 
+import shardkeep as sk
 from shardkeep.backend import BackendError, ObjectNotFoundError
 from support.proxy import Proxy
 from support.servers import MINIO, SECRET, Server, free_port, run_emulator
@@ -62,6 +63,17 @@ def test_a_missing_extra_says_what_to_install(connect, monkeypatch, scheme, pack
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(BackendError, match=rf'pip install "shardkeep\[{extra}\]"'):
         connect(f"{scheme}://bucket/run")
+
+
+def test_a_client_that_is_too_old_is_refused_before_any_request(remote, proxy, tmp_path, monkeypatch):
+    package, version = {"s3": ("aiobotocore", "2.5.4"), "gs": ("gcsfs", "2024.12.0")}[remote.scheme]
+    folder = tmp_path / f"{package}-{version}.dist-info"
+    folder.mkdir()
+    (folder / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(BackendError, match=f"needs {package} .* or later, and {version} is installed"):
+        sk.save(remote.uri(), {"step": 1}, options=remote.at(proxy.endpoint).options)
+    assert not proxy.requests
 
 
 def test_the_sdks_own_chain_is_used_and_a_change_to_it_is_seen(connect, remote, proxy, monkeypatch):
@@ -121,8 +133,11 @@ def test_s3_options_reach_the_requests(connect, s3):
 
 
 def test_gcs_sends_its_token_and_the_paying_project(connect, gcs):
+    from google.oauth2.credentials import Credentials
+
+    token = Credentials("a-raw-token", expiry=datetime.datetime(2999, 1, 1))
     with Proxy(gcs.endpoint) as proxy:
-        options = {"endpoint_url": proxy.endpoint, "token": "a-raw-token", "requester_pays": "payer"}
+        options = {"endpoint_url": proxy.endpoint, "token": token, "requester_pays": "payer"}
         connect(gcs.uri(), storage_options=options).put("a", [b"x"])
     (request,) = proxy.requests
     assert request.headers["authorization"] == "Bearer a-raw-token"

@@ -1,7 +1,9 @@
 """The `s3` and `gs` stores, and any other installed fsspec protocol."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 
 from shardkeep.backend import Backend, BackendError, Store, StoreBackend, StoreContext, hookimpl
 
@@ -9,15 +11,34 @@ from shardkeep.backend import Backend, BackendError, Store, StoreBackend, StoreC
 # load.
 _NOT_FSSPEC = {"file", "memory", "hf"}
 
+_OLDEST = {
+    "s3": {"s3fs": "2025.3", "aiobotocore": "2.19"},
+    "gcs": {"gcsfs": "2025.3", "aiohttp": "3.10"},
+}
+"""For each extra, the oldest clients that work. An older one may store a checkpoint and then fail to read it.
+
+pip checks the versions only if the extra is installed, and users often have the clients already.
+"""
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
 
 @contextmanager
 def _needing(extra: str, context: StoreContext) -> Iterator[None]:
+    advice = f'Install the extra: pip install "shardkeep[{extra}]".'
     try:
+        for package, oldest in _OLDEST[extra].items():
+            if _release(found := metadata.version(package)) < _release(oldest):
+                raise BackendError(
+                    f"{context.scheme}:// needs {package} {oldest} or later, and {found} is installed. "
+                    + advice
+                )
         yield
     except ImportError as error:
         raise BackendError(
-            f"{context.scheme}:// needs a package that is not installed ({error}). "
-            f'Install the extra: pip install "shardkeep[{extra}]".'
+            f"{context.scheme}:// needs a package that is not installed ({error}). {advice}"
         ) from error
 
 

@@ -17,7 +17,6 @@ from urllib.parse import quote, urlencode
 import aiohttp
 import google_crc32c
 from gcsfs.core import GCSFileSystem
-from gcsfs.retry import HttpError, NonRetryableError
 from google.auth import exceptions as auth
 from yarl import URL
 
@@ -55,7 +54,7 @@ class GcsStore(BucketStore):
             error, aiohttp.ClientError | ConnectionError | TimeoutError | auth.TransportError
         ):
             return RequestFailure.of(Cause.TRANSIENT, error)
-        if isinstance(error, auth.GoogleAuthError | HttpError | NonRetryableError):
+        if any(isinstance(link, auth.GoogleAuthError) for link in (error, error.__cause__)):
             return RequestFailure.of(Cause.DENIED, error)
         return RequestFailure.of(Cause.OTHER, error)
 
@@ -68,8 +67,11 @@ class GcsStore(BucketStore):
         fs = self.requests.client.fs
         path = f"{api}/storage/v1/b/{quote(self.bucket, safe='')}/o"
         path += f"/{quote(name, safe='')}" if name else ""
-        parameters = urlencode(fs._get_params(query), quote_via=quote)
-        return f"{fs._location.rstrip('/')}{path}?{parameters}".removesuffix("?")
+        if payer := fs.requester_pays:
+            query["userProject"] = payer if isinstance(payer, str) else fs.project
+        given = {field: value for field, value in query.items() if value is not None}
+        endpoint = fs.base.removesuffix("/storage/v1/").rstrip("/")
+        return f"{endpoint}{path}?{urlencode(given, quote_via=quote)}".removesuffix("?")
 
     @asynccontextmanager
     async def request(
@@ -83,15 +85,16 @@ class GcsStore(BucketStore):
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Make one attempt at an HTTP request. `missing` is the cause to report for a 404."""
         fs = self.requests.client.fs
+        # The one private member of gcsfs in use. It applies `session_kwargs` and client certificates.
         session = await fs._set_session()
+        headers = {"User-Agent": "shardkeep", **(headers or {})}
         if fs.credentials.credentials is not None:
-            # Refreshing credentials blocks, so it runs in a thread where the event loop can still time it
-            # out.
-            await asyncio.to_thread(fs.credentials.maybe_refresh)
+            # Adding the token may refresh it, which blocks. In a thread, that can still be timed out.
+            await asyncio.to_thread(fs.credentials.apply, headers)
         async with session.request(
             method,
             URL(url, encoded=True),
-            headers=fs._get_headers(headers),
+            headers=headers,
             timeout=fs.requests_timeout,
             allow_redirects=False,
             **body,

@@ -106,7 +106,7 @@ class PartBody:
     def __init__(self, part: Part, on_read: Callable[[], None], start: int = 0) -> None:
         self._part = part
         self._on_read = on_read
-        self._position = start
+        self._start = self._position = start
 
     def read(self, size: int | None = -1) -> Buffer:
         if size is None or size < 0:
@@ -124,7 +124,9 @@ class PartBody:
         return self._position
 
     async def __aiter__(self) -> AsyncIterator[Buffer]:
-        while piece := self.read(_SEND_SIZE):
+        # Each iteration starts afresh, because aiohttp may resend a request whose connection was reset.
+        body = PartBody(self._part, self._on_read, self._start)
+        while piece := body.read(_SEND_SIZE):
             yield piece
 
 

@@ -148,7 +148,9 @@ class S3Store(BucketStore):
     @asynccontextmanager
     async def get(self, name: str, byte_range: str | None) -> AsyncIterator[Download]:
         reply = await self.call("get_object", Key=name, **({"Range": byte_range} if byte_range else {}))
-        async with reply["Body"] as body:
+        body = reply["Body"]
+        # In aiobotocore 2, `async with` gives the HTTP response, whose `read` takes no size.
+        async with body:
             yield Download.of(body.read, *map(reply.get, ("ContentRange", "ContentLength", "ETag")))
 
     async def head(self, name: str, retry_state: RetryState) -> Head:
