@@ -6,6 +6,8 @@ import io
 import json
 import os
 import pickle
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import shardkeep as sk
 from shardkeep.dcp import StorageReader, StorageWriter
+from support.like_stock import needs
 from support.models import Net, adamw, assert_same, gathered, parallelize, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -342,8 +345,10 @@ def test_what_cannot_work_is_refused_early(tmp_path):
         StorageReader("nowhere://x")
     with pytest.raises(sk.CheckpointError, match="peer layer"):
         StorageWriter(f"peer+file://{tmp_path}")
-    with pytest.raises(sk.CheckpointError, match="collective=False"):
-        dcp.save(sample(), storage_writer=StorageWriter(tmp_path), use_collectives=False)
+    assert not StorageWriter.validate_checkpoint_id(f"peer+file://{tmp_path}")
+    assert StorageWriter.validate_checkpoint_id(f"dcp+file://{tmp_path}")
+    with pytest.raises(TypeError, match="uri or path"):
+        StorageWriter(tmp_path, path=tmp_path)
     with pytest.raises(CheckpointException, match="Give StorageWriter a URI"):
         dcp.save(sample(), storage_writer=StorageWriter())
     assert not list(tmp_path.iterdir())
@@ -358,3 +363,120 @@ def test_planner_data_that_we_would_refuse_to_read_is_not_committed(tmp_path):
     with pytest.raises(CheckpointException, match=r"names builtins\.range"):
         dcp.save(sample(), storage_writer=StorageWriter(f"dcp+file://{tmp_path}"), planner=Noting())
     assert not list(tmp_path.glob("*"))
+
+
+def test_thread_count_sets_the_threads_and_sync_files_cannot_turn_syncing_off(tmp_path, monkeypatch):
+    from shardkeep_backends.formats.native.writer import NativeWriter
+
+    threads, synced, write = [], [], NativeWriter.write
+
+    def recording(self, ticket):
+        threads.append(self._context.workers.threads)
+        return write(self, ticket)
+
+    monkeypatch.setattr(NativeWriter, "write", recording)
+    for name in ("fsync", "fdatasync"):
+        monkeypatch.setattr(os, name, lambda _: synced.append(len(threads)))
+    dcp.save(sample(), storage_writer=StorageWriter(tmp_path / "a", thread_count=3))
+    dcp.save(sample(), storage_writer=StorageWriter(tmp_path / "b", True, False, 5, options={"threads": 3}))
+    assert threads == [3, 3]
+    assert synced.count(1) == synced.count(2) > 0
+
+
+def test_zstd_is_skipped_with_a_warning(tmp_path, caplog):
+    zstd = SimpleNamespace(get_descriptor=lambda: "stream.zstd/1")
+    dcp.save(sample(), storage_writer=StorageWriter(tmp_path, _extensions=[zstd]))
+    assert "not compressed" in caplog.text
+    assert_same(sk.read(tmp_path), sample())
+
+
+def test_a_cached_snapshot_is_reused_only_when_it_is_free_and_fits(tmp_path):
+    writer = StorageWriter(tmp_path, cache_staged_state_dict=True)
+    first = writer.stage({"w": torch.zeros(4)})
+    second = writer.stage({"w": torch.ones(4)})
+    assert first["w"].tolist() == [0] * 4
+    memory = second["w"]
+    del second
+    assert writer.stage({"w": torch.full((4,), 2.0)})["w"] is memory
+    assert memory.tolist() == [2] * 4
+    for other in (torch.ones(1), torch.ones(1, dtype=torch.int8)):
+        assert_same(writer.stage({"w": other})["w"], other)
+
+
+def test_a_snapshot_keeps_types_and_shares_nothing(tmp_path):
+    state = {"shape": torch.Size([2]), "file": io.BytesIO(b"old"), "pair": (torch.ones(1), [1])}
+    snapshot = StorageWriter(tmp_path).stage(state)
+    state["file"].write(b"new")
+    state["pair"][0].zero_()
+    state["pair"][1].clear()
+    assert snapshot.pop("file").getvalue() == b"old"
+    assert_same(snapshot, {"shape": torch.Size([2]), "pair": (torch.ones(1), [1])})
+
+
+def test_snapshots_of_sharded_tensors_are_copies(ranks, tmp_path):
+    def body(rank):
+        from torch.distributed._shard import sharded_tensor, sharding_spec
+        from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_tensor
+
+        mesh, spec = (
+            DeviceMesh("cpu", [0, 1]),
+            sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]),
+        )
+        writer = StorageWriter(tmp_path, cache_staged_state_dict=True)
+        for step, placement in enumerate([Shard(0), Shard(0), Shard(1)], 1):
+            expected = {
+                "d": torch.full((2, 2), step),
+                "scalar": torch.tensor(step),
+                "s": torch.full((4,), step),
+            }
+            state = {
+                "d": distribute_tensor(expected["d"].clone(), mesh, [placement]),
+                "scalar": distribute_tensor(expected["scalar"].clone(), mesh, [Replicate()]),
+                "s": sharded_tensor.full(spec, (4,), step, dtype=torch.int64),
+            }
+            snapshot = writer.stage(state)
+            for local in (state["d"].to_local(), state["scalar"].to_local(), state["s"].local_tensor()):
+                local.zero_()
+            dcp.save(snapshot, storage_writer=writer)
+            del snapshot
+            assert_same(sk.read(tmp_path), expected)
+
+    ranks.run(2, body)
+
+
+@needs(dcp.save, "use_collectives")
+def test_without_collectives_the_save_is_still_one_atomic_checkpoint(ranks, tmp_path):
+    def body(rank):
+        class Noting(dcp.DefaultSavePlanner):
+            def create_global_plan(self, plans):
+                plans, metadata = super().create_global_plan(plans)
+                return plans, dataclasses.replace(metadata, planner_data=object())
+
+        def save(seed, uri=tmp_path / "a", **keywords):
+            state = {"model": job("fsdp2", seed)[0].state_dict(), "mine": sample(seed + rank)}
+            dcp.save(state, storage_writer=StorageWriter(uri), use_collectives=False, **keywords)
+
+        save(0)
+        with pytest.raises(sk.CheckpointError, match="planner_data"):
+            save(5, planner=Noting())
+        with pytest.raises(sk.CheckpointError, match="no place for state that differs"):
+            save(5, f"dcp+file://{tmp_path}/b")
+        sk.load(tmp_path / "a", live := {"mine": sample(9)})
+        assert_same(live["mine"], sample(rank))
+
+    ranks.run(2, body)
+    sk.verify(tmp_path / "a")
+    dcp.load(live := {"model": Net(1).state_dict()}, storage_reader=StorageReader(tmp_path / "a"))
+    assert_same(dict(live["model"]), dict(Net().state_dict()))
+
+
+def test_a_metadata_attribute_that_cannot_be_stored_is_reported(tmp_path, caplog):
+    class Noting(dcp.DefaultSavePlanner):
+        def create_global_plan(self, plans):
+            plans, metadata = super().create_global_plan(plans)
+            metadata.event, metadata.count = threading.Event(), 3
+            return plans, metadata
+
+    dcp.save(sample(), storage_writer=StorageWriter(tmp_path), planner=Noting())
+    assert "Metadata.event" in caplog.text
+    assert StorageReader(tmp_path).read_metadata().count == 3

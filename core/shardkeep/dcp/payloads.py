@@ -6,6 +6,7 @@ DCP's default planner unpickles whatever it is given, so it is given only bytes 
 import io
 import pickle
 import tarfile
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -16,8 +17,12 @@ from shardkeep.planner.keys import Path, dotted
 from shardkeep.state import values
 from shardkeep.state.values import Opaque
 
-PLANNER_DATA = "dcp_planner_data"
-"""The key in a checkpoint's notes that holds a custom planner's encoded `Metadata.planner_data`."""
+
+def inherits(planner: object, default: type, methods: Iterable[str]) -> bool:
+    """Whether the planner uses these methods of DCP's `default` planner, and overrides none of them."""
+    return all(
+        getattr(getattr(planner, name, None), "__func__", None) is getattr(default, name) for name in methods
+    )
 
 
 def from_planner(data: bytes, path: Path, *, allow_pickle: bool) -> bytes:

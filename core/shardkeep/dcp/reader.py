@@ -1,12 +1,15 @@
 """`StorageReader`: DCP plans the load, and our engine reads it."""
 
+import uuid
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -14,17 +17,20 @@ from torch.distributed.checkpoint.metadata import StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
-from shardkeep.coordinator.group import alone
-from shardkeep.dcp import payloads
+from shardkeep.coordinator.group import alone, coordinator_of
+from shardkeep.dcp import notes, payloads
 from shardkeep.dcp.addressing import Addressed
 from shardkeep.engine.reading import Fill, Loader
-from shardkeep.errors import CoordinationError, StateMismatchError
+from shardkeep.errors import CheckpointNotFoundError, CoordinationError, StateMismatchError
+from shardkeep.interfaces.format import Reader
 from shardkeep.operations.session import Session
-from shardkeep.planner.boxes import Box, whole
+from shardkeep.planner.boxes import Box, Shape, whole
+from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.entries import Entry
-from shardkeep.planner.keys import Path
-from shardkeep.registry.target import resolve
+from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.layouts import Boxes
+from shardkeep.registry.target import Target
 from shardkeep.registry.uri import UriLike
 from shardkeep.state import values
 from shardkeep.state.flattening import flat_leaves
@@ -34,29 +40,42 @@ from shardkeep.tensors.shards import memory_of
 _TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
 
 
+class NoCheckpointError(CheckpointNotFoundError, FileNotFoundError):
+    """Also a `FileNotFoundError`, which is what programs catch around DCP's own `read_metadata`."""
+
+
 class StorageReader(Addressed, dcp.StorageReader):
     """The `storage_reader` of `dcp.load`, for any store, and any format, which it detects.
 
     A `checkpoint_id` in the call takes the place of `uri`. `timeout` and `options` are those of
     `shardkeep.load`. Checksums are verified, and no code runs unless the option `allow_pickle` is set.
 
+    It takes the arguments of DCP's `FileSystemReader`. `path` is another name for `uri`, and
+    `_extension_registry` has no effect.
+
     A bad URI or option raises `CheckpointError` here. DCP wraps later errors in its `CheckpointException`.
     """
 
     def __init__(
-        self, uri: UriLike | None = None, *, timeout: float = 600, options: Mapping[str, Any] | None = None
+        self,
+        uri: UriLike | None = None,
+        _extension_registry: Any = None,
+        *,
+        path: UriLike | None = None,
+        timeout: float = 600,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(timeout, options)
+        super().__init__(uri, path, timeout, options)
+        self.load_id = str(uuid.uuid4())
         self._checkpoint: _Checkpoint | None = None
-        self.reset(uri)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_checkpoint": None}
 
     def reset(self, checkpoint_id: UriLike | None = None) -> None:
-        if checkpoint_id is not None:
-            resolve(checkpoint_id, self._options)
-            self._uri = checkpoint_id
+        if checkpoint_id:
+            self.path = checkpoint_id
+        self.load_id = str(uuid.uuid4())
         self._close()
 
     # The parameter must not be named kwargs. DCP looks for that name, and would then respond to an error by
@@ -83,7 +102,8 @@ class StorageReader(Addressed, dcp.StorageReader):
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         checkpoint, self._checkpoint = self._opened(), None
-        with checkpoint.stack:
+        # The stack is not told of an exception, because it would convert a planner's to a CheckpointError.
+        with closing(checkpoint.stack):
             checkpoint.read(plan.items, planner)
         done: Future[None] = Future()
         done.set_result(None)
@@ -91,7 +111,11 @@ class StorageReader(Addressed, dcp.StorageReader):
 
     def _opened(self) -> "_Checkpoint":
         if self._checkpoint is None:
-            self._checkpoint = _Checkpoint(self._required_uri(), self._timeout, self._options)
+            about = StorageMeta(checkpoint_id=self._uri, load_id=self.load_id)
+            try:
+                self._checkpoint = _Checkpoint(self._target(), self._timeout, about)
+            except CheckpointNotFoundError as error:
+                raise NoCheckpointError(str(error)) from None
         return self._checkpoint
 
     def _close(self) -> None:
@@ -103,50 +127,63 @@ class StorageReader(Addressed, dcp.StorageReader):
 class _Checkpoint:
     """A checkpoint that this rank has opened by itself, under DCP's flat keys."""
 
-    def __init__(self, uri: UriLike, timeout: float, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, target: Target, timeout: float, about: StorageMeta) -> None:
         with ExitStack() as stack:
             operation = stack.enter_context(alone().begin("load", timeout))
-            session = self._session = stack.enter_context(Session(resolve(uri, options), operation))
+            session = self._session = stack.enter_context(Session(target, operation))
             operation.action = f"load {session.label}"
             session.layer.before_read(whole=False)
             self._reader = session.open()
             self._loader = Loader(session.store, session.workers, verify=session.options["verify"])
             self._allow_pickle: bool = session.options["allow_pickle"]
-            catalog = self._reader.catalog
+            self._own: dict[str, Reader] = {}
+            """The reader of each key that holds this rank's per-rank state."""
+            catalog = self._with_own_entries(self._reader.catalog)
             # DCP has a key for each item of a dict. A dict that was saved as one value is therefore read now,
             # to find its keys.
             whole_values = [] if catalog.flattened else [e for e in catalog.entries if e.kind == "value"]
-            self._leaves = flat_leaves(catalog, self._encoded(whole_values), {}, self._allow_pickle)
+            self._leaves = flat_leaves(
+                catalog, self._encoded(self._reader, whole_values), {}, self._allow_pickle
+            )
             details = self._reader.details()
             self.id = details.get("id")
+            stock_data = operation.watch(self._reader.attachments).get("stock_planner_data")
             self.metadata = dcp.Metadata(
-                {key: _described(leaf) for key, (_, leaf) in self._leaves.items()},
-                planner_data=self._planner_data(details.get("notes") or {}),
+                _described(catalog, {key: leaf for key, (_, leaf) in self._leaves.items()}),
+                planner_data=stock_data or {key: path for key, (path, _) in self._leaves.items()},
                 storage_data={},
-                storage_meta=StorageMeta(checkpoint_id=uri, save_id=self.id),
+                storage_meta=replace(about, save_id=self.id),
             )
+            notes.restore(self.metadata, details.get("notes") or {}, self._allow_pickle)
             self.stack = stack.pop_all()
         # A finalizer closes the checkpoint, because some callers read only the metadata and never the data.
         weakref.finalize(self, self.stack.close).atexit = False
 
     def read(self, items: Sequence[dcp.ReadItem], planner: dcp.LoadPlanner) -> None:
-        self._read_values([item for item in items if item.type is LoadItemType.BYTE_IO], planner)
-        tensors = [(item, *self._source(item)) for item in items if item.type is LoadItemType.TENSOR]
-        stock = all(
-            getattr(getattr(planner, name, None), "__func__", None) is getattr(dcp.DefaultLoadPlanner, name)
-            for name in _TENSOR_HOOKS
-        )
-        (self._read_in_place if stock else self._read_in_turn)(tensors, planner)
+        by_reader: dict[Reader, list[dcp.ReadItem]] = {}
+        for item in items:
+            by_reader.setdefault(self._own.get(item.storage_index.fqn, self._reader), []).append(item)
+        stock = payloads.inherits(planner, dcp.DefaultLoadPlanner, _TENSOR_HOOKS)
+        for reader, its in by_reader.items():
+            self._read_values(reader, [item for item in its if item.type is LoadItemType.BYTE_IO], planner)
+            tensors = [(item, *self._source(item)) for item in its if item.type is LoadItemType.TENSOR]
+            (self._read_in_place if stock else self._read_in_turn)(reader, tensors, planner)
         self._session.operation.watch(self._reader.confirm)
 
-    def _planner_data(self, notes: Mapping[str, Any]) -> Any:
-        if (note := notes.get(payloads.PLANNER_DATA)) is not None:
-            return values.decode(note.encode(), ("Metadata.planner_data",), allow_pickle=self._allow_pickle)
-        attachments = self._session.operation.watch(self._reader.attachments)
-        return attachments.get("stock_planner_data") or {key: path for key, (path, _) in self._leaves.items()}
+    def _with_own_entries(self, catalog: Catalog) -> Catalog:
+        """Add the per-rank entries that this rank saved with `use_collectives=False`."""
+        if not catalog.flattened or not (own := [e for e in catalog.entries if e.kind == "own"]):
+            return catalog
+        rank = coordinator_of(None).rank
+        if not any(catalog.holds(entry, rank) for entry in own):
+            return catalog
+        reader = self._session.operation.watch(lambda: self._reader.own(rank))
+        ours = {entry.path: entry for entry in reader.catalog.entries}
+        self._own = {dotted(path): reader for path in ours}
+        return msgspec.structs.replace(catalog, entries=[ours.get(e.path, e) for e in catalog.entries])
 
-    def _encoded(self, entries: Sequence[Entry]) -> dict[Path, bytes]:
-        found = self._loader.read_values(self._reader, entries)
+    def _encoded(self, reader: Reader, entries: Sequence[Entry]) -> dict[Path, bytes]:
+        found = self._loader.read_values(reader, entries)
         return {entry.path: data for entry, data in zip(entries, found, strict=True)}
 
     def _leaf(self, item: dcp.ReadItem) -> Any:
@@ -159,9 +196,9 @@ class _Checkpoint:
             )
         return leaf
 
-    def _read_values(self, items: Sequence[dcp.ReadItem], planner: dcp.LoadPlanner) -> None:
+    def _read_values(self, reader: Reader, items: Sequence[dcp.ReadItem], planner: dcp.LoadPlanner) -> None:
         leaves = [self._leaf(item) for item in items]
-        encoded = self._encoded([leaf for leaf in leaves if isinstance(leaf, Entry)])
+        encoded = self._encoded(reader, [leaf for leaf in leaves if isinstance(leaf, Entry)])
         for item, leaf in zip(items, leaves, strict=True):
             path = (item.storage_index.fqn,)
             if isinstance(leaf, Entry):
@@ -193,7 +230,7 @@ class _Checkpoint:
         return entry, Box(offsets, tuple(item.lengths))
 
     def _read_in_place(
-        self, tensors: Sequence[tuple[dcp.ReadItem, Entry, Box]], planner: dcp.LoadPlanner
+        self, reader: Reader, tensors: Sequence[tuple[dcp.ReadItem, Entry, Box]], planner: dcp.LoadPlanner
     ) -> None:
         # Fills are keyed by their destination's memory. Of tied tensors the last one wins, as in DCP.
         fills: dict[object, Fill] = {}
@@ -202,10 +239,10 @@ class _Checkpoint:
                 target = _target(planner, item)
                 fills[memory_of(target)] = Fill(entry, box, target)
         with overwriting([fill.tensor for fill in fills.values()]):
-            self._loader.read(self._reader, list(fills.values()))
+            self._loader.read(reader, list(fills.values()))
 
     def _read_in_turn(
-        self, tensors: Sequence[tuple[dcp.ReadItem, Entry, Box]], planner: dcp.LoadPlanner
+        self, reader: Reader, tensors: Sequence[tuple[dcp.ReadItem, Entry, Box]], planner: dcp.LoadPlanner
     ) -> None:
         """Read the items one at a time, because a custom planner may give the same buffer to all of them."""
         workers = self._session.workers
@@ -216,7 +253,7 @@ class _Checkpoint:
             while waiting and (not batch or _nbytes(*waiting[0][1:]) <= room):
                 batch.append(waiting.popleft())
                 room -= _nbytes(*batch[-1][1:])
-            read = self._loader.read_boxes(self._reader, [(e, box, e.dtype) for _, e, box in batch])
+            read = self._loader.read_boxes(reader, [(e, box, e.dtype) for _, e, box in batch])
             for (item, _, _), tensor in zip(batch, read, strict=True):
                 copy(target := _target(planner, item), tensor)
                 planner.commit_tensor(item, target)
@@ -240,10 +277,26 @@ def _is_tensor(leaf: Any) -> bool:
     return isinstance(leaf, Entry) and leaf.kind == "tensor"
 
 
-def _described(leaf: Any) -> dcp.TensorStorageMetadata | dcp.BytesStorageMetadata:
-    if not _is_tensor(leaf):
-        return dcp.BytesStorageMetadata()
-    # One chunk for the whole tensor: the engine finds the stored pieces of whatever box is asked for.
-    size = torch.Size(leaf.shape)
-    chunk = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
-    return dcp.TensorStorageMetadata(TensorProperties(DTYPES[leaf.dtype]), size, [chunk])
+def _described(catalog: Catalog, leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """Return DCP's description of each leaf.
+
+    A tensor has the chunks that DCP's planner saved, if the catalog records them, and otherwise one chunk.
+    Either works, because the engine finds the stored pieces of whatever box is asked for.
+    """
+
+    @cache
+    def chunks(index: int, shape: Shape) -> list[dcp.ChunkStorageMetadata]:
+        layout = catalog.layouts[index]
+        boxes = [whole(shape)]
+        if catalog.flattened and isinstance(layout, Boxes):
+            boxes = [box for box, _ in layout.boxes]
+        return [dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box in boxes]
+
+    return {
+        key: dcp.TensorStorageMetadata(
+            TensorProperties(DTYPES[leaf.dtype]), torch.Size(leaf.shape), [*chunks(leaf.layout, leaf.shape)]
+        )
+        if _is_tensor(leaf)
+        else dcp.BytesStorageMetadata()
+        for key, leaf in leaves.items()
+    }

@@ -1,61 +1,48 @@
 """`StorageWriter`: DCP plans the save, and our engine writes and commits it."""
 
 import logging
-import os
-import secrets
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn
 
 import torch.distributed.checkpoint as dcp
-import xxhash
 from torch.distributed.checkpoint.metadata import StorageMeta
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from shardkeep.coordinator import adhoc_group
-from shardkeep.coordinator.group import alone
 from shardkeep.coordinator.operation import Operation
+from shardkeep.dcp import grouping, notes
 from shardkeep.dcp.addressing import Addressed
-from shardkeep.dcp.payloads import PLANNER_DATA
 from shardkeep.dcp.shares import Share, merge
+from shardkeep.dcp.staging import Stager
 from shardkeep.engine.job import Job
-from shardkeep.errors import CheckpointError, CoordinationError
-from shardkeep.interfaces.format import SupportsStoredObjects
+from shardkeep.errors import CheckpointError, CheckpointExistsError, CoordinationError
 from shardkeep.operations.commit import Commit
+from shardkeep.operations.save import require_storable
 from shardkeep.operations.session import Session
-from shardkeep.planner.keys import dotted
-from shardkeep.planner.ranks import describe
 from shardkeep.registry.target import Target, resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import Stopwatch
-from shardkeep.state import values
 
 logger = logging.getLogger("shardkeep")
 
 _ARRIVAL = 60.0
-_NONCE = secrets.token_hex(8)
-_destinations: set[str] = set()
-"""Digests of the URIs that this process has coordinated a save to."""
 
 
-@dataclass(frozen=True)
-class _RankInSave:
-    """A rank's position in a save. It does not identify the save, since a planner may cache and reuse it."""
-
-    host: str
-    """Identifies the process that coordinates the save."""
-    rank: int
-    size: int
-
-
-class StorageWriter(Addressed, dcp.StorageWriter):
+class StorageWriter(Addressed, dcp.StorageWriter, BlockingAsyncStager):
     """The `storage_writer` of `dcp.save` or `dcp.async_save`, for any store and format.
 
     It writes the format that `uri` names, by default the native one, and commits it atomically. A
     `checkpoint_id` in the call takes the place of `uri`. As with DCP's own writer, a checkpoint that is
     there is replaced, unless `overwrite` is False. `timeout` and `options` are those of `shardkeep.save`.
+
+    It takes the arguments of DCP's `FileSystemWriter`. `path` is another name for `uri`, and `thread_count`
+    for the option `threads`. `cache_staged_state_dict` keeps the memory of an `async_save`'s snapshot for the
+    next one. `single_file_per_rank`, `sync_files`, `per_thread_copy_ahead` and `serialization_format` have no
+    effect. Of `_extensions`, zstd compression is skipped with a warning, and any other is refused.
 
     A bad URI or option raises `CheckpointError` here. DCP wraps later errors in its `CheckpointException`.
     """
@@ -63,95 +50,126 @@ class StorageWriter(Addressed, dcp.StorageWriter):
     def __init__(
         self,
         uri: UriLike | None = None,
-        *,
+        single_file_per_rank: bool = True,
+        sync_files: bool = True,
+        thread_count: int | None = None,
+        per_thread_copy_ahead: int = 10_000_000,
+        cache_staged_state_dict: bool = False,
         overwrite: bool = True,
+        _extensions: Sequence[Any] | None = None,
+        serialization_format: Any = None,
+        *,
+        path: UriLike | None = None,
         timeout: float = 600,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(timeout, options)
-        self._overwrite = overwrite
-        self._rank = 0
+        if thread_count is not None:
+            options = {"threads": thread_count, **(options or {})}
+        Addressed.__init__(self, uri, path, timeout, options)
+        BlockingAsyncStager.__init__(self, cache_staged_state_dict)
+        for extension in _extensions or ():
+            _skip_or_refuse(extension.get_descriptor())
+        self.overwrite = overwrite
+        self.save_id = str(uuid.uuid4())
+        self._stager = Stager()
+        self._is_coordinator = True
+        self._rank: int | None = None
+        """This rank in DCP's process group. Older versions of DCP do not tell it."""
+        self._use_collectives = True
         self._pending: tuple[ExitStack, Session, Commit] | None = None
-        """The open save, kept on the coordinating rank from `write_data` until `finish`."""
-        self.reset(uri)
+        """The open save, from `write_data` until `finish`, on the ranks where DCP calls `finish`."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pending": None}
+        return vars(self) | {"_pending": None, "_stager": Stager()}
 
     def reset(self, checkpoint_id: UriLike | None = None) -> None:
-        if checkpoint_id is not None:
-            self._uri = checkpoint_id
-            self._target()
+        if checkpoint_id:
+            self.path = checkpoint_id
+        self.save_id = str(uuid.uuid4())
 
     def storage_meta(self) -> StorageMeta:
-        return StorageMeta(checkpoint_id=self._uri)
+        return StorageMeta(checkpoint_id=self._uri, save_id=self.save_id)
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return self._stager.stage(state_dict, cache=self.cache_staged_state_dict)
+
+    def close(self) -> None:
+        """Release the memory that `cache_staged_state_dict` has kept. The writer stays usable."""
+        self._stager = Stager()
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        if not kwargs.get("use_collectives", True):
-            raise CheckpointError(
-                "With use_collectives=False DCP has no moment at which the checkpoint is complete. Leave it "
-                "out, or call shardkeep.save(uri, state, collective=False)."
-            )
-        self._rank = kwargs.get("rank", 0)
+        self._discard_unfinished()
+        self._is_coordinator = is_coordinator
+        self._rank = kwargs.get("rank")
+        self._use_collectives = kwargs.get("use_collectives", True)
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return replace(plan, storage_data=self._destination())
+        return grouping.propose(plan, self._target(), self._is_coordinator)
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        host, size = f"{_NONCE}-{os.getpid()}", len(plans)
-        ours = self._destination()
-        # A cached plan carries the URI digest of an earlier save, so only an unknown digest is a mismatch.
-        known = _destinations | {None, ours}
-        others = [rank for rank, p in enumerate(plans) if p.storage_data not in known]
-        if others:
-            raise CoordinationError(f"Every rank must save to {self._uri}, unlike {describe(others)}.")
-        _destinations.add(ours)
-        if size > 1:
-            adhoc_group.announce(f"{host}/{ours}")
-        # Ranks are renumbered so that DCP's coordinator, which may be any rank, is rank 0.
-        return [
-            replace(plan, storage_data=_RankInSave(host, (rank - self._rank) % size, size))
-            for rank, plan in enumerate(plans)
-        ]
+        return grouping.assign(plans, self._target(), self._rank)
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        position = plan.storage_data
-        if not isinstance(position, _RankInSave):
-            raise CheckpointError(
-                "The planner's finish_plan must keep the plan's storage_data. With enable_plan_caching, "
-                "it may have cached a plan for another kind of storage_writer."
-            )
-        group_name = f"{position.host}/{self._destination()}"
-        coordinator = (
-            adhoc_group.join(group_name, position.rank, position.size) if position.size > 1 else alone()
-        )
+        target, collective = self._target(), self._use_collectives
+        coordinator, group = grouping.join(plan, target) if collective else (grouping.whole_world(), None)
         with ExitStack() as stack:
             leaving = stack.enter_context(ExitStack())
             operation = stack.enter_context(coordinator.begin("save", self._timeout))
-            session = stack.enter_context(Session(self._target(), operation))
+            session = stack.enter_context(Session(target, operation))
             operation.action = f"save {session.label}"
-            _await_everyone(operation)
-            share = Share(plan, planner, position.rank, session.options)
-            job = share.job(operation.agree(share.listing(), merge), self._overwrite, session.workers.slab)
-            commit = Commit(session, job)
-            commit.run(Stopwatch(), publish=False)
-            if position.rank == 0:
-                if position.size > 1:
-                    leaving.callback(adhoc_group.remove, group_name)
+            if collective:
+                _await_everyone(operation)
+            elif self._rank not in (None, coordinator.rank):
+                raise CheckpointError(
+                    "With use_collectives=False, every rank of the default process group must take part. "
+                    "Leave it out if you pass process_group or no_dist."
+                )
+            if group:
+                leaving.callback(adhoc_group.remove, group)
+            try:
+                # Without collectives, DCP's planner has not chosen among the ranks that have the same key.
+                compare = not collective and coordinator.size > 1
+                share = Share(plan, planner, coordinator.rank, session.options, compare=compare)
+            except Exception as error:
+                # The stack is closed first, because it would convert a planner's error to a CheckpointError.
+                operation.fail(error)
+                stack.close()
+                raise
+            job = share.job(operation.agree(share.listing(), merge), self.overwrite, session.workers.slab)
+            commit = _write(session, job)
+            if coordinator.rank == 0 or not collective:
                 self._pending = stack.pop_all(), session, commit
         done: Future[list[WriteResult]] = Future()
-        done.set_result([WriteResult(item.index, _size(item), None) for item in plan.items])
+        done.set_result([WriteResult(item.index, share.size(item), None) for item in plan.items])
         return done
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         if self._pending is None:
             raise CoordinationError("finish must follow write_data, on the rank that coordinates the save.")
+        metadata.storage_meta = self.storage_meta()
+        vars(metadata)["version"] = notes.VERSION
         (stack, session, commit), self._pending = self._pending, None
         with stack:
-            commit.publish_later(lambda job: _keep_planner_data(metadata.planner_data, session, job))
+            if commit.job.rank == 0:
+                commit.publish_later(lambda job: notes.keep(metadata, session, job))
+            if not self._use_collectives:
+                # DCP then passes no error between ranks, so they learn here whether the commit succeeded.
+                session.operation.barrier()
 
-    def _target(self) -> Target:
-        target = resolve(self._required_uri(), self._options, writing=True)
+    def _discard_unfinished(self) -> None:
+        """Delete what an earlier save wrote, if it failed between `write_data` and `finish`."""
+
+        def refuse(_: Job) -> NoReturn:
+            raise CheckpointError("The writer began another save before this one had finished.")
+
+        if self._pending is not None:
+            (stack, _, commit), self._pending = self._pending, None
+            with suppress(CheckpointError), stack:
+                commit.publish_later(refuse)
+
+    @staticmethod
+    def _resolve(uri: UriLike, options: Mapping[str, Any] | None) -> Target:
+        target = resolve(uri, options, writing=True)
         if target.layer:
             raise CheckpointError(
                 f"The {target.layer.name} layer needs every rank after the commit, where DCP calls only "
@@ -159,10 +177,14 @@ class StorageWriter(Addressed, dcp.StorageWriter):
             )
         return target
 
-    def _destination(self) -> str:
-        target = self._target()
-        names = (target.format and target.format.name, target.scheme, target.location.rstrip("/"))
-        return xxhash.xxh3_128_hexdigest(ascii(names).encode())
+
+def _skip_or_refuse(extension: str) -> None:
+    if not extension.startswith("stream.zstd/"):
+        raise CheckpointError(
+            f"StorageWriter cannot apply the extension {extension}, and does not skip it, since it may "
+            "encrypt the data. Leave _extensions out to save without it."
+        )
+    logger.warning("StorageWriter does not apply the zstd extension, so the checkpoint is not compressed.")
 
 
 def _await_everyone(operation: Operation) -> None:
@@ -177,22 +199,14 @@ def _await_everyone(operation: Operation) -> None:
     operation.timeout = timeout
 
 
-def _size(item: dcp.WriteItem) -> int:
-    data = item.tensor_data
-    return data.chunk.sizes.numel() * data.properties.dtype.itemsize if data else 0
-
-
-def _keep_planner_data(data: Any, session: Session, job: Job) -> None:
-    """Store a custom planner's `planner_data` in the job. The catalog already has the default planner's."""
-    if data is None or (isinstance(data, dict) and all(_is_path(path, key) for key, path in data.items())):
-        return
-    if not isinstance(session.format, SupportsStoredObjects):
-        logger.warning("The %s format has no place for the planner's planner_data.", session.format_name)
-        return
-    encoded = values.encode(data, ("Metadata.planner_data",), allow_pickle=session.options["allow_pickle"])
-    job.notes = {PLANNER_DATA: encoded.decode()}
-    job.attachments = {"planner_data": data}
-
-
-def _is_path(path: object, key: object) -> bool:
-    return isinstance(path, tuple) and dotted(path) == key
+def _write(session: Session, job: Job) -> Commit:
+    """Collective: write the job's objects, and return the commit that remains to be published."""
+    require_storable(session, job.catalog)
+    commit = Commit(session, job)
+    try:
+        commit.run(Stopwatch(), publish=False)
+    except CheckpointExistsError as error:
+        # Programs look for DCP's wording in the message, because DCP has no exception class for this.
+        error.args = (f"Checkpoint already exists: {error}",)
+        raise
+    return commit
