@@ -185,7 +185,7 @@ def test_a_hundred_saves_make_no_more_groups_or_keys_than_one(ranks, tmp_path):
             for _ in range(100):
                 sk.save(tmp_path, state, overwrite=True)
                 sk.load(tmp_path, state)
-                counts.append((len(made), dist.group.WORLD.get_group_store().num_keys()))
+                counts.append((len(made), dist.distributed_c10d._get_default_store().num_keys()))
         finally:
             dist.ProcessGroupGloo = gloo
         return counts
@@ -203,7 +203,7 @@ def test_the_jobs_own_group_carries_nothing_and_nothing_is_pickled(ranks, tmp_pa
 
         import torch.testing._internal.distributed.fake_pg
 
-        store = dist.PrefixStore("fake", dist.group.WORLD.get_group_store())
+        store = dist.PrefixStore("fake", dist.distributed_c10d._get_default_store())
         dist.destroy_process_group()
         dist.init_process_group("fake", store=store, rank=rank, world_size=2)
         saved = {"w": torch.arange(1e4), "v": torch.arange(2e4), "me": rank}

@@ -84,7 +84,7 @@ def leaves(seed):
         return noise(label, seed, 2)
 
     return {
-        "dtypes": {dtype: noise(dtype, seed, 2, 3, dtype=dtype) for dtype in DTYPES},
+        "dtypes": {dtype: noise(dtype, seed, 2, 3, dtype=dtype) for dtype in DTYPES if hasattr(torch, dtype)},
         "shapes": {
             "scalar": noise("scalar", seed),
             "empty": torch.empty(3, 0),

@@ -36,8 +36,11 @@ _context.set_forkserver_preload(
 def _serve(connection):
     import torch
     import torch.distributed as dist
-    from torch.distributed.tensor import debug
+    from torch.distributed.tensor import DTensor, debug
 
+    from support.versions import let_hsdp_train_on_gloo
+
+    let_hsdp_train_on_gloo()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="torch")
     warnings.simplefilter("ignore", FutureWarning)
@@ -68,7 +71,11 @@ def _serve(connection):
         if dist.is_initialized():
             dist.destroy_process_group()
         # Cached plans name meshes that are equal to the next test's, but whose groups are gone.
-        debug._clear_sharding_prop_cache()
+        if hasattr(debug, "_clear_sharding_prop_cache"):
+            debug._clear_sharding_prop_cache()
+        else:
+            DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+            getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", int)()
 
 
 class RankPool:

@@ -4,6 +4,7 @@ from shardkeep.backend.checked_json import decode_checked_json, encode_checked_j
 from shardkeep.backend.committing import commit_by_put
 from shardkeep.backend.registration import Registration, register_plugin
 from shardkeep.backend.retry import Backoff
+from shardkeep.backend.torch_archives import archive_offset, dcp_storage_info, load_to_meta
 from shardkeep.backend.trees import (
     build_tree,
     decode_value,
@@ -143,8 +144,10 @@ __all__ = [
     "Workers",
     "WriteItem",
     "Writer",
+    "archive_offset",
     "build_tree",
     "commit_by_put",
+    "dcp_storage_info",
     "decode_checked_json",
     "decode_value",
     "dotted",
@@ -154,6 +157,7 @@ __all__ = [
     "from_dcp_keys",
     "hookimpl",
     "keep_mapping_from_forks",
+    "load_to_meta",
     "missing_as_corrupt",
     "parse_count",
     "parse_flag",

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from shardkeep.coordinator.group import Coordinator
 from shardkeep.coordinator.kv import KeyValueStore
 from shardkeep.errors import CoordinationError
+from shardkeep.tensors.torch_private import clone_store, group_store
 
 
 def announce(name: str) -> None:
@@ -34,6 +35,5 @@ def remove(name: str) -> None:
 
 
 def _world_store() -> Any:
-    world: Any = dist.group.WORLD
     # Clone the client, because training code may block the group's own client indefinitely.
-    return world.get_group_store().clone()
+    return clone_store(group_store(dist.group.WORLD))

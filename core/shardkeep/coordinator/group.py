@@ -119,12 +119,14 @@ def coordinator_of(group: ProcessGroup | None) -> Coordinator:
     dist: Any = sys.modules.get("torch.distributed")
     if group is None and not (dist and dist.is_available() and dist.is_initialized()):
         return alone()
+    from shardkeep.tensors.torch_private import group_store
+
     group = dist.group.WORLD if group is None else _require_group(group)
     with _lock:
         if group not in _coordinators:
             assert group is not None
             _coordinators[group] = Coordinator(
-                group.get_group_store(),
+                group_store(group),
                 group.rank(),
                 dist.get_process_group_ranks(group),
                 collectives=partial(_collectives_on, weakref.ref(group)),
@@ -134,8 +136,10 @@ def coordinator_of(group: ProcessGroup | None) -> Coordinator:
 
 
 def _collectives_on(reference: Callable[[], Any]) -> int:
+    from shardkeep.tensors.torch_private import collectives_issued
+
     try:
-        return int(reference()._get_sequence_number_for_group())
+        return collectives_issued(reference())
     except (AttributeError, RuntimeError):
         # The group is destroyed, or its backend does not count collectives.
         return 0

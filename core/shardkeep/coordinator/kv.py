@@ -52,8 +52,12 @@ class KeyValueStore:
 
     @cached_property
     def store(self) -> Any:
+        if not self.clones:
+            return self._given
+        from shardkeep.tensors.torch_private import clone_store
+
         # A clone connects to the store's host, so it is made under the timeout like any other call.
-        return self._call(self._given.clone) if self.clones else self._given
+        return self._call(clone_store, self._given)
 
     def put(self, key: str, value: bytes) -> None:
         self._call(self.store.set, f"shardkeep/{key}", self._put_tail(key, value))

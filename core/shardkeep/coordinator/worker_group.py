@@ -15,6 +15,7 @@ from shardkeep.coordinator.group import Coordinator
 from shardkeep.coordinator.member import Call
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, CoordinationError
+from shardkeep.tensors.torch_private import group_store, innermost_store
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,14 @@ def store_host() -> object:
     dist: Any = sys.modules.get("torch.distributed")
     if not (dist and dist.is_available() and dist.is_initialized()):
         return None
-    return _innermost(dist.group.WORLD.get_group_store())
+    return innermost_store(group_store(dist.group.WORLD))
 
 
 def rank_spec_of(coordinator: Coordinator) -> RankSpec:
     """Return this rank's `RankSpec`. Raises `CheckpointError` if another process cannot reach the store."""
     import torch.distributed as dist
 
-    store = _innermost(coordinator.kv.store)
+    store = innermost_store(coordinator.kv.store)
     if not issubclass(type(store), dist.TCPStore | dist.FileStore):
         raise CheckpointError(
             f"The process group was made with a {type(store).__name__}, which a background process cannot "
@@ -91,12 +92,8 @@ def report_loss(coordinator: Coordinator, spec: RankSpec, number: int, action: s
 
     The training process calls this, so that the other ranks' background processes stop waiting.
     """
-    operation = WorkerCoordinator(spec, _innermost(coordinator.kv.store), number).resume(number, action, 1)
+    operation = WorkerCoordinator(spec, innermost_store(coordinator.kv.store), number).resume(
+        number, action, 1
+    )
     operation.fail(error)
     operation.close()
-
-
-def _innermost(store: Any) -> Any:
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
-    return store

@@ -1,14 +1,20 @@
-"""Wraps the private torch API that Shardkeep uses, so that a torch upgrade needs fixes only here.
+"""Wraps torch's private API and its version differences, so that a torch upgrade needs fixes only here.
 
 Classes are looked up only in modules that are already imported. An object cannot be an instance of a class
 that was never imported, and importing FSDP or DTensor takes about a second.
 """
 
+import os
+import pickle
+import secrets
 import sys
+import weakref
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -16,6 +22,12 @@ WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsd
 EXTRA_STATE = "_extra_state"
 _SAVING = ("state_dict", "_save_to_state_dict")
 _LOADING = ("load_state_dict", "_load_from_state_dict", "get_extra_state", "set_extra_state")
+_META_LOAD_SKIPS_DATA = torch.__version__ >= "2.12"
+"""Whether `torch.load` to the meta device records offsets. Before 2.11 it reads and discards all data.
+
+The limit is one release later, because a vendor's 2.11 may have branched before the change.
+"""
+_clone_prefixes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
@@ -104,3 +116,83 @@ def _inherit(parts: Sequence[nn.Module], methods: Sequence[str]) -> bool:
     return all(getattr(kind, name) is getattr(nn.Module, name) for kind in kinds for name in methods) and all(
         vars(part).keys().isdisjoint(methods) for part in parts
     )
+
+
+def group_store(group: Any) -> Any:
+    """Return a process group's key-value store. `get_group_store` is new in torch 2.8."""
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def innermost_store(store: Any) -> Any:
+    """Return the store under any number of `PrefixStore`s."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
+def clone_store(store: Any) -> Any:
+    """Return a client with its own connection. All clones of one store, on any rank, share their keys."""
+    if hasattr(store, "clone"):
+        return store.clone()
+    # `Store.clone` is new in torch 2.8. Only a TCPStore holds its client's lock while it waits for a key.
+    server = innermost_store(store)
+    if not isinstance(server, dist.TCPStore):
+        return store
+    if store not in _clone_prefixes:
+        # A PrefixStore does not reveal its prefix, so the ranks agree on a new one by compare-and-set.
+        _clone_prefixes[store] = store.compare_set("shardkeep/clones", "", secrets.token_hex(8)).decode()
+    client = dist.TCPStore(server.host, server.port, timeout=server.timeout, wait_for_workers=False)
+    return dist.PrefixStore(_clone_prefixes[store], client)
+
+
+def collectives_issued(group: Any) -> int:
+    """Return how many collectives this rank has issued on a group. Raises if the backend does not count."""
+    return int(group._get_sequence_number_for_group())
+
+
+def dcp_storage_info(path: str, offset: int, length: int) -> object:
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(path, offset, length)
+
+
+def archive_offset(tensor: Tensor) -> int | None:
+    dense = tensor.layout is torch.strided
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if dense else None
+
+
+def load_to_meta(file: Any, weights_only: bool) -> Any:
+    if _META_LOAD_SKIPS_DATA:
+        return torch.load(file, "meta", weights_only=weights_only)
+    from torch import _weights_only_unpickler
+
+    forced = os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD") in ("1", "y", "yes", "true")
+    base: Any = _weights_only_unpickler.Unpickler if weights_only or forced else pickle.Unpickler
+
+    class Unpickler(base):  # type: ignore[misc]
+        def load(self) -> Any:
+            # torch has just set this attribute to a function that reads each storage.
+            self.persistent_load = lambda saved_id: _meta_storage(archive, *saved_id[1:])
+            return super().load()
+
+    with torch.serialization._open_zipfile_reader(file) as archive:
+        return torch.serialization._load(
+            archive, "meta", SimpleNamespace(Unpickler=Unpickler), encoding="utf-8"
+        )
+
+
+def _meta_storage(archive: Any, kind: Any, key: str, device: str, count: int) -> torch.TypedStorage:
+    """Return a storage with no data for a record of `archive`, marked with its offset as newer torch does."""
+    dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+    name, size = f"data/{key}", count * dtype.itemsize
+    storage: Any = torch.UntypedStorage(size, device="meta")
+    if archive.has_record(".storage_alignment"):
+        # In such archives the offset follows from the zip's index, which saves a read for each record.
+        storage._checkpoint_offset = archive.get_record_offset_no_read(
+            archive.get_record_header_offset(name), name, size, int(archive.get_record(".storage_alignment"))
+        )
+    else:
+        storage._checkpoint_offset = archive.get_record_offset(name)
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)

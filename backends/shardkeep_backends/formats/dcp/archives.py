@@ -14,6 +14,7 @@ from shardkeep.backend import (
     CorruptCheckpointError,
     Entry,
     FormatContext,
+    archive_offset,
     dotted,
     encode_value,
     missing_as_corrupt,
@@ -22,7 +23,6 @@ from shardkeep.backend import (
 from shardkeep_backends.formats.dcp.metadata import ArchiveRange, damaged
 from shardkeep_backends.formats.torch_save import LEGACY_MAGIC, ZIP_MAGIC
 from shardkeep_backends.formats.torch_save.archive import chunk_of, failing_records, load_archive, load_bytes
-from shardkeep_backends.formats.torch_save.validation import storage_offset_of
 from shardkeep_backends.formats.torch_save.window import Window
 
 _HEAD = 1024
@@ -83,7 +83,7 @@ class Archives:
                     tensor = load_archive(self._context, extent.key, extent.offset, extent.length)
                 if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
                     raise damaged(self._where(extent), "it is not a dense tensor")
-                start = storage_offset_of(tensor)
+                start = archive_offset(tensor)
                 if start is not None and start + tensor.untyped_storage().nbytes() > extent.length:
                     raise damaged(self._where(extent), "its tensor is larger than it is")
                 if not isinstance(signature, ArchiveRange) and start == len(signature[0]):

@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 import torch
-from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint import metadata as stock
 
 from shardkeep.backend import (
@@ -24,6 +23,7 @@ from shardkeep.backend import (
     WriteItem,
     Writer,
     commit_by_put,
+    dcp_storage_info,
     decode_value,
     dotted,
     to_dcp_keys,
@@ -222,7 +222,9 @@ class DcpWriter(Writer):
 
 
 def _stock_metadata(entries: Sequence[Entry], extents: ArchiveRanges) -> stock.Metadata:
-    result = stock.Metadata({}, storage_data={}, version=_DCP_VERSION)
+    result = stock.Metadata({}, storage_data={})
+    # Older torch has no such field, and its unpickler keeps the attribute unused.
+    result.version = _DCP_VERSION
     for entry in entries:
         key = str(entry.path[0])
         if entry.kind == "value":
@@ -242,8 +244,7 @@ def _stock_metadata(entries: Sequence[Entry], extents: ArchiveRanges) -> stock.M
                 if entry.kind == "value"
                 else stock.MetadataIndex(key, box.offsets, number)
             )
-            # The class is private, but it is part of the format: every `.metadata` pickle names it.
-            result.storage_data[index] = filesystem._StorageInfo(extent.key, extent.offset, extent.length)
+            result.storage_data[index] = dcp_storage_info(extent.key, extent.offset, extent.length)
     return result
 
 

@@ -22,10 +22,11 @@ from shardkeep.backend import (
     FormatContext,
     RawChunk,
     Store,
+    archive_offset,
+    load_to_meta,
 )
 from shardkeep_backends.formats.torch_save import ZIP_MAGIC
 from shardkeep_backends.formats.torch_save.validation import (
-    storage_offset_of,
     validate_archive,
     validate_members,
     validate_tensors,
@@ -63,7 +64,10 @@ def load_archive(context: FormatContext, key: str, start: int, size: int, *, pat
             tree = torch.load(path, "cpu", weights_only=safe, mmap=True)
         else:
             window.seek(0)
-            tree = torch.load(window, "meta" if zipped else "cpu", weights_only=safe)  # type: ignore[arg-type]
+            if zipped:
+                tree = load_to_meta(window, weights_only=safe)
+            else:
+                tree = torch.load(window, "cpu", weights_only=safe)  # type: ignore[arg-type]
         if safe:
             validate_tensors(tree, size, members)
         return tree
@@ -130,7 +134,7 @@ def chunk_of(
     """
     if not tensor.is_meta:
         return DecodedChunk(box, lambda part, out: _copy(out, tensor.detach()[part.within(box)]))
-    offset = storage_offset_of(tensor)
+    offset = archive_offset(tensor)
     if offset is None:
         raise CheckpointError(f"{context.store.where(key)} holds a tensor that was saved without its data.")
     if tensor.is_contiguous() and not (cast or tensor.is_conj() or tensor.is_neg()):

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, strided
 from torch.nn import Parameter
 
+from shardkeep.backend import archive_offset
 from shardkeep_backends.formats.pickles import validate_pickle
 from shardkeep_backends.formats.torch_save import ZIP_MAGIC
 from shardkeep_backends.formats.torch_save.window import Window
@@ -63,7 +64,7 @@ def validate_tensors(tree: Any, size: int, members: Sequence[zipfile.ZipInfo] = 
         node = pending.pop()
         if isinstance(node, Tensor):
             views[_identity(node)] = node.numel() * node.element_size()
-            if node.is_meta and node.numel() and (start := storage_offset_of(node)) is not None:
+            if node.is_meta and node.numel() and (start := archive_offset(node)) is not None:
                 _require_within_record(node, records[max(bisect_left(records, (start, 0)) - 1, 0)][1])
         elif isinstance(node, Mapping | list | tuple | set | frozenset) and id(node) not in seen:
             seen.add(id(node))
@@ -71,19 +72,11 @@ def validate_tensors(tree: Any, size: int, members: Sequence[zipfile.ZipInfo] = 
     _require_proportion(sum(views.values()), size, "tensors")
 
 
-def storage_offset_of(tensor: Tensor) -> int | None:
-    """Return the offset in its archive at which a meta tensor's storage starts."""
-    # torch's notes on serialization document this attribute, for just this use.
-    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if tensor.layout is strided else None
-
-
 def _identity(tensor: Tensor) -> object:
     """Return a key that is equal for tied tensors, so that their bytes are counted once."""
     if type(tensor) not in (Tensor, Parameter) or tensor.layout is not strided or tensor.is_nested:
         return id(tensor)
-    start = (
-        (storage_offset_of(tensor) or id(tensor)) if tensor.is_meta else tensor.untyped_storage().data_ptr()
-    )
+    start = (archive_offset(tensor) or id(tensor)) if tensor.is_meta else tensor.untyped_storage().data_ptr()
     return start, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 

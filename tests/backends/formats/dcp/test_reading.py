@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import shardkeep as sk
 from shardkeep.dcp import StorageReader
 from support.models import Net, adamw, assert_same, gathered, parallelize, train
+from support.versions import needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -68,7 +69,13 @@ def test_a_folder_is_read_from_a_bucket_in_ranges(tmp_path, remote):
 
 @pytest.mark.parametrize(
     ("saved", "flat", "size", "loaded"),
-    [("fsdp2_tp", False, 3, "fsdp2"), ("fsdp1", False, 2, "tp"), ("hsdp", True, 2, "fsdp1")],
+    [
+        ("fsdp2_tp", False, 3, "fsdp2"),
+        pytest.param(
+            "fsdp1", False, 2, "tp", marks=needs_torch("2.8", "get_state_dict fails on empty shards")
+        ),
+        ("hsdp", True, 2, "fsdp1"),
+    ],
 )
 def test_get_state_dict_reshards_into_a_fresh_optimizer(ranks, tmp_path, saved, flat, size, loaded):
     def save(rank):
@@ -228,6 +235,7 @@ def test_damage_is_named(tmp_path):
         sk.read(f"dcp+file://{tmp_path}")
 
 
+@needs_torch("2.9", "DCP has no use_collectives")
 def test_rank_local_metadata_is_explained(tmp_path):
     dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path, use_collectives=False)
     with pytest.raises(sk.CheckpointError, match="use_collectives=False"):

@@ -1,0 +1,18 @@
+"""What tests need in order to run on old releases of torch."""
+
+import pytest
+import torch
+
+
+def needs_torch(version, reason):
+    """A mark that skips a test which torch itself cannot run before `version`."""
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"before torch {version}, {reason}")
+
+
+def let_hsdp_train_on_gloo():
+    """Before torch 2.8 gloo cannot average, so make FSDP2 sum and divide, as it does for float16."""
+    if torch.__version__ < "2.8":
+        from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp
+
+        factors = fsdp._get_gradient_divide_factors
+        fsdp._get_gradient_divide_factors = lambda shards, replicas, *_: factors(shards, replicas, torch.half)
