@@ -39,6 +39,13 @@ class Entry(Struct, frozen=True, gc=False, omit_defaults=True):
     """The number of parts that each box is split into, each written by a different holder."""
     holders: int | None = None
     """The ranks that had this entry, as an index into `Catalog.rank_sets`. None is all of them."""
+    placements: tuple[int, ...] | None = None
+    """For optimizer state that was not distributed like its DTensor parameter, how it was distributed.
+
+    Each item is the dimension that a mesh dimension sharded, or -1. A plain tensor has no items.
+    """
+    converted: bool = False
+    """Whether an optimizer's `state_dict` gave this tensor another dtype or device than its own copy had."""
 
     @property
     def nbytes(self) -> int:

@@ -88,6 +88,9 @@ def _check_paths(catalog: _CatalogFields, by_path: dict[Path, Entry]) -> None:
 
 
 def _check_entries(catalog: _CatalogFields, by_path: dict[Path, Entry]) -> None:
+    for entry in catalog.entries:
+        if entry.placements and not all(-1 <= dim < len(entry.shape) for dim in entry.placements):
+            raise _Invalid(f"impossible placements for {_shown(entry.path)}")
     layouts = [(_dimensions(layout), layout.copies) for layout in catalog.layouts]
     # Check one entry of each distinct form, since most entries share theirs with many others.
     forms = {(e.kind, e.dtype, e.shape, e.layout, e.parts, e.holders): e for e in catalog.entries}

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property, partial
+from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor
@@ -13,6 +14,7 @@ from shardkeep.planner.keys import Path
 from shardkeep.planner.layouts import Layout
 from shardkeep.state import values
 from shardkeep.state.optimizer_naming import NamedOptimizer, name_parameters, saved_form
+from shardkeep.state.optimizer_tensors import entry_fields
 from shardkeep.state.tree import (
     Branch,
     ModuleNode,
@@ -50,7 +52,9 @@ class Capture:
         self._allow_pickle = allow_pickle
         self._dtype = dtype
         self._per_rank = per_rank
-        self._forms: dict[int, tuple[Branch, tuple[int, ...]]] = {}
+        self._forms: dict[int, tuple[Branch, NamedOptimizer]] = {}
+        self._fields: dict[int, dict[str, Any]] = {}
+        """More fields for the entries of the optimizer that is being added, by tensor `id`."""
         for path, node in self._tree.optimizers:
             if any(module.collective for _, module in self._tree.modules):
                 named = name_parameters(self._tree, node)
@@ -97,7 +101,7 @@ class Capture:
             self._is_flat = True
 
     def _take_form(self, named: NamedOptimizer, path: Path) -> None:
-        self._forms[id(named.node)] = saved_form(self._tree, named, path, self._members), tuple(named.sizes)
+        self._forms[id(named.node)] = saved_form(self._tree, named, path, self._members), named
 
     def _add(self, node: Node, path: Path, buffer: bool = False) -> None:
         if isinstance(node, Tensor):
@@ -118,9 +122,11 @@ class Capture:
         elif isinstance(node, OptimizerNode):
             if id(node) not in self._forms:
                 self._take_form(name_parameters(self._tree, node), path)
-            form, sizes = self._forms[id(node)]
-            self._containers.append(Container(path, "optimizer", groups=sizes))
+            form, named = self._forms[id(node)]
+            self._containers.append(Container(path, "optimizer", groups=tuple(named.sizes)))
+            self._fields = entry_fields(named)
             self._add(form, path)
+            self._fields = {}
         elif isinstance(node, OwnNode) and self._per_rank and not self._marked:
             self._entries.append(Entry(path, kind="own"))
             # Track ties separately inside a `PerRank`: per-rank and shared entries are stored apart, so
@@ -142,6 +148,8 @@ class Capture:
         if dtype != local.dtype:
             self._cast.append(path)
         entry = Entry(path, dtype, local.shape, "tensor", local.device, alias, buffer, layout)
+        if self._fields and id(tensor) in self._fields:
+            entry = replace(entry, **self._fields[id(tensor)])
         self._keep(entry, local.shards)
 
     def _keep(self, entry: Entry, data: tuple[Shard, ...] | bytes) -> None:

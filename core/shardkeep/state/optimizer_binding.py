@@ -8,11 +8,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import fsdp1, values
 from shardkeep.state.binding import NOTHING, Action, Allocator, Binding, new_tensor
+from shardkeep.state.optimizer_loading import converts_on_saving, load_exactly
 from shardkeep.state.optimizer_matching import SavedNames, saved_parameter
 from shardkeep.state.optimizer_naming import (
     EMPTY_GROUPS,
@@ -26,7 +28,7 @@ from shardkeep.state.optimizer_naming import (
     name_parameters,
     split_by_sizes,
 )
-from shardkeep.state.optimizer_tensors import StateTensors, fits, tensors_in, undo_conversions
+from shardkeep.state.optimizer_tensors import StateTensors, fits, tensors_in
 from shardkeep.state.refitting import nested_optimizer_paths, refit
 from shardkeep.state.schedulers import Regrouping
 from shardkeep.state.tree import OptimizerNode, StateTree, call_with_note
@@ -62,6 +64,8 @@ class _OptimizerBinding:
         self._fsdp1 = named.fsdp1_module
         self._states: dict[int, Any] = {}
         """The state to load for each parameter, by its position in `_parameters`."""
+        self._converted: set[Any] = set()
+        """The keys of the states that `state_dict` converted, and that the load is left to convert back."""
         self._groups: dict[int, dict[str, Any]] = {}
         """The saved hyperparameters, by index of the live group."""
         self._firsts: dict[int, Parameter] = {}
@@ -224,6 +228,8 @@ class _OptimizerBinding:
         def allocate(below: Path, entry: Entry) -> Tensor:
             field = below[0] if len(below) == 1 else None
             per_rank = self._saved.is_per_rank((*at, *below))
+            if entry.converted or self._may_be_converted:
+                self._converted.add(parameter.key)
             if tensors.has_wrong_shape(field, entry, per_rank):
                 self._binding.problems.append(
                     f"{dotted((*self._path, STATE, parameter.name, *below))} was saved with shape "
@@ -234,6 +240,12 @@ class _OptimizerBinding:
         state = self._rebuild(at, path, live, allocate)
         if state is not NOTHING:
             self._states[position] = refit(state, live, at) if flattened else state
+
+    @cached_property
+    def _may_be_converted(self) -> bool:
+        """Whether the state may be converted although no entry says so, because torch wrote the file."""
+        foreign = self._listed is not None or self._saved.catalog.flattened
+        return foreign and not self._fsdp1 and converts_on_saving(self._optimizer)
 
     def _is_another_ranks(self, parameter: Parameter, at: Path) -> bool:
         """Whether the state that is saved under this parameter's name is not for this rank."""
@@ -256,8 +268,16 @@ class _OptimizerBinding:
             template = self._fsdp1.state.get(str(parameter.paths[0][-1]), template)
         group = self._optimizer.param_groups[parameter.group] | self._groups.get(parameter.group, {})
         itself = saved_parameter(self._saved, parameter)
-        dtype = itself.entry.dtype if itself else None
-        return StateTensors(template, parameter.live.device, group, live, dtype, self._fsdp1 is not None)
+        overrides_load = type(self._optimizer).load_state_dict is not Optimizer.load_state_dict
+        return StateTensors(
+            template,
+            parameter.live.device,
+            group,
+            live,
+            itself.entry if itself else None,
+            self._fsdp1 is not None,
+            overrides_load,
+        )
 
     def _load(self) -> None:
         groups = []
@@ -269,19 +289,13 @@ class _OptimizerBinding:
         shared = self._extras.pop(SHARED_STATE, {})
         if self._fsdp1:
             flat = fsdp1.flatten_optimizer_state(self._fsdp1.module, self._optimizer, self._by_name(groups))
-            keys = {
-                key: parameter
-                for listed, group in zip(flat[GROUPS], self._optimizer.param_groups, strict=True)
-                for key, parameter in zip(listed["params"], group["params"], strict=True)
-            }
             states, groups = flat[STATE], flat[GROUPS]
         else:
-            keys = {parameter.key: parameter.live for parameter in self._parameters}
             states = {self._parameters[position].key: state for position, state in self._states.items()}
-        self._optimizer.load_state_dict(self._raw | self._extras | {STATE: shared | states, GROUPS: groups})
-        for key, state in states.items():
-            if key in keys and isinstance(loaded := self._optimizer.state.get(keys[key]), dict):
-                undo_conversions(loaded, state)
+        exact = [state for key, state in states.items() if key not in self._converted]
+        load_exactly(
+            self._optimizer, self._raw | self._extras | {STATE: shared | states, GROUPS: groups}, exact
+        )
 
     def _by_name(self, groups: list[dict[str, Any]]) -> dict[str, Any]:
         """Return the state dict keyed by parameter name, as `FSDP.optim_state_dict_to_load` takes it."""
