@@ -1,11 +1,13 @@
 """State that differs between ranks, marked or not."""
 
 import collections
+import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import shardkeep as sk
@@ -203,3 +205,35 @@ def test_per_rank_state_in_a_torch_file_does_not_go_to_every_rank(ranks, tmp_pat
         assert_same(data.value, {"seen": torch.ones(1), "at": 6 + rank})
 
     ranks.run(2, body)
+
+
+def mixture(mesh, amax, how):
+    """Experts with a buffer and a quantizer, beside a norm. `mesh` shards the experts, and then all."""
+    experts = nn.Module()
+    experts.weight = nn.Parameter(torch.ones(4, 4))
+    experts.quantizer = nn.Module()
+    model = nn.ModuleDict({"experts": experts, "norm": nn.BatchNorm1d(4)})
+    for part in (experts, experts.quantizer):
+        part.register_buffer("amax", torch.tensor([amax]))
+    model.norm.running_mean.fill_(amax)
+    if how in ("experts", "experts that FSDP2 ignores"):
+        experts.weight = nn.Parameter(DTensor.from_local(torch.ones(2, 4), mesh, [Shard(0)]))
+    if how in ("FSDP2", "experts that FSDP2 ignores"):
+        ignored = {experts.weight} if how != "FSDP2" else set()
+        model = fully_shard(nn.Sequential(*model.values()), mesh=mesh, ignored_params=ignored)
+    return nn.Sequential(*model.values()) if isinstance(model, nn.ModuleDict) else model
+
+
+@pytest.mark.parametrize("how", ["experts", "experts that FSDP2 ignores", "FSDP2"])
+def test_buffers_beside_sharded_experts_return_to_their_rank(ranks, tmp_path, how):
+    def body(rank):
+        mesh = init_device_mesh("cpu", (2,))
+        sk.save(tmp_path, mixture(mesh, 10.0 + rank, how))
+        sk.load(tmp_path, fresh := mixture(mesh, 0.0, how))
+        return fresh[0].amax.item(), fresh[0].quantizer.amax.item()
+
+    assert ranks.run(2, body) == [(10, 10), (10, 10) if how == "FSDP2" else (11, 11)]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        sk.load(tmp_path, whole := mixture(None, 0.0, "whole"))
+    assert whole[0].amax == 10
+    assert any("buffer 0.amax differed between the 2" in str(w.message) for w in caught) == (how != "FSDP2")

@@ -34,6 +34,7 @@ from shardkeep.tensors.memory import (
     new_buffer,
     tensor_bytes,
 )
+from shardkeep.tensors.overflow import NARROWING, warn_of_overflow
 
 _MAX_BUFFERS = 1024
 _ALIGN = 16
@@ -307,7 +308,9 @@ def _scatter(span: _Span, view: memoryview) -> None:
     flat = bytes_as_tensor(view, DTYPES[span.fills[0].entry.dtype])
     first = span.start // flat.element_size()
     for move in span.moves:
-        copy(move.target, flat.as_strided(move.sizes, move.strides, move.first - first))
+        source = flat.as_strided(move.sizes, move.strides, move.first - first)
+        warn_of_overflow(source, move.target.dtype, span.fills[0].entry.path)
+        copy(move.target, source)
 
 
 def _decode(chunk: DecodedChunk, box: Box, fill: Fill) -> None:
@@ -319,3 +322,7 @@ def _decode(chunk: DecodedChunk, box: Box, fill: Fill) -> None:
             host = allocate_temporary(box.sizes, target.dtype)
             chunk.decode(box, host)
             copy(target, host)
+        # The decoder converts as it writes. An infinity may be a saved one, so decode again to compare.
+        if (saved := DTYPES[fill.entry.dtype], target.dtype) in NARROWING and target.isinf().any():
+            chunk.decode(box, source := allocate_temporary(box.sizes, saved))
+            warn_of_overflow(source, target.dtype, fill.entry.path)

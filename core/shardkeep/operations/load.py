@@ -78,7 +78,11 @@ def load(
         clock.lap("open")
 
         restoration = _match(
-            operation, coordinator, opened, tree, MatchOptions(rename, allow_missing, allow_unexpected)
+            operation,
+            coordinator,
+            opened,
+            tree,
+            MatchOptions(rename, allow_missing, allow_unexpected, opened.options["strict_keys"]),
         )
         reads = restoration.binding.reads
         exchange = _plan_reads(operation, coordinator, opened, reads)
@@ -186,7 +190,7 @@ def _match(
         world_size=coordinator.size,
         allow_pickle=opened.options["allow_pickle"],
     )
-    restoration.saved.add_per_rank(restoration.asks_for, tree.markers, opened.options["on_resize"])
+    restoration.saved.add_per_rank(restoration.asks_for, tree, opened.options["on_resize"])
     restoration.bind(coordinator.group_ranks)
     restoration.require_match(operation, opened.workers)
     return restoration

@@ -1,5 +1,6 @@
 """Checks across all ranks that a checkpoint's keys fit the state, before a load changes anything."""
 
+import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import partial
 
 import msgspec
 import numpy as np
+from torch import Tensor
 
 from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.reading import Loader
@@ -43,7 +45,10 @@ class Matching:
         uri: str,
         may_miss: Callable[[str], bool],
         may_be_extra: Callable[[str], bool],
+        *,
+        strict: bool,
     ) -> None:
+        self._strict = strict
         self._saved = saved
         self._uri = uri
         self._may_miss = may_miss
@@ -51,6 +56,9 @@ class Matching:
         self._optimizers = [path for path, _ in tree.optimizers]
         root = tree.root
         self._tops = set(map(str, root.children)) if isinstance(root, Branch) else None
+        self._is_flat = isinstance(root, Branch) and all(
+            isinstance(n, Tensor) for n in root.children.values()
+        )
 
     def asks_for(self, path: Path) -> bool:
         """Whether a saved path lies under a top-level key of the state. A bare module asks for all."""
@@ -81,7 +89,22 @@ class Matching:
             p for p, status in inner if status == _ALLOWED
         ]
         skipped = dict.fromkeys(str(paths[index][0]) for index in _where(combined, _SKIPPED))
+        if skipped and operation.rank == 0:
+            self._warn_of_skipped_weights(_where(combined, _SKIPPED))
         return Outcome(tuple(map(dotted, allowed)), tuple(skipped))
+
+    def _warn_of_skipped_weights(self, skipped: list[int]) -> None:
+        """Warn of skipped entries of a flat state dict, whose top-level keys are single weights."""
+        saved = self._saved
+        tops = [saved.paths[i] for i in skipped if saved.catalog.entries[i].kind == "tensor"]
+        keys = [str(path[0]) for path in tops if len(path) == 1]
+        if keys := [key for key in keys if (self._is_flat or "." in key) and not self._may_be_extra(key)]:
+            warnings.warn(
+                f"The state has no place for these tensors of {self._uri}, which are not loaded. If that is "
+                "intended, name them in allow_unexpected. To make it an error, pass "
+                f'options={{"strict_keys": True}}.{bullets(keys)}',
+                stacklevel=2,
+            )
 
     def _statuses(self, *, alone: bool) -> tuple[bytearray, list[tuple[Path, int]]]:
         """Return the status of each catalog entry, and of each unused leaf that only this rank knows of."""
@@ -95,6 +118,7 @@ class Matching:
                 statuses[leaf.index] = _USED
             elif not leaf.used and leaf.inner:
                 inner.append(path)
+        inner += [path for path, leaf in saved.dropped.items() if leaf.inner]
         unused = _where(statuses, _SKIPPED)
         dropped = [
             path for path in (*(saved.paths[i] for i in unused), *inner) if self._may_be_extra(dotted(path))
@@ -102,7 +126,7 @@ class Matching:
         names = {name for path in dropped for name in (path[-1], dotted(path))}
 
         def status(path: Path) -> int:
-            if not self.asks_for(path):
+            if not self._strict and not self.asks_for(path):
                 return _SKIPPED
             return (
                 _ALLOWED if self._may_be_extra(dotted(path)) or self._belongs_to(names, path) else _UNEXPECTED
@@ -153,7 +177,8 @@ class Matching:
         if lines:
             raise StateMismatchError(
                 f"The checkpoint at {self._uri} does not fit the state, which has not been changed. For keys "
-                f"that differ on purpose, pass rename, allow_missing or allow_unexpected.{bullets(lines)}"
+                "that differ on purpose, pass rename, allow_missing or allow_unexpected. To skip a tensor of "
+                f"another shape or dtype, name it in both allow_missing and allow_unexpected.{bullets(lines)}"
             )
         return zlib.compress(combined.tobytes(), 1)
 

@@ -1,9 +1,12 @@
 """The steps that `load` and `recover` share to put saved contents into a live state."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+
+from torch import Tensor
 
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.operation import Operation
@@ -11,13 +14,15 @@ from shardkeep.engine.reading import Loader
 from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import Reader, Workers
 from shardkeep.operations.matching import Matching
-from shardkeep.planner.keys import dotted, matcher
+from shardkeep.planner.dtypes import can_cast
+from shardkeep.planner.keys import Path, dotted, matcher
 from shardkeep.reports import LoadReport
 from shardkeep.state.binding import Binding
 from shardkeep.state.optimizer_binding import bind_optimizer
 from shardkeep.state.renaming import Rename, Renamer
 from shardkeep.state.saved import Saved
-from shardkeep.state.tree import StateTree
+from shardkeep.state.tree import StateTree, walk
+from shardkeep.tensors.memory import DTYPE_NAMES
 from shardkeep.tensors.shards import Sharder
 
 
@@ -28,6 +33,7 @@ class MatchOptions:
     rename: Rename | None
     allow_missing: Iterable[str]
     allow_unexpected: Iterable[str]
+    strict: bool = False
 
 
 class Restoration:
@@ -52,11 +58,16 @@ class Restoration:
         self._tree = tree
         self._uri = uri
         self._loader = loader
-        self._may_miss = matcher(_patterns("allow_missing", match_options.allow_missing))
-        may_be_extra = matcher(_patterns("allow_unexpected", match_options.allow_unexpected))
-        renamer = Renamer(match_options.rename, [path for path, _ in tree.optimizers])
-        self.saved = Saved(reader, loader, renamer, rank, world_size, allow_pickle=allow_pickle)
-        self._matching = Matching(tree, self.saved, uri, self._may_miss, may_be_extra)
+        self._strict = match_options.strict
+        missing = _patterns("allow_missing", match_options.allow_missing)
+        unexpected = _patterns("allow_unexpected", match_options.allow_unexpected)
+        self._may_miss, self._may_be_extra = matcher(missing), matcher(unexpected)
+        self._may_drop = bool(missing and unexpected)
+        self._renamer = Renamer(match_options.rename, [path for path, _ in tree.optimizers])
+        self.saved = Saved(reader, loader, self._renamer, rank, world_size, allow_pickle=allow_pickle)
+        self._matching = Matching(
+            tree, self.saved, uri, self._may_miss, self._may_be_extra, strict=self._strict
+        )
         self.asks_for = self._matching.asks_for
 
     def bind(self, group_ranks: Mapping[int, int]) -> Binding:
@@ -64,6 +75,11 @@ class Restoration:
 
         The state is not changed.
         """
+        for path, module in self._tree.modules:
+            for name, wrapped in module.wrapped_names():
+                self.saved.accept_wrapped((*path, name), (*path, wrapped))
+        if self._may_drop:
+            self.saved.drop(dict(self._misfits()))
         values = [(path, leaf) for path, leaf in self.saved.leaves.items() if leaf.entry.kind == "value"]
         self.saved.read_values([leaf for path, leaf in values if self.asks_for(path)])
         sharder = Sharder(group_ranks, "load into")
@@ -71,8 +87,25 @@ class Restoration:
         self.binding.bind_root(self._tree.root)
         return self.binding
 
+    def _misfits(self) -> Iterator[tuple[Path, Path]]:
+        """Yield the live and saved paths of tensors that do not fit, and may be missing and unexpected."""
+        for path, live in walk(self._tree.root, ()):
+            if isinstance(live, Tensor) and self._may_miss(dotted(path)):
+                found = self.saved.locate(path)
+                if found in self.saved.leaves and self._may_be_extra(dotted(found)):
+                    entry, dtype = self.saved.leaves[found].entry, DTYPE_NAMES.get(live.dtype, "")
+                    fits = entry.shape == tuple(live.shape) and can_cast(entry.dtype, dtype)
+                    if entry.kind == "tensor" and not fits:
+                        yield path, found
+
     def require_match(self, operation: Operation, workers: Workers) -> None:
         """Collective: raises `StateMismatchError` if the source does not fit the state of some rank."""
+        # Only rank 0 speaks of `rename`, so that a large job does not repeat it thousands of times.
+        for idle in self._renamer.unmatched() if operation.rank == 0 else ():
+            if self._strict:
+                self.binding.problems.append(idle)
+            else:
+                warnings.warn(f"In the load of {self._uri}, {idle}.", stacklevel=2)
         self._outcome = self._matching.require_match(operation, self.binding, self._loader, workers)
 
     def apply(self, operation: Operation) -> None:

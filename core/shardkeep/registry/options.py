@@ -55,6 +55,7 @@ CORE_OPTIONS = (
     Option("exchange", parse_flag, True, "Replicas share the reading, and send each other the rest."),
     Option("allow_pickle", parse_flag, False, "Pickle values of other types. Needed to save and to load."),
     Option("on_resize", parse_on_resize, None, "How per-rank state loads on another world size."),
+    Option("strict_keys", parse_flag, False, "A load must use every saved key, and every item of rename."),
     Option("dtype", _parse_dtype, None, "Convert floating-point tensors in a save, read or convert."),
     Option("save_id", parse_text, None, "Names one attempt of a save with collective=False."),
     Option("spool_dir", _parse_path, None, "Where objects are built before an upload, when they must be."),

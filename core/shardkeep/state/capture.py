@@ -25,6 +25,8 @@ from shardkeep.state.tree import (
     Value,
     container_of,
 )
+from shardkeep.tensors.memory import DTYPES
+from shardkeep.tensors.overflow import warn_of_overflow
 from shardkeep.tensors.shards import Leaf, Shard, Sharder
 
 
@@ -116,7 +118,7 @@ class Capture:
             for part, child in node.children.items():
                 self._add(child, (*path, part))
         elif isinstance(node, ModuleNode):
-            buffers = node.live.buffers()
+            buffers = node.live.replicated_buffers()
             for part, child in node.children.items():
                 self._add(child, (*path, part), part in buffers)
         elif isinstance(node, OptimizerNode):
@@ -147,6 +149,8 @@ class Capture:
         dtype = converted(tied_to, local.dtype, local.shape, self._dtype)
         if dtype != local.dtype:
             self._cast.append(path)
+            for shard in local.shards:
+                warn_of_overflow(shard.tensor, DTYPES[dtype], path)
         entry = Entry(path, dtype, local.shape, "tensor", local.device, alias, buffer, layout)
         if self._fields and id(tensor) in self._fields:
             entry = replace(entry, **self._fields[id(tensor)])

@@ -1,7 +1,7 @@
 """Reads and loads module state dicts under names without the DDP, FSDP1 and torch.compile prefixes."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from shardkeep.errors import CheckpointError, bullets
 from shardkeep.state import fsdp1
+from shardkeep.state.model_parallel import buffers_of_split_layers
 from shardkeep.tensors import torch_private
+from shardkeep.tensors.shards import is_sharded, memory_of
 
 
 def without_wrappers(name: str) -> str:
@@ -90,12 +92,49 @@ class LiveModule:
                 f"state_dict():{bullets(ignored)}"
             )
 
-    def buffers(self) -> set[str]:
-        return {self.unwrap(name) for name, _ in self.module.named_buffers(remove_duplicate=False)}
+    def wrapped_names(self) -> Iterable[tuple[str, str]]:
+        """Return each unwrapped name with the name in `state_dict()`, if DDP makes any of them differ."""
+        return zip(self.state, self._raw, strict=True) if self._parallel else ()
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Return the buffers that the state dict has, by their keys there."""
+        named = [(self.unwrap(n), b) for n, b in self.module.named_buffers(remove_duplicate=False)]
+        return {name: buffer for name, buffer in (*named, *self._renamed(named)) if name in self.state}
+
+    def replicated_buffers(self) -> set[str]:
+        """Return the keys of the buffers for which the lowest rank's copy can stand for all, as in DDP."""
+        buffers = self.buffers()
+        sharded = buffers and any(
+            isinstance(item, Tensor) and is_sharded(item) for item in self.state.values()
+        )
+        split = buffers_of_split_layers(self.module) if sharded and not self.collective else ()
+        return {name for name, buffer in buffers.items() if id(buffer) not in split}
+
+    def _renamed(self, named: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+        """Return the keys in the state dict of those tensors that it has under none of their own names.
+
+        A wrapper such as Fabric's leaves its own attribute out of `state_dict()`, but not out of
+        `named_parameters()`.
+        """
+        if self._has_default_state_dict or self.collective:
+            return []
+        named = list(named)
+        listed = {id(tensor) for name, tensor in named if name in self.state}
+        absent = {memory_of(tensor): tensor for _, tensor in named if id(tensor) not in listed}
+        entries = (
+            [(key, item) for key, item in self.state.items() if isinstance(item, Tensor)] if absent else []
+        )
+        return [(key, absent[memory]) for key, item in entries if (memory := memory_of(item)) in absent]
 
     def parameters(self) -> Iterator[tuple[Tensor, list[str]]]:
-        """Yield each parameter with its names: one name, or all that an FSDP1 flat parameter holds."""
-        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+        """Yield each parameter with its names: one name, or all that an FSDP1 flat parameter holds.
+
+        A parameter is yielded once for each place that has it, and first with its key in the state dict.
+        """
+        named = list(self.module.named_parameters(remove_duplicate=False))
+        for key, parameter in self._renamed((self.unwrap(name), parameter) for name, parameter in named):
+            yield parameter, [key]
+        for name, parameter in named:
             inner = torch_private.flat_parameter_names(parameter)
             owner = name[: name.rfind(".") + 1]
             yield (

@@ -87,7 +87,7 @@ class _OptimizerBinding:
         saved_names = SavedNames(self._saved, root, self._listed)
         names = saved_names.match(self._named, self._path)
         for position, (parameter, name) in enumerate(zip(self._parameters, names, strict=True)):
-            if name is None:
+            if name is None or self._was_dropped(parameter):
                 self._note_missing(position, parameter)
             else:
                 self._bind_group(parameter, name)
@@ -96,6 +96,10 @@ class _OptimizerBinding:
         self._note_regrouping(saved_names.names, names)
         load = partial(call_with_note, self._load, self._path, "load_state_dict")
         self._binding.actions.append(Action(load, collective=self._fsdp1 is not None))
+
+    def _was_dropped(self, parameter: Parameter) -> bool:
+        """Whether the parameter's saved weights are skipped for their size, so that its state must be too."""
+        return not self._saved.dropped_for.isdisjoint(parameter.paths)
 
     def _bind_extras(self) -> None:
         """Bind the saved items that belong to no parameter: other top-level keys, and empty groups."""

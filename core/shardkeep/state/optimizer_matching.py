@@ -36,7 +36,12 @@ class SavedNames:
             pairs = [(at[depth], at[depth]) for at in below if len(at) > depth]
         self.names: list[Part] = list(dict.fromkeys(name for _, name in pairs))
         """The saved names (or integer keys), in the saved order."""
-        bare = {without_wrappers(s).removeprefix("module."): name for s, name in pairs if isinstance(s, str)}
+        # The first release kept the `_forward_module.` of Fabric's wrapper in these names.
+        bare = {
+            without_wrappers(s).removeprefix("_forward_module.").removeprefix("module."): name
+            for s, name in pairs
+            if isinstance(s, str)
+        }
         self._by_spelling: dict[Any, Part] = bare | dict(pairs)
 
     def match(self, named: NamedOptimizer, path: Path) -> list[Part | None]:

@@ -26,6 +26,17 @@ class Renamer:
         self._rename = rename
         self._optimizers = optimizers
         self.active = bool(rename)
+        self._applied: set[str | None] = set()
+
+    def unmatched(self) -> list[str]:
+        """Return a phrase for each part of `rename` that has matched none of the paths so far."""
+        if isinstance(self._rename, Mapping):
+            # An item that longer ones override everywhere has matched too.
+            applied = [str(prefix) for prefix in self._applied]
+            idle = [key for key in self._rename if key not in self._applied]
+            idle = [key for key in idle if not any(_by_prefix({key: key}, other)[1] for other in applied)]
+            return [f"rename has {key!r}, which matches no saved key" for key in idle]
+        return ["the rename function changes no saved key"] if self.active and not self._applied else []
 
     def paths(self, catalog: Catalog) -> list[Path]:
         """Return the renamed path of each entry of the catalog."""
@@ -50,7 +61,9 @@ class Renamer:
 
     def _path(self, path: Path, key: str) -> Path:
         assert self._rename is not None
-        new = self._rename(key) if callable(self._rename) else _by_prefix(self._rename, key)
+        prefix, new = (None, self._rename(key)) if callable(self._rename) else _by_prefix(self._rename, key)
+        if prefix is not None or new not in (None, key):
+            self._applied.add(prefix)
         if new is None or new == key:
             return path
         if not isinstance(new, str) or not new:
@@ -64,12 +77,13 @@ class Renamer:
         return respell(path, new.replace("\\.", "."))
 
 
-def _by_prefix(rename: Mapping[str, str], key: str) -> str | None:
+def _by_prefix(rename: Mapping[str, str], key: str) -> tuple[str | None, str | None]:
+    """Return the longest item of `rename` that matches `key` and the new key, or None for both."""
     end = len(key)
     while end > 0:
         for prefix in (key[: end + 1], key[:end]):
             if prefix in rename:
                 new = rename[prefix]
-                return (new + key[len(prefix) :]).lstrip(".") if isinstance(new, str) else new
+                return prefix, (new + key[len(prefix) :]).lstrip(".") if isinstance(new, str) else new
         end = key.rfind(".", 0, end)
-    return f"{rename[''].rstrip('.')}.{key}" if "" in rename else None
+    return ("", f"{rename[''].rstrip('.')}.{key}") if "" in rename else (None, None)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from msgspec import Struct
@@ -21,7 +21,7 @@ from shardkeep.state.markers import RNG, PerRank
 from shardkeep.state.modules import without_wrappers
 from shardkeep.state.nesting import nest, read_leaves, read_own
 from shardkeep.state.renaming import Renamer
-from shardkeep.state.tree import children_of, container_of, holds_live, is_container
+from shardkeep.state.tree import StateTree, children_of, container_of, holds_live, is_container
 from shardkeep.tensors.memory import DTYPE_NAMES, copy
 
 _UNREAD: Any = object()
@@ -67,9 +67,14 @@ class Saved:
         self.opened: set[int] = set()
         """The indexes of catalog entries that count as used, because their inner leaves are checked instead.
         """
+        self.dropped: dict[Path, SavedLeaf] = {}
+        """The leaves that `drop` removed."""
+        self.dropped_for: set[Path] = set()
+        """The paths of the live tensors that those leaves did not fit."""
         self.rank = rank
         self.resized = world_size != self.catalog.world_size
         self.world_size = world_size
+        self._wrapped: dict[Path, str] = {}
         self._loader = loader
         self._renamer = renamer
         self._allow_pickle = allow_pickle
@@ -79,14 +84,14 @@ class Saved:
             reader, [(i, e, self.paths[i]) for i, e in enumerate(self.catalog.entries) if e.kind != "own"]
         )
 
-    def add_per_rank(
-        self, wanted: Callable[[Path], bool], markers: Mapping[Path, PerRank], default: Any
-    ) -> None:
+    def add_per_rank(self, wanted: Callable[[Path], bool], tree: StateTree, default: Any) -> None:
         """Add this rank's per-rank state to `leaves`, for each `own` entry whose path is `wanted`.
 
         On another world size, the `on_resize` of the enclosing `PerRank`, or else `default`, decides what
         loads.
         """
+        markers = tree.markers
+        buffers = cache(lambda: {(*at, name) for at, module in tree.modules for name in module.buffers()})
         by_rank: dict[int, dict[Path, int]] = {}
         for index, entry in enumerate(self.catalog.entries):
             if entry.kind != "own" or not wanted(path := self.paths[index]):
@@ -94,6 +99,14 @@ class Saved:
             holders = ranks.unpack(self.catalog.holders(entry))
             marker = markers.get(root_in(markers, path) or ())
             policy = marker.on_resize if marker and marker.on_resize else default
+            if self.resized and policy is None and not marker and path in buffers():
+                policy = "first"
+                warnings.warn(
+                    f"The buffer {dotted(path)} differed between the {self.catalog.world_size} ranks that "
+                    f"saved it, and all {self.world_size} now get that of rank {holders[0]}. To choose "
+                    'otherwise, pass options={"on_resize": ...}.',
+                    stacklevel=2,
+                )
             if not self.resized:
                 if self.rank not in holders:
                     continue
@@ -164,7 +177,17 @@ class Saved:
         """
         if path in self.leaves or path in self._below or path in self.kept:
             return path
-        return self._by_key.get(dotted(path))
+        return self._by_key.get(dotted(path)) or self._by_key.get(self._wrapped.get(path, ""))
+
+    def accept_wrapped(self, path: Path, wrapped: Path) -> None:
+        """Let `locate` find `path` under its name in a wrapped module's `state_dict()`, as torch saves it."""
+        self._wrapped[path] = _unwrapped(wrapped)
+
+    def drop(self, misfits: Mapping[Path, Path]) -> None:
+        """Hide the saved leaf of each live path in `misfits`, so that its key is missing and unexpected."""
+        self.dropped |= {path: self.leaves.pop(path) for path in set(misfits.values())}
+        self.dropped_for.update(misfits)
+        self._forget_indexes()
 
     def under(self, path: Path) -> list[tuple[Path, SavedLeaf]]:
         """The leaves at or below a path that `locate` returned."""

@@ -52,9 +52,7 @@ def memory_of(tensor: Tensor, shape: Shape | None = None) -> Hashable:
     if type(tensor) in _ORDINARY:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return id(tensor)
-        place = (not tensor.is_meta and tensor.data_ptr()) or (
-            torch_private.storage_identity(tensor) if tensor.is_cpu or tensor.is_meta else id(tensor)
-        )
+        place = (not tensor.is_meta and tensor.data_ptr()) or torch_private.storage_identity(tensor)
         simple = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
         view = (
             None
