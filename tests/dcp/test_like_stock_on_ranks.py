@@ -123,6 +123,7 @@ def test_deduplication_picks_the_same_rank(storage, rank):
 # Groups
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="DCP needs rank 0 in the group")
 @like_stock(size=3)
 def test_a_subgroup_without_rank_0(storage, rank):
     group = dist.new_group([1, 2])
@@ -156,6 +157,7 @@ def test_no_dist_beside_a_process_group(storage, rank):
     return storage.load(sample(9), no_dist=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="DCP refuses this too")
 @like_stock(size=2, refused="do not cover its shape")
 def test_no_dist_with_a_part_of_a_tensor(storage, rank):
     storage.path /= str(rank)

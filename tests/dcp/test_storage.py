@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import shardkeep as sk
 from shardkeep.dcp import StorageReader, StorageWriter
+from shardkeep.tensors.torch_private import group_store
 from support.like_stock import needs
 from support.models import Net, adamw, assert_same, gathered, parallelize, train
 
@@ -112,6 +113,7 @@ def test_the_reader_takes_our_own_saves_and_stock_folders(tmp_path):
         assert_same(resume(other := Net(1), adamw(other), storage_reader=reader), gathered(model, optimizer))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="DCP needs rank 0 in the group")
 def test_async_saves_run_in_a_thread_on_a_subgroup_beside_other_saves(ranks, tmp_path):
     def body(rank):
         group, future = dist.new_group([1, 2]), None
@@ -151,7 +153,7 @@ def test_cached_plans_still_make_separate_saves(ranks, tmp_path):
         class Caching(dcp.DefaultSavePlanner):
             pass
 
-        writer, store, keys = StorageWriter(), dist.group.WORLD.get_group_store(), []
+        writer, store, keys = StorageWriter(), group_store(dist.group.WORLD), []
         for step, name in enumerate("abbc"):
             # At the last step, only one rank's plan changes.
             state = sample(step) | ({"late": 1} if (step, rank) == (3, 1) else {})
