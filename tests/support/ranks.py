@@ -46,6 +46,7 @@ def _serve(connection):
     warnings.simplefilter("ignore", FutureWarning)
     logging.getLogger("torch.distributed.tensor").setLevel(logging.ERROR)
     client = None
+    last_group = []
     while True:
         try:
             rank, size, port, prefix, environment, payload = connection.recv()
@@ -69,6 +70,9 @@ def _serve(connection):
         # Groups go only when every rank is done: closing one breaks a slower rank's last collective.
         connection.recv()
         if dist.is_initialized():
+            # The group is freed one run later. In torch 2.7, its destructor holds the GIL while it waits for
+            # a gloo thread, which may still need the GIL to release the last collective's tensors.
+            last_group[:] = [dist.group.WORLD]
             dist.destroy_process_group()
         # Cached plans name meshes that are equal to the next test's, but whose groups are gone.
         if hasattr(debug, "_clear_sharding_prop_cache"):
