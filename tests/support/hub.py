@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -18,6 +19,8 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []
         """The files that were sent whole."""
         self.honours_ranges = True
+        self.pause = 0
+        """Seconds to wait before each 10 MiB of a large body. huggingface_hub writes that much at a time."""
 
     def publish(self, repo, folder, revision="main"):
         """Serve the folder's files as a new commit, and return its hash."""
@@ -64,7 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            for start in range(0, len(body), 10 << 20):
+                time.sleep(self.server.pause * (len(body) > 10 << 20))
+                self.wfile.write(body[start : start + (10 << 20)])
 
     def log_message(self, *arguments):
         pass

@@ -7,6 +7,7 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 
 import shardkeep as sk
 from support.hf_folders import INDEX, blank, names_in, tensors, write_folder
@@ -50,6 +51,14 @@ def test_looking_and_not_fitting_download_no_weights(hub):
     assert hub.downloads == [INDEX]
     sk.read("hf://org/model", "layers.1.weight", options=options(hub))
     assert hub.downloads[1:] == ["model-00002-of-00002.safetensors"]
+
+
+def test_a_download_may_take_longer_than_the_timeout_while_it_advances(hub, tmp_path):
+    state = {"w": torch.ones(12 << 20)}
+    hub.publish("org/large", write_folder(tmp_path / "large", state, ["model.safetensors"], None))
+    hub.pause = 0.8
+    sk.load("hf://org/large", loaded := blank(state), options=options(hub), timeout=3)
+    assert_same(loaded, state)
 
 
 def test_a_mirror_that_ignores_ranges(hub):
