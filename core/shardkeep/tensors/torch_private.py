@@ -165,7 +165,7 @@ def archive_offset(tensor: Tensor) -> int | None:
 
 def load_to_meta(file: Any, weights_only: bool) -> Any:
     if _META_LOAD_SKIPS_DATA:
-        return torch.load(file, "meta", weights_only=weights_only)
+        return torch.load(file, "meta", weights_only=weights_only, mmap=False)
     from torch import _weights_only_unpickler
 
     forced = os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD") in ("1", "y", "yes", "true")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardkeep.backend import (
+    ITEMSIZE,
     BackendError,
     Box,
     CheckpointError,
@@ -34,40 +35,28 @@ from shardkeep_backends.formats.torch_save.validation import (
 from shardkeep_backends.formats.torch_save.window import Window
 
 _SYSTEM_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO)
-_CANNOT_MAP = ("unable to open file", "unable to mmap")
 
 
-def load_archive(context: FormatContext, key: str, start: int, size: int, *, path: str | None = None) -> Any:
+def load_archive(context: FormatContext, key: str, start: int, size: int, *, whole: bool = False) -> Any:
     """Load the `torch.save` data in a range of an object. Pass the resulting tensors to `chunk_of`.
 
-    Given the `path` of a local file, tensors are memory-mapped. Otherwise they are on the meta device.
-    Repacked archives and the format from before torch 1.6 are read whole.
+    Tensors are on the meta device, unless `whole` is set or their bytes cannot be read in place. A file is
+    never memory-mapped, because a process dies of SIGBUS if another process or host overwrites its mapping.
     """
     window = Window(context.store, key, start, size)
     safe = not context.options["allow_pickle"]
     try:
-        zipped = window.read(len(ZIP_MAGIC)) == ZIP_MAGIC
         members = validate_archive(window, size, pickles=safe)
-        if zipped:
-            computed = any(member.filename.endswith("/.format_version") for member in members)
-            repacked = any(
-                m.compress_type != zipfile.ZIP_STORED or (computed and m.create_system) for m in members
-            )
-            if repacked:
-                # Another tool has repacked the zip, so the offsets that torch computes for tensors would be
-                # wrong.
-                zipped = False
-            elif not computed:
+        computed = any(member.filename.endswith("/.format_version") for member in members)
+        if whole or not members or any(_prevents_reading_in_place(member, computed) for member in members):
+            window.seek(0)
+            tree = torch.load(window, "cpu", weights_only=safe, mmap=False)  # type: ignore[arg-type]
+        else:
+            if not computed:
                 # torch reads each record's header in sequence, so the headers are prefetched in parallel.
                 context.workers.run([partial(window.prefetch, member.header_offset) for member in members])
-        if zipped and path:
-            tree = torch.load(path, "cpu", weights_only=safe, mmap=True)
-        else:
             window.seek(0)
-            if zipped:
-                tree = load_to_meta(window, weights_only=safe)
-            else:
-                tree = torch.load(window, "cpu", weights_only=safe)  # type: ignore[arg-type]
+            tree = load_to_meta(window, weights_only=safe)
         if safe:
             validate_tensors(tree, size, members)
         return tree
@@ -75,6 +64,15 @@ def load_archive(context: FormatContext, key: str, start: int, size: int, *, pat
         raise
     except Exception as error:
         raise window.error or _explain(error, context.store.where(key)) from error
+
+
+def _prevents_reading_in_place(member: zipfile.ZipInfo, computed: bool) -> bool:
+    """Whether a record is compressed, says that the data is big-endian, or was repacked by another tool.
+
+    Repacking matters if torch computes the offsets of tensors, because it assumes its own layout.
+    """
+    big_endian = member.filename.endswith("/byteorder") and member.file_size != len("little")
+    return member.compress_type != zipfile.ZIP_STORED or big_endian or bool(computed and member.create_system)
 
 
 def load_bytes(data: bytes, where: str, *, allow_pickle: bool) -> Any:
@@ -112,12 +110,14 @@ def failing_records(file: Window | io.BytesIO, slab: int) -> list[str]:
 def _explain(error: Exception, where: str) -> CheckpointError:
     """Translate an error from `torch.load` into the matching Shardkeep error."""
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+        if (dtype := found[1].removeprefix("torch.")) in ITEMSIZE and not hasattr(torch, dtype):
+            return CheckpointError(f"{where} holds the dtype {dtype}, which needs a newer torch.")
         return CheckpointError(
             f"{where} holds a {found[1]}, and unpickling that can run code. If you trust the file, "
             'pass options={"allow_pickle": True}.'
         )
     reason = str(error).partition("\n")[0][:300]
-    if getattr(error, "errno", None) in _SYSTEM_ERRORS or reason.startswith(_CANNOT_MAP):
+    if getattr(error, "errno", None) in _SYSTEM_ERRORS:
         return BackendError(f"Cannot read {where}: {reason}.")
     return CorruptCheckpointError(
         f"{where} is damaged, or is not from torch.save ({reason}). "

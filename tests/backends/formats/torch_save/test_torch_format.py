@@ -2,12 +2,15 @@
 
 import argparse
 import zipfile
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import shardkeep as sk
+from shardkeep.tensors import torch_private
+from shardkeep_backends.formats.torch_save.reader import TorchReader
 from support.models import Net, adamw, assert_same, gathered, parallelize, train
 
 
@@ -170,3 +173,57 @@ def test_damage_and_existing_files(tmp_path):
     file.write_bytes(data[:30000])
     with pytest.raises(sk.CorruptCheckpointError, match=r"x\.pt is damaged"):
         sk.read(file)
+
+
+@pytest.fixture(params=["this_torch", "as_before_2_11"])
+def either_loader(request, monkeypatch):
+    if request.param == "as_before_2_11":
+        monkeypatch.setattr(torch_private, "_META_LOAD_SKIPS_DATA", False)
+
+
+def test_a_local_file_is_read_in_ranges_and_keeps_its_ties(tmp_path, either_loader):
+    big = torch.randn(1 << 20)
+    state = sample() | {"big": big, "again": big.detach(), "args": argparse.Namespace(lr=1)}
+    torch.save(state, file := tmp_path / "x.pt")
+    options = {"allow_pickle": True}
+    assert sk.load(file, {"milestones": {}}, options=options).bytes < 100_000
+    assert_same(sk.read(file, options=options), state)
+    sk.convert(file, tmp_path / "native", src_options=options, dst_options=options)
+    assert sum(f.stat().st_size for f in (tmp_path / "native").rglob("*.safetensors")) < 10 << 20
+
+
+@pytest.mark.parametrize(
+    ("value", "content"),
+    [
+        (argparse.Namespace(mean=torch.arange(3.0)), lambda value: value.mean),
+        ({torch.arange(3.0)}, lambda value: next(iter(value))),
+        (torch.Generator().manual_seed(3), lambda value: value.get_state()),
+    ],
+    ids=["object", "set", "generator"],
+)
+def test_a_tensor_inside_another_object_keeps_its_data(tmp_path, either_loader, value, content):
+    torch.save({"w": torch.ones(2), "value": value}, tmp_path / "x.pt")
+    loaded = sk.read(tmp_path / "x.pt", options={"allow_pickle": True})
+    assert_same([loaded["w"], content(loaded["value"])], [torch.ones(2), content(value)])
+
+
+def test_a_file_from_a_big_endian_machine(tmp_path):
+    swapped = torch.from_numpy(np.arange(5, dtype="<f4").byteswap())
+    with mock.patch("sys.byteorder", "big"):
+        torch.save({"w": swapped}, tmp_path / "x.pt")
+    assert sk.read(tmp_path / "x.pt")["w"].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_file_that_is_overwritten_in_place_during_a_load_is_an_error_and_no_crash(tmp_path):
+    torch.save({"w": torch.ones(1 << 20)}, file := tmp_path / "x.pt")
+    locate = TorchReader.locate
+
+    def overwrite_first(reader, wanted):
+        file.write_bytes(b"")
+        return locate(reader, wanted)
+
+    with (
+        mock.patch.object(TorchReader, "locate", overwrite_first),
+        pytest.raises(sk.CheckpointError, match=r"x\.pt"),
+    ):
+        sk.load(file, {"w": torch.zeros(1 << 20)})
