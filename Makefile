@@ -4,10 +4,14 @@ JOBS ?= 2
 PLUGINS := $(wildcard plugins/*)
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: test soak lint demo bench
+.PHONY: test matrix soak lint demo bench
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+matrix: $(VENV)/.dev
+	PATH="$$PATH:$(BIN)" JOBS=$(JOBS) .ci/versions oldest middle newest
+	$(BIN)/python -m pytest -m matrix tests/matrix
 
 soak: $(VENV)/.dev
 	SOAK=1 $(BIN)/python -m pytest -s --timeout 3600 $(or $(ARGS),tests/soak tests/simulation)
@@ -30,6 +34,6 @@ $(VENV)/.base: pyproject.toml requirements-torch.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base $(wildcard requirements-*.txt plugins/*/pyproject.toml)
-	$(BIN)/pip install -r requirements-dev.txt -e '.[s3,gcs,hf]'
+	$(BIN)/pip install -r requirements-torch.txt -r requirements-dev.txt -e '.[s3,gcs,azure,hf]'
 	$(BIN)/pip install --no-deps $(addprefix -e ,$(PLUGINS))
 	touch $@

@@ -13,6 +13,7 @@ from shardkeep.coordinator.rounds import GroupOperation
 from shardkeep.engine import staging
 from support import devices, gated
 from support.models import Net, adamw, assert_same, gathered, parallelize, train
+from support.versions import needs_torch
 
 
 @pytest.mark.parametrize(("layout", "size"), [("ddp", 2), ("fsdp2", 3), ("fsdp1", 2), ("hsdp", 4)])
@@ -163,6 +164,7 @@ def test_a_rank_that_dies_fails_the_others_within_the_timeout(ranks, tmp_path):
     assert not (tmp_path / "a" / "shardkeep.json").exists()
 
 
+@needs_torch("2.10", "a device cannot be defined in Python")
 def test_device_tensors_go_to_pinned_memory_on_a_side_stream(ranks, tmp_path):
     """The stand-in has neither streams nor pinned memory, so both are modelled here.
 

@@ -145,7 +145,7 @@ def test_diff_names_each_kind_of_difference(diff):
         (-INF, INF, torch.float16, "inf"),
         (1, 1.5, torch.float8_e4m3fn, 0.5),
         (0, 3 + 4j, torch.complex64, 5),
-        (1, 2, torch.float4_e2m1fn_x2, None),
+        (1, 2, getattr(torch, "float4_e2m1fn_x2", torch.bits8), None),
     ],
 )
 def test_diff_measures_every_dtype_exactly(diff, first, second, dtype, largest):

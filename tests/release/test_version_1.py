@@ -61,10 +61,12 @@ def test_it_is_version_1_and_undamaged(name):
 
 def test_plain():
     state = states.trained(0) | states.leaves(0)
-    sk.load(STORED / "plain", state, options=PICKLE)
+    lacking = [f"dtypes.{name}" for name in states.DTYPES if not hasattr(torch, name)]
+    sk.load(STORED / "plain", state, options=PICKLE, allow_unexpected=lacking)
     assert_equal(state, states.trained(SAVED) | states.leaves(SAVED))
     expected = states.leaves(SAVED)
-    assert_equal(sk.read(STORED / "plain", list(expected), options=PICKLE), expected)
+    keys = [*(f"dtypes.{name}" for name in expected["dtypes"]), *(expected.keys() - {"dtypes"})]
+    assert_equal(sk.read(STORED / "plain", keys, options=PICKLE), expected)
 
 
 def test_what_came_through_dcps_calls():

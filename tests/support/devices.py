@@ -10,8 +10,8 @@ import types
 from collections import Counter
 
 import torch
+from torch.utils import backend_registration
 from torch.utils._pytree import tree_map
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "standin"
 calls = Counter()
@@ -96,7 +96,7 @@ def install():
     global _library
     if _library is not None:
         return
-    _setup_privateuseone_for_python_backend(NAME, _Module())
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     _library = torch.library.Library("aten", "IMPL")
     for name, make in {
         "empty.memory_format": lambda size, dtype=None, **_: torch.empty(size, dtype=dtype),

@@ -9,6 +9,7 @@ Each `run` has a default process group of its own. An exception on a rank fails 
 rank's traceback. `run(..., dead=[1])` expects rank 1 to exit, and gives None in its place.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -80,6 +81,9 @@ def _serve(connection):
         else:
             DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
             getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", int)()
+            # A destroyed group's threads poll until the models that refer to the group are collected.
+            if len(os.listdir("/proc/self/task")) > 30:
+                gc.collect()
 
 
 class RankPool:

@@ -10,9 +10,11 @@ def needs_torch(version, reason):
 
 
 def let_hsdp_train_on_gloo():
-    """Before torch 2.8 gloo cannot average, so make FSDP2 sum and divide, as it does for float16."""
+    """Before torch 2.8, gloo cannot average and CPU streams have no events. FSDP2's HSDP needs both."""
     if torch.__version__ < "2.8":
         from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp
 
+        # For float16, FSDP2 sums and divides.
         factors = fsdp._get_gradient_divide_factors
         fsdp._get_gradient_divide_factors = lambda shards, replicas, *_: factors(shards, replicas, torch.half)
+        torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()

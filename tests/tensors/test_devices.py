@@ -5,6 +5,7 @@ import torch
 
 import shardkeep as sk
 from support.models import assert_same
+from support.versions import needs_torch
 
 
 class Average:
@@ -18,6 +19,7 @@ class Average:
         self.shadow = state["shadow"]
 
 
+@needs_torch("2.10", "a device cannot be defined in Python")
 def test_a_device_that_is_not_cuda(ranks, tmp_path):
     def body(rank):
         from support import devices

@@ -136,7 +136,11 @@ def test_files_are_balanced_over_the_ranks_by_bytes(ranks, tmp_path):
 
 def test_every_dtype_and_form_is_exact_and_aligned(tmp_path):
     noise = torch.randint(0, 256, (3, 40), dtype=torch.uint8)
-    dtypes = [getattr(torch, name) for name in [*CODES, "float4_e2m1fn_x2"] if name != "bool"]
+    dtypes = [
+        getattr(torch, name)
+        for name in [*CODES, "float4_e2m1fn_x2"]
+        if name != "bool" and hasattr(torch, name)
+    ]
     state = {"flags": noise[0, :3] > 99} | {
         str(d): noise[:, : 5 * d.itemsize].clone().view(d) for d in dtypes
     }
