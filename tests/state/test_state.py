@@ -3,7 +3,6 @@
 import argparse
 import collections
 import copy
-import enum
 import subprocess
 import sys
 
@@ -142,8 +141,8 @@ def test_different_weights_do_not_load_into_one_tensor(tmp_path):
         (lambda: torch.empty(2, device="meta"), "meta device"),
         (lambda: torch.eye(2).to_sparse(), "sparse"),
         (lambda: nn.LazyLinear(2).weight, "not initialised"),
-        (argparse.Namespace, r"argparse\.Namespace are not supported"),
-        (lambda: enum.IntEnum("Mode", "A").A, "Mode are not supported"),
+        (argparse.ArgumentParser, r"argparse\.ArgumentParser are not supported"),
+        (lambda: type("Count", (int,), {})(), "Count are not supported"),
     ],
 )
 def test_what_cannot_be_saved_is_refused_by_key(tmp_path, make, reason):

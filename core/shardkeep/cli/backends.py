@@ -13,6 +13,7 @@ from shardkeep.interfaces.dequantizer import DequantizerBackend
 from shardkeep.interfaces.plugin import (
     Alias,
     Backend,
+    Codec,
     Defaults,
     FormatBackend,
     LayerBackend,
@@ -125,8 +126,9 @@ def _rows(plugin: Plugin, declared: Backend, given: Mapping[str, Any]) -> Iterat
     elif isinstance(declared, Defaults):
         options = [_option(name, value, [plugin.name], "") for name, value in declared.options.items()]
         yield row("defaults", declared.match, f"for {declared.match}", {"options": options, "error": None})
-    elif isinstance(declared, DequantizerBackend):
-        yield row("dequantizer", declared.name, declared.name, {"options": [], "error": None})
+    elif isinstance(declared, DequantizerBackend | Codec):
+        kind = "codec" if isinstance(declared, Codec) else "dequantizer"
+        yield row(kind, declared.name, declared.name, {"options": [], "error": None})
     else:
         details = _settled(partial(prefix, declared.name, declared.options), declared.options, given)
         kind = "format" if isinstance(declared, FormatBackend) else "layer"

@@ -1,5 +1,6 @@
 """What a plugin declares: its backends and their options, default option values, and aliases."""
 
+import builtins
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -92,7 +93,21 @@ class Alias:
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
-Backend = StoreBackend | FormatBackend | LayerBackend | DequantizerBackend | Alias | Defaults
+@dataclass(frozen=True)
+class Codec:
+    """Lets a state hold values of one more class, without pickle."""
+
+    name: str
+    """Stored with each value, so it must never change."""
+    type: builtins.type | str
+    """The exact class, or its `module.qualified_name`, which needs no import."""
+    encode: Callable[[Any], Any]
+    """Returns a value that can be saved."""
+    decode: Callable[[Any], Any]
+    """Returns the object for such a value. The value comes from a checkpoint, so check it."""
+
+
+Backend = StoreBackend | FormatBackend | LayerBackend | DequantizerBackend | Codec | Alias | Defaults
 """Anything that the hook `shardkeep_backends` may return."""
 
 

@@ -1,7 +1,7 @@
 """Implements `shardkeep.read`, which reads a checkpoint into new CPU objects without a live state."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CorruptCheckpointError, StateMismatchError
@@ -14,6 +14,7 @@ from shardkeep.planner.keys import Path, dotted, matcher
 from shardkeep.planner.selection import select
 from shardkeep.registry.uri import UriLike
 from shardkeep.state.nesting import nest, read_leaves, read_own, walk_own
+from shardkeep.state.objects import Reviver
 from shardkeep.state.tree import children_of
 from shardkeep.system.gc_pause import gc_paused
 
@@ -51,7 +52,7 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
             leaves += matches if path not in found else []
         session.operation.watch(reader.confirm)
         state: dict[Any, Any] = nest(leaves, {container.path: container for container in catalog.containers})
-        return state
+        return cast(dict[Any, Any], Reviver(None, strict=False).revive(state))
 
 
 def _inside_values(patterns: Collection[str], entries: Iterable[Entry]) -> dict[str, Entry]:

@@ -15,7 +15,15 @@ import pluggy
 
 from shardkeep.errors import BackendError
 from shardkeep.interfaces.dequantizer import DequantizerBackend
-from shardkeep.interfaces.plugin import Alias, Backend, FormatBackend, LayerBackend, StoreBackend, hookimpl
+from shardkeep.interfaces.plugin import (
+    Alias,
+    Backend,
+    Codec,
+    FormatBackend,
+    LayerBackend,
+    StoreBackend,
+    hookimpl,
+)
 from shardkeep.registry import hooks
 from shardkeep.registry.options import suggest
 from shardkeep.registry.validation import InvalidPlugin, validate_declarations, validate_plugin
@@ -115,6 +123,9 @@ class Registry:
         named: list[tuple[Plugin, FormatBackend | LayerBackend]]
         named = [*self.declared(FormatBackend), *self.declared(LayerBackend)]
         return self._only([(plugin, b.name, b) for plugin, b in named], "format or layer", prefix)
+
+    def codec(self, name: str) -> Codec:
+        return self._only([(plugin, c.name, c) for plugin, c in self.declared(Codec)], "codec", name)
 
     def default_format(self) -> FormatBackend:
         defaults = [

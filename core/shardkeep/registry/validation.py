@@ -9,7 +9,7 @@ import pluggy
 
 from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.dequantizer import DequantizerBackend
-from shardkeep.interfaces.plugin import API_VERSION, Alias, Backend, Defaults, Option, StoreBackend
+from shardkeep.interfaces.plugin import API_VERSION, Alias, Backend, Codec, Defaults, Option, StoreBackend
 from shardkeep.registry import hooks
 from shardkeep.registry.options import CORE_OPTIONS, suggest
 from shardkeep.registry.scopes import Scope
@@ -70,6 +70,10 @@ def _validate(declaration: Backend) -> None:
         for scheme in declaration.schemes:
             _validate_name(scheme)
         _validate_options(declaration.options)
+    elif isinstance(declaration, Codec):
+        named = isinstance(declaration.name, str) and isinstance(declaration.type, type | str)
+        if not (named and callable(declaration.encode) and callable(declaration.decode)):
+            raise InvalidPlugin("It declares a Codec that is not a name, a class and two functions.")
     elif not isinstance(declaration, DequantizerBackend):
         _validate_name(declaration.name)
         _validate_options(declaration.options)

@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from shardkeep.planner.dtypes import can_cast
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.planner.layouts import Mesh
-from shardkeep.state import values
+from shardkeep.state import objects
 from shardkeep.state.flattening import flattens_to_nothing
 from shardkeep.state.markers import RNG
 from shardkeep.state.nesting import nest
@@ -33,6 +33,8 @@ from shardkeep.state.tree import (
     StatefulNode,
     Value,
     call_with_note,
+    holds_live,
+    object_of,
     walk,
 )
 from shardkeep.tensors import torch_private
@@ -97,6 +99,7 @@ class Binding:
         self._absent: list[tuple[Path, Hashable]] = []
         self._matched_by_key: list[tuple[Path, Path]] = []
         self._refilled: set[int] = set()
+        self._updated: set[int] = set()
         self._in_state_dict = False
 
     def bind_root(self, root: Node) -> None:
@@ -136,12 +139,18 @@ class Binding:
         return deque(partial(perform, run) for run in runs)
 
     def rebuild(
-        self, found: Path, path: Path, allocator: Allocator, live: Mapping[Path, Node] | None = None
+        self,
+        found: Path,
+        path: Path,
+        allocator: Allocator,
+        live: Mapping[Path, Node] | None = None,
+        model: Any = None,
     ) -> Any:
         """Build the subtree saved at `found` as new objects for the state's `path`, or return NOTHING.
 
         Its tensors come from `allocator` and are added to `reads`, so they hold no data until the load reads
-        them. Per-rank parts that keep their live value are taken from `live`.
+        them. Per-rank parts that keep their live value are taken from `live`. The classes of dataclasses,
+        enums and the like are taken from `model`.
         """
         saved = self.saved
         leaves = saved.under(found)
@@ -162,8 +171,14 @@ class Binding:
             built.append((at, tensors[source]))
         for at in saved.kept:
             if at[: len(found)] == found and (node := (live or {}).get(at[len(found) :])) is not None:
-                built.append((at, node if isinstance(node, Tensor) else node.live))
-        return nest(built, saved.containers, found) if built else NOTHING
+                built.append((at, object_of(node)))
+        value = nest(built, saved.containers, found) if built else NOTHING
+        if any(saved.may_hold_objects(at, leaf) for at, leaf in leaves):
+            try:
+                return objects.Reviver(model).revive(value)
+            except objects.CannotRebuild as problem:
+                self.problems.append(f"{dotted(path)} {problem}")
+        return value
 
     def _locate(self, path: Path) -> Path | None:
         found = self.saved.locate(path)
@@ -176,12 +191,12 @@ class Binding:
             return
         if isinstance(node, Tensor):
             self._bind_tensor(node, path)
-        elif isinstance(node, Value):
+        elif isinstance(node, Value) or self._was_saved_whole(node, path):
             if (value := self._replacement(node, path)) is not NOTHING:
                 run = (
                     partial(put, value)
                     if self._in_state_dict
-                    else partial(self._replace, node.live, value, put)
+                    else partial(self._replace, object_of(node), value, put)
                 )
                 self.actions.append(Action(run))
         elif isinstance(node, Branch):
@@ -194,6 +209,16 @@ class Binding:
             self._bind(node.inner, path, partial(setattr, node.live, "value"))
         else:
             self._bind_stateful(node, path)
+
+    def _was_saved_whole(self, node: Node, path: Path) -> bool:
+        """Whether `node` has its tensors in dataclasses or namespaces, and was saved as one value.
+
+        `allow_pickle` saves it that way.
+        """
+        if not path or not isinstance(node, Branch) or (node.record is None and holds_live(node.live)):
+            return False
+        leaf = self.saved.leaves.get(self.saved.locate(path) or ())
+        return leaf is not None and leaf.entry.kind == "value"
 
     def _bind_tensor(self, tensor: Tensor, path: Path) -> None:
         leaf = self.saved.leaves.get(path)
@@ -246,17 +271,23 @@ class Binding:
         found = self._locate(path)
         live = dict(walk(node, ()))
         flattened = self.saved.catalog.flattened and not isinstance(node, Tensor)
-        model = node if isinstance(node, Tensor) else node.live
+        model = object_of(node)
         if found is not None:
             self._warn_if_gathered(found, path, live)
-            value = self.rebuild(found, path, lambda at, entry: new_tensor(entry, live.get(at)), live)
+            value = self.rebuild(found, path, lambda at, entry: new_tensor(entry, live.get(at)), live, model)
             return refit(value, model, path) if flattened else retype(value, model)
         if flattened and flattens_to_nothing(model):
             return NOTHING
         if any(kept[: len(path)] == path for kept in self.saved.kept):
             return NOTHING
-        self.missing.append(path)
+        # A checkpoint of only weights, such as a Hugging Face folder, leaves out extra state that is None.
+        is_empty = model is None and str(path[-1]).endswith(torch_private.EXTRA_STATE)
+        (self.defaulted if is_empty and self._has_only_tensors else self.missing).append(path)
         return NOTHING
+
+    @cached_property
+    def _has_only_tensors(self) -> bool:
+        return all(entry.kind == "tensor" for entry in self.saved.catalog.entries)
 
     def _warn_if_gathered(self, found: Path, path: Path, live: Mapping[Path, Node]) -> None:
         """Warn if a tensor that was saved sharded will load whole, because no live tensor gives its sharding.
@@ -276,6 +307,7 @@ class Binding:
                 return
 
     def _replace(self, live: Any, value: Any, put: Put) -> None:
+        value = objects.update_in_place(live, value, self._updated)
         # Update a list, dict or set in place, so that other references to it see the loaded contents.
         if type(live) is not type(value) or type(live) not in (list, dict, set) or id(live) in self._refilled:
             put(value)
@@ -295,8 +327,14 @@ class Binding:
     def _bind_branch(self, node: Branch, path: Path, put: Put) -> None:
         changes: dict[Part, Any] = {}
         actions = len(self.actions)
-        self._bind_children(node.children, path, changes)
-        live, in_state_dict = node.live, self._in_state_dict
+        live, record, in_state_dict = node.live, node.record, self._in_state_dict
+        children = dict(node.children)
+        if record is not None:
+            # The live record keeps its class, and may also load from a plain dict.
+            del children[objects.TYPE]
+            for _, leaf in self.saved.under(self.saved.locate((*path, objects.TYPE)) or ()):
+                leaf.used = True
+        self._bind_children(children, path, changes)
         if not isinstance(live, MutableMapping | list | deque | tuple):
             if any(map(_is_replaced, node.children.values())):
                 self.problems.append(
@@ -307,15 +345,19 @@ class Binding:
         def update() -> None:
             if not isinstance(live, tuple):
                 target = copy.copy(live) if in_state_dict else live
+                keys = dict(zip(node.children, live, strict=False)) if isinstance(live, Mapping) else {}
                 for part, value in changes.items():
-                    target[values.from_part(part)] = value
-                if in_state_dict:
+                    target[keys.get(part, part)] = value
+                if record is not None:
+                    built = objects.build_record(type(record), target, record)
+                    put(built) if in_state_dict else self._replace(record, built, put)
+                elif in_state_dict:
                     put(target)
             elif changes:
                 items = [changes.get(index, item) for index, item in enumerate(live)]
                 put(getattr(type(live), "_make", type(live))(items))
 
-        if in_state_dict or len(self.actions) > actions:
+        if in_state_dict or record is not None or len(self.actions) > actions:
             self.actions.append(Action(update))
 
     @contextmanager
@@ -349,7 +391,7 @@ class Binding:
 
     def _bind_stateful(self, node: StatefulNode, path: Path) -> None:
         inner = node.inner
-        before = inner if isinstance(inner, Tensor) else inner.live
+        before = object_of(inner)
         if isinstance(inner, ModuleNode):
             before = inner.live.module
         state = [before]
@@ -409,7 +451,9 @@ def _fills_in_place(node: Node) -> bool:
 
 def _is_replaced(node: Node) -> bool:
     """Whether a load replaces this node's object, and so has to assign to the container that holds it."""
-    if isinstance(node, Branch) and isinstance(node.live, tuple):
+    if isinstance(node, Branch) and node.record is not None and objects.is_mutable_record(node.record):
+        return False
+    if isinstance(node, Branch) and (isinstance(node.live, tuple) or node.record is not None):
         return any(map(_is_replaced, node.children.values()))
     return isinstance(node, Value)
 

@@ -12,7 +12,7 @@ from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path
 from shardkeep.planner.layouts import Layout
-from shardkeep.state import values
+from shardkeep.state import objects
 from shardkeep.state.optimizer_naming import NamedOptimizer, name_parameters, saved_form
 from shardkeep.state.optimizer_tensors import entry_fields
 from shardkeep.state.tree import (
@@ -47,7 +47,7 @@ class Capture:
         dtype: str | None = None,
         per_rank: bool = True,
     ) -> None:
-        self._tree = StateTree(state)
+        self._tree = StateTree(state, into_records=not allow_pickle)
         self.steps = self._tree.steps
         self._sharder = Sharder(group_ranks, "save")
         self._members = group_ranks.keys()
@@ -110,7 +110,7 @@ class Capture:
             self._add_tensor(node, path, buffer)
         elif isinstance(node, Value):
             self._keep(
-                Entry(path, kind="value"), values.encode(node.live, path, allow_pickle=self._allow_pickle)
+                Entry(path, kind="value"), objects.encode(node.live, path, allow_pickle=self._allow_pickle)
             )
         elif isinstance(node, Branch):
             if path and (container := container_of(node.live, path)):

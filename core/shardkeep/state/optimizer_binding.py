@@ -139,7 +139,7 @@ class _OptimizerBinding:
         at = (*self._root, GROUPS)
         if at not in self._saved.leaves and at not in self._saved.containers:
             return
-        listed = self._binding.rebuild(at, (*self._path, GROUPS), _allocate_new)
+        listed = self._binding.rebuild(at, (*self._path, GROUPS), _allocate_new, model=self._raw[GROUPS])
         if isinstance(listed, list | tuple) and all(isinstance(g, dict) and "params" in g for g in listed):
             self._listed = list(listed)
         else:
@@ -163,7 +163,7 @@ class _OptimizerBinding:
         else:
             at = (*self._root, GROUPS, name)
             allocate = partial(self._hyperparameter, parameter.group)
-            group = self._binding.rebuild(at, (*self._path, GROUPS, name), allocate)
+            group = self._binding.rebuild(at, (*self._path, GROUPS, name), allocate, model=live)
             if group is NOTHING:
                 return
             group = hyperparameters(group)
@@ -215,7 +215,7 @@ class _OptimizerBinding:
             sharded = fits(tensors.get(below), entry, DTYPES[entry.dtype]) and is_sharded(tensors[below])
             return tensors[below] if sharded else allocator(below, entry)
 
-        return self._binding.rebuild(at, path, allocate, tensors)
+        return self._binding.rebuild(at, path, allocate, tensors, live)
 
     def _bind_state(self, position: int, parameter: Parameter, name: Part) -> None:
         at = (*self._root, STATE, name)

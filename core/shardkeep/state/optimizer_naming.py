@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardkeep.errors import CheckpointError
 from shardkeep.planner.keys import Part, Path, dotted
-from shardkeep.state import fsdp1, values
+from shardkeep.state import fsdp1, objects
 from shardkeep.state.modules import LiveModule
 from shardkeep.state.tree import Branch, Node, OptimizerNode, StateTree, walk
 from shardkeep.state.zero import ZeroShare
@@ -144,7 +144,7 @@ def alike(first: Any, second: Any) -> bool:
     if first is second or isinstance(first, Tensor) or isinstance(second, Tensor):
         return first is second
     try:
-        return values.encode(first, (), allow_pickle=False) == values.encode(second, (), allow_pickle=False)
+        return objects.encode(first, (), allow_pickle=False) == objects.encode(second, (), allow_pickle=False)
     except CheckpointError:
         return bool(first == second)
 

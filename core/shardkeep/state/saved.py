@@ -14,17 +14,19 @@ from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Container, Entry
-from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.keys import OddKey, Path, dotted
 from shardkeep.planner.merge import root_in
 from shardkeep.state import values
 from shardkeep.state.markers import RNG, PerRank
 from shardkeep.state.modules import without_wrappers
 from shardkeep.state.nesting import nest, read_leaves, read_own
+from shardkeep.state.objects import TYPE, Reviver
 from shardkeep.state.renaming import Renamer
 from shardkeep.state.tree import StateTree, children_of, container_of, holds_live, is_container
 from shardkeep.tensors.memory import DTYPE_NAMES, copy
 
 _UNREAD: Any = object()
+_TYPE = TYPE.encode()
 
 
 class SavedLeaf(Struct, gc=False):
@@ -118,6 +120,7 @@ class Saved:
                     read_own(self._loader, self.reader, entry.path, holder, allow_pickle=self._allow_pickle)
                     for holder in holders
                 ]
+                saved = Reviver([marker and marker.value], strict=False).revive(saved)
                 self._insert(path, policy(saved, self.rank, self.world_size), index)
             else:
                 self._keep(path, policy, marker)
@@ -169,6 +172,12 @@ class Saved:
         self.read_values([leaf])
         return values.decode(leaf.value, leaf.path, allow_pickle=self._allow_pickle)
 
+    def may_hold_objects(self, path: Path, leaf: SavedLeaf) -> bool:
+        """Whether a leaf that has been read may contain, or be part of, the plain form of an object."""
+        if isinstance(leaf.value, bytes) and _TYPE in leaf.value:
+            return True
+        return isinstance(leaf.value, _Decoded) or path[-1] == TYPE or OddKey in map(type, path)
+
     def locate(self, path: Path) -> Path | None:
         """Return the path of the saved leaf or subtree that matches a path of the state, or None.
 
@@ -177,7 +186,7 @@ class Saved:
         """
         if path in self.leaves or path in self._below or path in self.kept:
             return path
-        return self._by_key.get(dotted(path)) or self._by_key.get(self._wrapped.get(path, ""))
+        return self._by_key.get(dotted(path)) or self._by_key.get(self._wrapped.get(path) or dotted(path))
 
     def accept_wrapped(self, path: Path, wrapped: Path) -> None:
         """Let `locate` find `path` under its name in a wrapped module's `state_dict()`, as torch saves it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from shardkeep.errors import CheckpointError
 from shardkeep.planner.entries import Container
 from shardkeep.planner.keys import Part, Path, dotted
-from shardkeep.state import fsdp1
+from shardkeep.state import fsdp1, objects
 from shardkeep.state.markers import RNG, PerRank
 from shardkeep.state.modules import LiveModule
 from shardkeep.state.values import to_part
@@ -37,6 +38,8 @@ class Branch:
 
     live: Any
     children: dict[Part, Node]
+    record: Any = None
+    """The dataclass instance or namespace, if `live` is the plain form of one."""
 
 
 @dataclass(slots=True)
@@ -77,9 +80,12 @@ class StateTree:
     """The live state as a tree of nodes, with its modules, optimizers and `PerRank` markers listed.
 
     `state_dict` calls that run collectives are deferred to `steps`. The tree is complete once those have run.
+    Without `into_records`, a dataclass instance or a namespace is one value, whatever it holds.
     """
 
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, *, into_records: bool = True) -> None:
+        self._into_records = into_records
+        self._open_records: set[int] = set()
         self.steps: deque[Callable[[], None]] = deque()
         self.modules: list[tuple[Path, LiveModule]] = []
         self.optimizers: list[tuple[Path, OptimizerNode]] = []
@@ -105,7 +111,15 @@ class StateTree:
             )
         if _is_stateful(live):
             return self._stateful(live, path)
-        return self.branch(live, path) if holds_live(live) else Value(live)
+        if id(live) in self._open_records or not holds_live(live, set() if self._into_records else None):
+            return Value(live)
+        if is_container(live):
+            return self.branch(live, path)
+        self._open_records.add(id(live))
+        form = objects.record_form(live)
+        branch = Branch(form, self._children(form, path), live)
+        self._open_records.remove(id(live))
+        return branch
 
     def branch(self, live: Any, path: Path) -> Branch:
         return Branch(live, self._children(live, path))
@@ -152,20 +166,37 @@ def children_of(container: Any, path: Path) -> Iterator[tuple[Part, Any]]:
     """Yield the (path part, item) pairs of a mapping or a sequence."""
     if not isinstance(container, Mapping):
         return enumerate(container)
-    return ((to_part(key, path), child) for key, child in container.items())
+    return (
+        (to_part(key if type(key) in _SCALARS else objects.to_plain(key, path, is_key=True), path), child)
+        for key, child in container.items()
+    )
+
+
+def object_of(node: Node) -> Any:
+    """Return the live object that a node stands for."""
+    if isinstance(node, Tensor):
+        return node
+    return node.record if isinstance(node, Branch) and node.record is not None else node.live
 
 
 def is_container(live: Any) -> bool:
     return isinstance(live, (Mapping, *_SEQUENCES))
 
 
-def holds_live(live: Any) -> bool:
-    """Whether this is, or contains, a tensor or an object that is restored in place."""
+def holds_live(live: Any, records: set[int] | None = None) -> bool:
+    """Whether this is, or contains, a tensor or an object that is restored in place.
+
+    Dataclass instances and namespaces are searched only with `records`, which collects the `id` of each.
+    """
     if type(live) in _SCALARS:
         return False
     if isinstance(live, Tensor | PerRank) or _is_stateful(live):
         return True
-    return is_container(live) and any(map(holds_live, live.values() if isinstance(live, Mapping) else live))
+    if records is not None and objects.is_record(live) and id(live) not in records:
+        records.add(id(live))
+        live = objects.record_form(live)
+    items = live.values() if isinstance(live, Mapping) else live
+    return is_container(live) and any(map(holds_live, items, repeat(records)))
 
 
 def container_of(live: Any, path: Path) -> Container | None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, Shape, dotted
+from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, Shape, WriteItem, dotted
 from shardkeep_backends.formats.hf import names
 from shardkeep_backends.formats.hf.headers import can_store
 from shardkeep_backends.limits import stays_inside
@@ -50,6 +50,19 @@ class Output:
 Files = dict[str, list[Output]]
 
 
+def is_extra_state(entry: Entry) -> bool:
+    return entry.kind == "value" and dotted(entry.path).rpartition(".")[2] == "_extra_state"
+
+
+def require_no_extra_state(items: Iterable[WriteItem]) -> None:
+    """Raise unless all extra state among this rank's items is None, which an export can leave out."""
+    if held := [dotted(i.entry.path) for i in items if is_extra_state(i.entry) and i.data != b"null"]:
+        raise CheckpointError.listing(
+            "A Hugging Face folder holds only tensors, and this extra state is neither a tensor nor None:",
+            held,
+        )
+
+
 def named_tensors(catalog: Catalog) -> dict[str, Entry]:
     """Return the catalog's entries by dotted name. Raises if safetensors cannot store one of them."""
     named: dict[str, Entry] = {}
@@ -57,7 +70,7 @@ def named_tensors(catalog: Catalog) -> dict[str, Entry]:
     for entry in catalog.entries:
         name = dotted(entry.path)
         if entry.kind != "tensor":
-            values.append(name)
+            values += [] if is_extra_state(entry) else [name]
         elif not can_store(entry.dtype, entry.shape):
             problems.append(f"{name} has the dtype {entry.dtype}")
         elif name == METADATA:

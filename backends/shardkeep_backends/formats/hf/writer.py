@@ -29,6 +29,7 @@ from shardkeep_backends.formats.hf.outputs import (
     Piece,
     files_of_rank,
     named_tensors,
+    require_no_extra_state,
     split_by_map,
     split_by_size,
 )
@@ -52,6 +53,7 @@ class FolderWriter(Writer):
         """The tensors to write, by name. Set by `prepare` on rank 0, and by `write` on every rank."""
         self.omitted: dict[str, str] = {}
         """Maps each tied name that is not written to the name under which its tensor is written."""
+        require_no_extra_state(job.items)
         self.entries = named_tensors(job.catalog)
         """Every tensor of the state by name, including the omitted ones."""
         self._documents: dict[str, Any] = {}
