@@ -16,7 +16,7 @@ from shardkeep.errors import StateMismatchError, bullets
 from shardkeep.interfaces.format import Workers
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.dtypes import ITEMSIZE
-from shardkeep.planner.keys import Part, Path, dotted
+from shardkeep.planner.keys import SUBCLASS, Part, Path, dotted
 from shardkeep.planner.ranks import describe
 from shardkeep.state.binding import Binding, TensorRead
 from shardkeep.state.optimizer_naming import GROUPS, STATE
@@ -123,6 +123,7 @@ class Matching:
         dropped = [
             path for path in (*(saved.paths[i] for i in unused), *inner) if self._may_be_extra(dotted(path))
         ]
+        dropped = [path[: path.index(SUBCLASS)] if SUBCLASS in path else path for path in dropped]
         names = {name for path in dropped for name in (path[-1], dotted(path))}
 
         def status(path: Path) -> int:

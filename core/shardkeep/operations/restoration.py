@@ -15,12 +15,13 @@ from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import Reader, Workers
 from shardkeep.operations.matching import Matching
 from shardkeep.planner.dtypes import can_cast
-from shardkeep.planner.keys import Path, dotted, matcher
+from shardkeep.planner.keys import SUBCLASS, Path, dotted, matcher
 from shardkeep.reports import LoadReport
 from shardkeep.state.binding import Binding
 from shardkeep.state.optimizer_binding import bind_optimizer
 from shardkeep.state.renaming import Rename, Renamer
 from shardkeep.state.saved import Saved
+from shardkeep.state.subclasses import Record
 from shardkeep.state.tree import StateTree, walk
 from shardkeep.tensors.memory import DTYPE_NAMES
 from shardkeep.tensors.shards import Sharder
@@ -92,11 +93,15 @@ class Restoration:
         for path, live in walk(self._tree.root, ()):
             if isinstance(live, Tensor) and self._may_miss(dotted(path)):
                 found = self.saved.locate(path)
-                if found in self.saved.leaves and self._may_be_extra(dotted(found)):
-                    entry, dtype = self.saved.leaves[found].entry, DTYPE_NAMES.get(live.dtype, "")
-                    fits = entry.shape == tuple(live.shape) and can_cast(entry.dtype, dtype)
-                    if entry.kind == "tensor" and not fits:
-                        yield path, found
+                if found and self._may_be_extra(dotted(found)) and not self._fits(live, found):
+                    yield path, found
+
+    def _fits(self, live: Tensor, found: Path) -> bool:
+        if leaf := self.saved.leaves.get((*found, SUBCLASS)):
+            return Record.from_value(self.saved.value(leaf), found).shape == live.shape
+        if (leaf := self.saved.leaves.get(found)) is None or leaf.entry.kind != "tensor":
+            return True
+        return leaf.entry.shape == live.size() and can_cast(leaf.entry.dtype, DTYPE_NAMES.get(live.dtype, ""))
 
     def require_match(self, operation: Operation, workers: Workers) -> None:
         """Collective: raises `StateMismatchError` if the source does not fit the state of some rank."""

@@ -1,7 +1,7 @@
 """Dtypes by name (`"bfloat16"`), so that plans and indexes need no torch, and the rules for casts."""
 
 from shardkeep.planner.boxes import Shape
-from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.keys import INNER, Path, dotted
 
 _NAMES_BY_SIZE = {
     1: [
@@ -29,9 +29,9 @@ def converted(path: Path, dtype: str, shape: Shape, wanted: str | None) -> str:
     """Return the dtype that a tensor gets when the `dtype` option is `wanted`.
 
     Only floating-point tensors are converted. An optimizer's counters and hyperparameters are not, because in
-    bfloat16 a step count stops increasing at 256.
+    bfloat16 a step count stops increasing at 256. Nor are a subclass's inner tensors, such as scales.
     """
-    if not wanted or dtype not in FLOATS:
+    if not wanted or dtype not in FLOATS or INNER in path:
         return dtype
     if not shape:
         words = dotted(path).split(".")

@@ -23,6 +23,11 @@ class OddKey(Struct, frozen=True, gc=False):
 Part = str | int | OddKey
 Path = tuple[Part, ...]
 
+SUBCLASS = "__subclass__"
+"""The key, below that of a tensor subclass that is saved in parts, of the value that describes it."""
+INNER = "__inner__"
+"""The key, below that of such a subclass, above its inner tensors."""
+
 _WILDCARD = re.compile(r"[*?\[]")
 
 

@@ -15,8 +15,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shardkeep.planner.dtypes import can_cast
 from shardkeep.planner.entries import Entry
-from shardkeep.planner.keys import Part, Path, dotted
+from shardkeep.planner.keys import SUBCLASS, Part, Path, dotted
 from shardkeep.planner.layouts import Mesh
+from shardkeep.planner.merge import root_in
 from shardkeep.state import objects
 from shardkeep.state.flattening import flattens_to_nothing
 from shardkeep.state.markers import RNG
@@ -24,6 +25,7 @@ from shardkeep.state.nesting import nest
 from shardkeep.state.refitting import refit, retype
 from shardkeep.state.saved import Saved, SavedLeaf
 from shardkeep.state.schedulers import Regrouping
+from shardkeep.state.subclass_binding import SavedComposite, convert_into, plain_like
 from shardkeep.state.tree import (
     Branch,
     ModuleNode,
@@ -39,7 +41,7 @@ from shardkeep.state.tree import (
 )
 from shardkeep.tensors import torch_private
 from shardkeep.tensors.memory import DTYPES, allocate
-from shardkeep.tensors.shards import LocalPart, Sharder, is_sharded
+from shardkeep.tensors.shards import CompositeTensorError, LocalPart, Sharder, is_sharded
 
 Put = Callable[[Any], None]
 """A callback that replaces a live object with a new one, in the container that holds it."""
@@ -159,15 +161,30 @@ class Binding:
             leaves = [(at, leaf) for at, leaf in leaves if self.saved.was_held(leaf)] or leaves
         tensors: dict[tuple[int, Path], Tensor] = {}
         built: list[tuple[Path, Any]] = []
+        if roots := {at[:-1] for at, _ in leaves if at[-1] == SUBCLASS}:
+            # A tensor subclass is built from its description, which also claims its inner tensors.
+            leaves = [(at, leaf) for at, leaf in leaves if at[:-1] in roots or not root_in(roots, at)]
         for at, leaf in leaves:
             leaf.used = True
+            if at[-1] == SUBCLASS:
+                below = at[len(found) : -1]
+                composite = self._composite(at[:-1], (*path, *below))
+                built.append(
+                    (at[:-1], composite.build(allocator(below, composite.entry()), (live or {}).get(below)))
+                )
+                continue
             if leaf.entry.kind == "value":
                 built.append((at, saved.value(leaf)))
                 continue
             source = (id(leaf.reader), leaf.entry.path)
             if source not in tensors:
                 tensors[source] = allocator(at[len(found) :], leaf.entry)
-                self._fill(tensors[source], (*path, *at[len(found) :]), leaf)
+                try:
+                    self._fill(tensors[source], (*path, *at[len(found) :]), leaf)
+                except CompositeTensorError:
+                    # The allocator offered a live subclass, but a plain tensor was saved.
+                    tensors[source] = plain_like(tensors[source], tensors[source].dtype)
+                    self._fill(tensors[source], (*path, *at[len(found) :]), leaf)
             built.append((at, tensors[source]))
         for at in saved.kept:
             if at[: len(found)] == found and (node := (live or {}).get(at[len(found) :])) is not None:
@@ -226,16 +243,43 @@ class Binding:
             found = self._locate(path)
             if found in self.saved.kept:
                 return
+            if found and (*found, SUBCLASS) in self.saved.leaves:
+                self._composite(found, path).load_into(tensor)
+                return
+            if found and (*found, SUBCLASS) in self.saved.kept:
+                return
             leaf = None if found is None else self.saved.leaves.get(found)
-        if leaf is not None:
-            leaf.used = True
-            self._fill(tensor, path, leaf)
-        elif local := self._sharder.split(tensor, path):
-            self._absent.append((path, local.memory))
+        try:
+            if leaf is not None:
+                leaf.used = True
+                self._fill(tensor, path, leaf)
+            elif local := self._sharder.split(tensor, path):
+                self._absent.append((path, local.memory))
+        except CompositeTensorError:
+            if leaf is None:
+                self.missing.append(path)
+                return
+            # A plain tensor was saved. The subclass converts it, as it does in `load_state_dict`.
+            plain = plain_like(tensor, DTYPES[leaf.entry.dtype] if leaf.entry.dtype else tensor.dtype)
+            self._fill(plain, path, leaf)
+            self.cast.append(path)
+            self.actions.append(Action(partial(convert_into, tensor, plain)))
 
-    def _fill(self, tensor: Tensor, path: Path, leaf: SavedLeaf) -> None:
-        """Add a request to read `leaf` into `tensor`, or record why the two do not fit."""
-        local = self._sharder.split(tensor, path)
+    def _composite(self, found: Path, path: Path) -> SavedComposite:
+        return SavedComposite(
+            self.saved, found, path, self._fill, lambda run: self.actions.append(Action(run))
+        )
+
+    def _fill(self, tensor: Tensor, path: Path, leaf: SavedLeaf, outer: Tensor | None = None) -> None:
+        """Add a request to read `leaf` into `tensor`, or record why the two do not fit.
+
+        `outer` is the composite tensor, if `tensor` is one of its inner tensors.
+        """
+        local = (
+            self._sharder.split(tensor, path)
+            if outer is None
+            else self._sharder.split_inner(tensor, path, outer)
+        )
         if local is None:
             return
         entry = leaf.entry

@@ -10,9 +10,9 @@ from torch import Tensor
 from shardkeep.planner.catalog import ALONE, Catalog
 from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Container, Entry
-from shardkeep.planner.keys import Path
+from shardkeep.planner.keys import INNER, SUBCLASS, Path
 from shardkeep.planner.layouts import Layout
-from shardkeep.state import objects
+from shardkeep.state import objects, subclasses
 from shardkeep.state.optimizer_naming import NamedOptimizer, name_parameters, saved_form
 from shardkeep.state.optimizer_tensors import entry_fields
 from shardkeep.state.tree import (
@@ -27,7 +27,7 @@ from shardkeep.state.tree import (
 )
 from shardkeep.tensors.memory import DTYPES
 from shardkeep.tensors.overflow import warn_of_overflow
-from shardkeep.tensors.shards import Leaf, Shard, Sharder
+from shardkeep.tensors.shards import CompositeTensorError, Leaf, LocalPart, Shard, Sharder
 
 
 class Capture:
@@ -140,7 +140,23 @@ class Capture:
             self._add(node.inner, path)
 
     def _add_tensor(self, tensor: Tensor, path: Path, buffer: bool) -> None:
-        local = self._sharder.split(tensor, path)
+        try:
+            local = self._sharder.split(tensor, path)
+        except CompositeTensorError:
+            self._add_composite(tensor, path)
+        else:
+            self._add_part(local, path, buffer, self._fields.get(id(tensor)))
+
+    def _add_composite(self, tensor: Tensor, path: Path) -> None:
+        record, inner = subclasses.describe(tensor, path)
+        self._add(Value(replace(record, **self._fields.get(id(tensor), {})).to_value()), (*path, SUBCLASS))
+        for name, part in inner.items():
+            at = (*path, INNER, name)
+            self._add_part(self._sharder.split_inner(part, at, tensor), at, False, None)
+
+    def _add_part(
+        self, local: LocalPart | None, path: Path, buffer: bool, fields: dict[str, Any] | None
+    ) -> None:
         if local is None:
             return
         layout = 0 if local.layout is None else self._layouts.setdefault(local.layout, len(self._layouts) + 1)
@@ -152,9 +168,7 @@ class Capture:
             for shard in local.shards:
                 warn_of_overflow(shard.tensor, DTYPES[dtype], path)
         entry = Entry(path, dtype, local.shape, "tensor", local.device, alias, buffer, layout)
-        if self._fields and id(tensor) in self._fields:
-            entry = replace(entry, **self._fields[id(tensor)])
-        self._keep(entry, local.shards)
+        self._keep(replace(entry, **fields) if fields else entry, local.shards)
 
     def _keep(self, entry: Entry, data: tuple[Shard, ...] | bytes) -> None:
         self._leaves[entry.path] = Leaf(entry, data)

@@ -14,7 +14,7 @@ from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Container, Entry
-from shardkeep.planner.keys import OddKey, Path, dotted
+from shardkeep.planner.keys import INNER, SUBCLASS, OddKey, Path, dotted
 from shardkeep.planner.merge import root_in
 from shardkeep.state import values
 from shardkeep.state.markers import RNG, PerRank
@@ -113,6 +113,8 @@ class Saved:
                 if self.rank not in holders:
                     continue
                 by_rank.setdefault(self.rank, {})[entry.path] = index
+            elif not marker and (INNER in path or SUBCLASS in path):
+                self._refuse_uneven(path)
             elif policy == "first":
                 by_rank.setdefault(holders[0], {})[entry.path] = index
             elif callable(policy):
@@ -134,6 +136,15 @@ class Saved:
         if self.resized and self.catalog.world_size == 1 and not self.catalog.flattened:
             for path, marker in markers.items():
                 self._resize_unmarked(path, marker, marker.on_resize or default)
+
+    def _refuse_uneven(self, path: Path) -> None:
+        """Record that part of a tensor subclass is per-rank, which no `on_resize` can make up for."""
+        self.kept.add(path)
+        tensor = path[: path.index(INNER if INNER in path else SUBCLASS)]
+        self.problems.append(
+            f"{dotted(tensor)} is a tensor subclass that had uneven shards, or differed between ranks, so it "
+            f"loads only on {self.catalog.world_size} ranks"
+        )
 
     def _resize_unmarked(self, path: Path, marker: PerRank, policy: Any) -> None:
         """Apply the `on_resize` policy to a `PerRank` subtree that was saved as ordinary entries."""
@@ -172,6 +183,10 @@ class Saved:
         self.read_values([leaf])
         return values.decode(leaf.value, leaf.path, allow_pickle=self._allow_pickle)
 
+    def read_box(self, leaf: SavedLeaf, box: Box) -> Tensor:
+        """Read part of a saved tensor now, into a new CPU tensor."""
+        return self._loader.read_box(leaf.reader, leaf.entry, box, leaf.entry.dtype)
+
     def may_hold_objects(self, path: Path, leaf: SavedLeaf) -> bool:
         """Whether a leaf that has been read may contain, or be part of, the plain form of an object."""
         if isinstance(leaf.value, bytes) and _TYPE in leaf.value:
@@ -193,8 +208,9 @@ class Saved:
         self._wrapped[path] = _unwrapped(wrapped)
 
     def drop(self, misfits: Mapping[Path, Path]) -> None:
-        """Hide the saved leaf of each live path in `misfits`, so that its key is missing and unexpected."""
-        self.dropped |= {path: self.leaves.pop(path) for path in set(misfits.values())}
+        """Hide the saved tensor of each live path in `misfits`, so that its key is missing and unexpected."""
+        self.dropped |= {at: leaf for found in misfits.values() for at, leaf in self.under(found)}
+        self.leaves = {at: leaf for at, leaf in self.leaves.items() if at not in self.dropped}
         self.dropped_for.update(misfits)
         self._forget_indexes()
 

@@ -41,6 +41,40 @@ class LocalPart(Struct, gc=False):
     """A key that is equal for tied tensors (see `memory_of`), or None for an empty tensor."""
 
 
+class CompositeTensorError(CheckpointError):
+    """`Sharder.split` was given a composite tensor (see `is_composite`), which must be taken apart first."""
+
+
+def is_composite(tensor: Any) -> bool:
+    """Whether this is a subclass that keeps its elements in another form, such as codes and scales.
+
+    A subclass that only wraps a tensor of its own shape and dtype is not: a copy has all its elements.
+    """
+    if (
+        not hasattr(tensor, "__tensor_flatten__")
+        or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    ):
+        return False
+    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return not tensor.is_nested and not any(
+        part.dtype == tensor.dtype and part.shape == tensor.shape and not is_composite(part) for part in inner
+    )
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, and any other tensor unchanged."""
+    return _local_of(tensor) if torch_private.is_dtensor(tensor) else tensor
+
+
+def sharding_of(tensor: Any) -> tuple[Shape, tuple[Cut, ...], Shape | None]:
+    """Return a tensor's mesh shape, its cuts into more than one part, and this rank's coordinate if any."""
+    if not torch_private.is_dtensor(tensor):
+        return (), (), ()
+    shape, coordinate = tuple(tensor.device_mesh.shape), tensor.device_mesh.get_coordinate()
+    cuts = tuple(cut for cut in _cuts(tensor.placements, shape, tensor.ndim) if shape[cut.mesh_dim] > 1)
+    return shape, cuts, None if coordinate is None else tuple(coordinate)
+
+
 def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) not in _ORDINARY and (
         torch_private.is_sharded_tensor(tensor) or hasattr(tensor, "__create_write_items__")
@@ -104,7 +138,31 @@ class Sharder:
                 return _sharded_tensor(tensor)
             return _by_protocol(tensor, path)
         except _UnsupportedTensor as reason:
-            raise CheckpointError(f"Cannot {self._action} {dotted(path)}: {reason}") from None
+            composite = isinstance(reason, _Composite) and is_composite(local_of(tensor))
+            kind = CompositeTensorError if composite else CheckpointError
+            raise kind(f"Cannot {self._action} {dotted(path)}: {reason}") from None
+
+    def split_inner(self, inner: Tensor, path: Path, outer: Any) -> LocalPart | None:
+        """Like `split`, for an inner tensor of the composite tensor `outer`.
+
+        If `outer` is a DTensor, the inner tensors of its shards count as one tensor, stacked along a new
+        leading dimension for each cut.
+        """
+        local = self.split(inner, path)
+        if local is None or not torch_private.is_dtensor(outer):
+            return local
+        mesh_shape, cuts, coordinate = sharding_of(outer)
+        assert coordinate is not None
+        index = tuple(coordinate[cut.mesh_dim] for cut in cuts)
+        box = Box(index + (0,) * inner.ndim, (1,) * len(cuts) + local.shape)
+        shards = tuple(Shard(box, shard.tensor.detach()[(None,) * len(cuts)]) for shard in local.shards)
+        runs = self._ranks_of(outer.device_mesh)
+        stacking = tuple(Cut(cut.mesh_dim, dim) for dim, cut in enumerate(cuts))
+        layout = _listed(shards) if runs is None else Mesh(mesh_shape, runs, stacking)
+        shape = tuple(mesh_shape[cut.mesh_dim] for cut in cuts) + local.shape
+        return LocalPart(
+            local.dtype, shape, local.device, layout, shards, local.memory and (local.memory, shape)
+        )
 
     def _dtensor(self, tensor: Any, path: Path) -> LocalPart | None:
         mesh = tensor.device_mesh
@@ -148,6 +206,10 @@ class _UnsupportedTensor(Exception):
     pass
 
 
+class _Composite(_UnsupportedTensor):
+    pass
+
+
 def _local_of(tensor: Any) -> Tensor:
     with torch.no_grad():
         local: Tensor = tensor.to_local()
@@ -163,13 +225,11 @@ def _dense(tensor: Tensor) -> Tensor:
             raise _UnsupportedTensor("a copy would lose its mask. Use get_data() and get_mask().")
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             tensor = tensor.as_subclass(Tensor)
-        elif hasattr(tensor, "__tensor_flatten__"):
-            inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-            if not any(part.dtype == tensor.dtype and part.shape == tensor.shape for part in inner):
-                raise _UnsupportedTensor(
-                    f"{type(tensor).__name__} keeps its elements in another form, which a copy would lose. "
-                    "Use its inner tensors, or implement __create_write_items__."
-                )
+        elif is_composite(tensor):
+            raise _Composite(
+                f"{type(tensor).__name__} keeps its elements in another form, which a copy would lose. "
+                "Use its inner tensors, or implement __create_write_items__."
+            )
     if tensor.is_meta:
         raise _UnsupportedTensor(
             "it is on the meta device, and has no memory. Materialise it first, as with to_empty()."
