@@ -27,6 +27,7 @@ from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import LoadReport, Stopwatch
 from shardkeep.state.binding import TensorRead
+from shardkeep.state.per_rank import add_per_rank
 from shardkeep.state.renaming import Rename
 from shardkeep.state.tree import StateTree
 from shardkeep.system.gc_pause import gc_paused
@@ -190,7 +191,7 @@ def _match(
         world_size=coordinator.size,
         allow_pickle=opened.options["allow_pickle"],
     )
-    restoration.saved.add_per_rank(restoration.asks_for, tree, opened.options["on_resize"])
+    add_per_rank(restoration.saved, tree, restoration.asks_for, opened.options["on_resize"])
     restoration.bind(coordinator.group_ranks)
     restoration.require_match(operation, opened.workers)
     return restoration

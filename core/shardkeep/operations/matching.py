@@ -82,7 +82,10 @@ class Matching:
         problems += [
             f"unexpected in the checkpoint: {dotted(p)}" for p, status in inner if status == _UNEXPECTED
         ]
-        message = msgspec.msgpack.encode((list(dict.fromkeys(problems)), zlib.compress(statuses, 1)))
+        # A rank that loads alone cannot learn which items of a per-rank dict the other ranks take.
+        left = [dotted(path) for path in self._saved.left if operation.size == self._saved.world_size]
+        items = [key for key in left if not self._may_be_extra(key)], list(map(dotted, self._saved.taken))
+        message = msgspec.msgpack.encode((list(dict.fromkeys(problems)), zlib.compress(statuses, 1), *items))
         combined = zlib.decompress(operation.agree(message, self._decide))
         paths = self._saved.paths
         allowed = [paths[i] for i in _where(combined, _ALLOWED)] + [
@@ -162,8 +165,12 @@ class Matching:
             senders.setdefault(message, []).append(rank)
         combined = np.zeros(len(self._saved.paths), np.uint8)
         reporters: dict[str, list[int]] = {}
+        left: set[str] = set()
+        taken: set[str] = set()
         for message, ranks in senders.items():
-            problems, statuses = msgspec.msgpack.decode(message)
+            problems, statuses, its_left, its_taken = msgspec.msgpack.decode(message)
+            left.update(its_left)
+            taken.update(its_taken)
             np.maximum(combined, np.frombuffer(zlib.decompress(statuses), np.uint8), out=combined)
             for problem in problems:
                 reporters.setdefault(problem, []).extend(ranks)
@@ -175,6 +182,7 @@ class Matching:
             f"unexpected in the checkpoint: {dotted(paths[i])}"
             for i in _where(combined.tobytes(), _UNEXPECTED)
         ]
+        lines += [f"unexpected in the checkpoint: {key}" for key in sorted(left - taken)]
         if lines:
             raise StateMismatchError(
                 f"The checkpoint at {self._uri} does not fit the state, which has not been changed. For keys "

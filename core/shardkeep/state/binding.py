@@ -205,6 +205,8 @@ class Binding:
 
     def _bind(self, node: Node, path: Path, put: Put) -> None:
         if path in self.saved.kept:
+            for _, leaf in self.saved.under(path):
+                leaf.used = True
             return
         if isinstance(node, Tensor):
             self._bind_tensor(node, path)
@@ -223,7 +225,7 @@ class Binding:
         elif isinstance(node, OptimizerNode):
             self._bind_optimizer(self, node, path)
         elif isinstance(node, OwnNode):
-            self._bind(node.inner, path, partial(setattr, node.live, "value"))
+            self._bind(node.inner, (*path, *node.below), partial(setattr, node.live, "value"))
         else:
             self._bind_stateful(node, path)
 

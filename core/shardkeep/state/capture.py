@@ -13,6 +13,7 @@ from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import INNER, SUBCLASS, Path
 from shardkeep.planner.layouts import Layout
 from shardkeep.state import objects, subclasses
+from shardkeep.state.markers import share_of
 from shardkeep.state.optimizer_naming import NamedOptimizer, name_parameters, saved_form
 from shardkeep.state.optimizer_tensors import entry_fields
 from shardkeep.state.tree import (
@@ -80,7 +81,7 @@ class Capture:
         self._flatten()
         shared = self._containers
         if self._per_rank and self._tree.markers:
-            marked = self._tree.markers
+            marked = {path for path, marker in self._tree.markers.items() if not share_of(marker)}
             shared = [c for c in shared if not any(c.path[:n] in marked for n in range(1, len(c.path) + 1))]
         return Catalog(self._entries, shared, [ALONE, *self._layouts])
 
@@ -129,6 +130,8 @@ class Capture:
             self._fields = entry_fields(named)
             self._add(form, path)
             self._fields = {}
+        elif isinstance(node, OwnNode) and node.below:
+            self._add(node.inner, (*path, *node.below))
         elif isinstance(node, OwnNode) and self._per_rank and not self._marked:
             self._entries.append(Entry(path, kind="own"))
             # Track ties separately inside a `PerRank`: per-rank and shared entries are stored apart, so

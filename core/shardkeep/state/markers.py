@@ -18,9 +18,13 @@ class PerRank:
     Loading on another world size raises `StateMismatchError`, unless `on_resize` (or the option of
     that name) is "keep" to leave the live value, "first" for the lowest rank's, or a function of
     (all saved values, rank, world size) that returns this rank's.
+
+    With `group`, a process group or a device mesh, `value` belongs to this rank's position in that group, as
+    a data loader belongs to a data-parallel rank. It then loads on any world size, and `on_resize` applies
+    only when the size of the group changes.
     """
 
-    def __init__(self, value: Any, on_resize: OnResize | None = None) -> None:
+    def __init__(self, value: Any, on_resize: OnResize | None = None, *, group: Any = None) -> None:
         if on_resize is not None:
             try:
                 parse_on_resize(on_resize)
@@ -28,9 +32,35 @@ class PerRank:
                 raise CheckpointError(f"on_resize must be {expected}, not {on_resize!r}.") from None
         self.value = value
         self.on_resize = on_resize
+        self._share = None if group is None else _position_in(group)
 
     def __repr__(self) -> str:
         return f"PerRank({self.value!r})"
+
+
+def share_of(marker: PerRank) -> tuple[int, int] | None:
+    """Return this rank's position in the marker's group and the group's size, or None without a group."""
+    return marker._share
+
+
+def share_key(rank: int, size: int) -> str:
+    """Return the key, below that of a `PerRank` with a group, of one position's value."""
+    return f"rank_{rank}_of_{size}"
+
+
+def _position_in(group: Any) -> tuple[int, int]:
+    from torch.distributed import DeviceMesh, ProcessGroup
+
+    if isinstance(group, ProcessGroup):
+        return group.rank(), group.size()
+    if not isinstance(group, DeviceMesh) or (coordinate := group.get_coordinate()) is None:
+        raise CheckpointError(
+            f"group must be a process group or a device mesh with this rank in it, not {group!r}."
+        )
+    position = 0
+    for index, size in zip(coordinate, group.shape, strict=True):
+        position = position * size + index
+    return position, group.size()
 
 
 class RNG:

@@ -1,8 +1,7 @@
 """Indexes a checkpoint by the paths of the live state, for one rank's load."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
@@ -10,19 +9,16 @@ from torch import Tensor
 
 from shardkeep.engine.reading import Loader
 from shardkeep.interfaces.format import Chunk, DecodedChunk, Reader
-from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Container, Entry
-from shardkeep.planner.keys import INNER, SUBCLASS, OddKey, Path, dotted
+from shardkeep.planner.keys import OddKey, Path, dotted
 from shardkeep.planner.merge import root_in
 from shardkeep.state import values
-from shardkeep.state.markers import RNG, PerRank
 from shardkeep.state.modules import without_wrappers
-from shardkeep.state.nesting import nest, read_leaves, read_own
-from shardkeep.state.objects import TYPE, Reviver
+from shardkeep.state.objects import TYPE
 from shardkeep.state.renaming import Renamer
-from shardkeep.state.tree import StateTree, children_of, container_of, holds_live, is_container
+from shardkeep.state.tree import children_of, container_of, holds_live, is_container
 from shardkeep.tensors.memory import DTYPE_NAMES, copy
 
 _UNREAD: Any = object()
@@ -73,97 +69,39 @@ class Saved:
         """The leaves that `drop` removed."""
         self.dropped_for: set[Path] = set()
         """The paths of the live tensors that those leaves did not fit."""
+        self.taken: list[Path] = []
+        self.left: list[Path] = []
+        """The items of merged per-rank dicts that this rank loads, and those that another rank must load."""
         self.rank = rank
         self.resized = world_size != self.catalog.world_size
         self.world_size = world_size
         self._wrapped: dict[Path, str] = {}
-        self._loader = loader
+        self.loader = loader
         self._renamer = renamer
-        self._allow_pickle = allow_pickle
+        self.allow_pickle = allow_pickle
         self.paths = renamer.paths(self.catalog)
         """The renamed path of each entry of the catalog."""
         self._add(
             reader, [(i, e, self.paths[i]) for i, e in enumerate(self.catalog.entries) if e.kind != "own"]
         )
 
-    def add_per_rank(self, wanted: Callable[[Path], bool], tree: StateTree, default: Any) -> None:
-        """Add this rank's per-rank state to `leaves`, for each `own` entry whose path is `wanted`.
+    def add_own(self, rank: int, roots: Mapping[Path, int]) -> None:
+        """Add what `rank` saved under the `own` entries in `roots`, which gives each one's catalog index."""
+        own = self.reader.own(rank)
+        found = zip(own.catalog.entries, self._renamer.paths(own.catalog), strict=True)
+        self._add(own, [(roots[root], e, path) for e, path in found if (root := root_in(roots, e.path))])
 
-        On another world size, the `on_resize` of the enclosing `PerRank`, or else `default`, decides what
-        loads.
-        """
-        markers = tree.markers
-        buffers = cache(lambda: {(*at, name) for at, module in tree.modules for name in module.buffers()})
-        by_rank: dict[int, dict[Path, int]] = {}
-        for index, entry in enumerate(self.catalog.entries):
-            if entry.kind != "own" or not wanted(path := self.paths[index]):
-                continue
-            holders = ranks.unpack(self.catalog.holders(entry))
-            marker = markers.get(root_in(markers, path) or ())
-            policy = marker.on_resize if marker and marker.on_resize else default
-            if self.resized and policy is None and not marker and path in buffers():
-                policy = "first"
-                warnings.warn(
-                    f"The buffer {dotted(path)} differed between the {self.catalog.world_size} ranks that "
-                    f"saved it, and all {self.world_size} now get that of rank {holders[0]}. To choose "
-                    'otherwise, pass options={"on_resize": ...}.',
-                    stacklevel=2,
-                )
-            if not self.resized:
-                if self.rank not in holders:
-                    continue
-                by_rank.setdefault(self.rank, {})[entry.path] = index
-            elif not marker and (INNER in path or SUBCLASS in path):
-                self._refuse_uneven(path)
-            elif policy == "first":
-                by_rank.setdefault(holders[0], {})[entry.path] = index
-            elif callable(policy):
-                saved = [
-                    read_own(self._loader, self.reader, entry.path, holder, allow_pickle=self._allow_pickle)
-                    for holder in holders
-                ]
-                saved = Reviver([marker and marker.value], strict=False).revive(saved)
-                self._insert(path, policy(saved, self.rank, self.world_size), index)
-            else:
-                self._keep(path, policy, marker)
-            self.opened.add(index)
-        for rank, roots in by_rank.items():
-            own = self.reader.own(rank)
-            found = zip(own.catalog.entries, self._renamer.paths(own.catalog), strict=True)
-            self._add(own, [(roots[root], e, path) for e, path in found if (root := root_in(roots, e.path))])
-        # A format without per-rank state stores a single process's `PerRank` values as ordinary entries.
-        # `on_resize` applies to those too.
-        if self.resized and self.catalog.world_size == 1 and not self.catalog.flattened:
-            for path, marker in markers.items():
-                self._resize_unmarked(path, marker, marker.on_resize or default)
-
-    def _refuse_uneven(self, path: Path) -> None:
-        """Record that part of a tensor subclass is per-rank, which no `on_resize` can make up for."""
-        self.kept.add(path)
-        tensor = path[: path.index(INNER if INNER in path else SUBCLASS)]
-        self.problems.append(
-            f"{dotted(tensor)} is a tensor subclass that had uneven shards, or differed between ranks, so it "
-            f"loads only on {self.catalog.world_size} ranks"
-        )
-
-    def _resize_unmarked(self, path: Path, marker: PerRank, policy: Any) -> None:
-        """Apply the `on_resize` policy to a `PerRank` subtree that was saved as ordinary entries."""
-        found = self.under(path)
-        if not found or policy == "first" or any(leaf.inner for _, leaf in found):
-            return
-        for at, leaf in found:
-            del self.leaves[at]
-            self.opened.add(leaf.index)
+    def discard(self, paths: Sequence[Path]) -> None:
+        """Remove these leaves. They count as used."""
+        self.opened.update(self.leaves.pop(path).index for path in paths)
         self._forget_indexes()
-        if not callable(policy):
-            self._keep(path, policy, marker)
-            return
-        entries = [self.catalog.entries[leaf.index] for _, leaf in found]
-        read = read_leaves(self._loader, self.reader, entries, allow_pickle=self._allow_pickle)
-        saved = nest(
-            [(at, item) for (at, _), (_, item) in zip(found, read, strict=True)], self.containers, path
-        )
-        self._insert(path, policy([saved], self.rank, self.world_size), found[0][1].index)
+
+    def move_subtree(self, old: Path, new: Path) -> None:
+        def moved(path: Path) -> Path:
+            return (*new, *path[len(old) :]) if path[: len(old)] == old else path
+
+        self.containers = {moved(path): container for path, container in self.containers.items()}
+        self.move({path: moved(path) for path, _ in self.under(old)})
 
     def read_values(self, leaves: Sequence[SavedLeaf]) -> None:
         """Read the encoded values of these leaves in one batch per reader, and cache them in the leaves."""
@@ -172,20 +110,20 @@ class Saved:
             if leaf.entry.kind == "value" and leaf.value is _UNREAD:
                 by_reader.setdefault(id(leaf.reader), []).append(leaf)
         for batch in by_reader.values():
-            encoded = self._loader.read_values(batch[0].reader, [leaf.entry for leaf in batch])
+            encoded = self.loader.read_values(batch[0].reader, [leaf.entry for leaf in batch])
             for leaf, data in zip(batch, encoded, strict=True):
                 leaf.value = data
 
     def value(self, leaf: SavedLeaf) -> Any:
-        """Return a leaf's Python value: a newly decoded object, unless `_insert` supplied it."""
+        """Return a leaf's Python value: a newly decoded object, unless `insert` supplied it."""
         if isinstance(leaf.value, _Decoded):
             return leaf.value.value
         self.read_values([leaf])
-        return values.decode(leaf.value, leaf.path, allow_pickle=self._allow_pickle)
+        return values.decode(leaf.value, leaf.path, allow_pickle=self.allow_pickle)
 
     def read_box(self, leaf: SavedLeaf, box: Box) -> Tensor:
         """Read part of a saved tensor now, into a new CPU tensor."""
-        return self._loader.read_box(leaf.reader, leaf.entry, box, leaf.entry.dtype)
+        return self.loader.read_box(leaf.reader, leaf.entry, box, leaf.entry.dtype)
 
     def may_hold_objects(self, path: Path, leaf: SavedLeaf) -> bool:
         """Whether a leaf that has been read may contain, or be part of, the plain form of an object."""
@@ -237,11 +175,11 @@ class Saved:
         if not leaf.inner:
             self.opened.add(leaf.index)
         for part, child in children_of(value, path):
-            self._insert((*path, part), child, leaf.index)
+            self.insert((*path, part), child, leaf.index)
         self._forget_indexes()
 
     def move(self, paths: Mapping[Path, Path]) -> None:
-        """Move leaves to new paths that have the same dotted keys as the old ones."""
+        """Move leaves to new paths."""
         if paths:
             self.leaves = {paths.get(path, path): leaf for path, leaf in self.leaves.items()}
             self._forget_indexes()
@@ -267,19 +205,7 @@ class Saved:
         self.containers |= self._renamer.containers(catalog, [(entry.path, path) for _, entry, path in found])
         self._forget_indexes()
 
-    def _keep(self, path: Path, policy: str | None, marker: PerRank | None) -> None:
-        """Keep the live value of a per-rank subtree on a resized job. Without a policy, record a problem."""
-        self.kept.add(path)
-        sizes = f"saved on {self.catalog.world_size} ranks, and this job has {self.world_size}"
-        if policy is None:
-            how = "PerRank(..., on_resize=...)" if marker else 'options={"on_resize": ...}'
-            self.problems.append(f"{dotted(path)} is each rank's own, {sizes}: say what to do with {how}")
-        elif marker and isinstance(marker.value, RNG):
-            warnings.warn(
-                f"The random generators in {dotted(path)} keep their live state: {sizes}.", stacklevel=2
-            )
-
-    def _insert(self, path: Path, value: Any, index: int) -> None:
+    def insert(self, path: Path, value: Any, index: int) -> None:
         """Add an in-memory object to `leaves` at `path`, as if it were part of the catalog entry `index`."""
         if isinstance(value, Tensor):
             entry = Entry(path, DTYPE_NAMES[value.dtype], tuple(value.shape))
@@ -288,7 +214,7 @@ class Saved:
             if container := container_of(value, path):
                 self.containers[path] = container
             for part, child in children_of(value, path):
-                self._insert((*path, part), child, index)
+                self.insert((*path, part), child, index)
         else:
             self.leaves[path] = SavedLeaf(
                 path, Entry(path, kind="value"), self.reader, index, True, _Decoded(value)

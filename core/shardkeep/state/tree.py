@@ -15,7 +15,7 @@ from shardkeep.errors import CheckpointError
 from shardkeep.planner.entries import Container
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import fsdp1, objects
-from shardkeep.state.markers import RNG, PerRank
+from shardkeep.state.markers import RNG, PerRank, share_key, share_of
 from shardkeep.state.modules import LiveModule
 from shardkeep.state.values import to_part
 from shardkeep.state.zero import ZeroShare
@@ -71,6 +71,8 @@ class OwnNode:
 
     live: PerRank
     inner: Node
+    below: Path = ()
+    """The path of `inner` below that of this node. It is empty unless the `PerRank` has a group."""
 
 
 Node = Tensor | Value | Branch | ModuleNode | OptimizerNode | StatefulNode | OwnNode
@@ -106,9 +108,8 @@ class StateTree:
             return self._module(live, path)
         if isinstance(live, PerRank | RNG):
             marker = self.markers[path] = live if isinstance(live, PerRank) else PerRank(live, "keep")
-            return OwnNode(
-                marker, self._stateful(live, path) if live is not marker else self._within(marker, path)
-            )
+            below = (share_key(*share),) if (share := share_of(marker)) else ()
+            return OwnNode(marker, self._within(marker, (*path, *below)), below)
         if _is_stateful(live):
             return self._stateful(live, path)
         if id(live) in self._open_records or not holds_live(live, set() if self._into_records else None):
@@ -214,8 +215,10 @@ def walk(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
     if isinstance(node, Branch | ModuleNode):
         for part, child in node.children.items():
             yield from walk(child, (*path, part))
-    elif isinstance(node, StatefulNode | OwnNode):
+    elif isinstance(node, StatefulNode):
         yield from walk(node.inner, path)
+    elif isinstance(node, OwnNode):
+        yield from walk(node.inner, (*path, *node.below))
 
 
 def _is_stateful(live: Any) -> bool:
