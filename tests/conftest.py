@@ -1,6 +1,8 @@
 from hypothesis import settings
 
 pytest_plugins = ["support.servers", "support.ranks"]
+# These need large libraries, and run only when the folder is named.
+collect_ignore = ["libraries"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

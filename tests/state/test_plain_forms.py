@@ -206,6 +206,10 @@ def test_what_no_plain_form_can_hold_is_refused(tmp_path):
     live.best = live
     sk.load(tmp_path, {"x": live}, options=PICKLE)
     assert live.step == live.best.step == 0
+    loop.history.append(loop.history)
+    sk.save(tmp_path / "list", {"x": loop}, options=PICKLE)
+    items = sk.read(tmp_path / "list", options=PICKLE)["x"].history
+    assert items[0] is items
 
 
 @pytest.mark.parametrize("options", [None, PICKLE])

@@ -21,7 +21,9 @@ def laid_bare(value):
         inner = {name: laid_bare(getattr(value, name)) for name in value.__tensor_flatten__()[0]}
         return [type(value).__name__, value.dtype, tuple(value.shape), inner]
     if isinstance(value, torch.Tensor):
-        return [value.device.type, value.detach().to_dense().clone()]
+        # Results pass between processes by pickle, which cannot load float8 tensors.
+        dense = value.detach().to_dense().clone()
+        return [value.device.type, dense.dtype, dense.view(torch.uint8) if dense.itemsize == 1 else dense]
     if isinstance(value, dict):
         return {key: laid_bare(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.operation import Operation
@@ -84,7 +85,9 @@ class Restoration:
         values = [(path, leaf) for path, leaf in self.saved.leaves.items() if leaf.entry.kind == "value"]
         self.saved.read_values([leaf for path, leaf in values if self.asks_for(path)])
         sharder = Sharder(group_ranks, "load into")
-        self.binding = Binding(self.saved, sharder, partial(bind_optimizer, self._tree, self._may_miss))
+        self.binding = Binding(
+            self.saved, sharder, partial(bind_optimizer, self._tree, self._may_miss), self._may_miss
+        )
         self.binding.bind_root(self._tree.root)
         return self.binding
 
@@ -101,7 +104,9 @@ class Restoration:
             return Record.from_value(self.saved.value(leaf), found).shape == live.shape
         if (leaf := self.saved.leaves.get(found)) is None or leaf.entry.kind != "tensor":
             return True
-        return leaf.entry.shape == live.size() and can_cast(leaf.entry.dtype, DTYPE_NAMES.get(live.dtype, ""))
+        return is_lazy(live) or (
+            leaf.entry.shape == live.size() and can_cast(leaf.entry.dtype, DTYPE_NAMES.get(live.dtype, ""))
+        )
 
     def require_match(self, operation: Operation, workers: Workers) -> None:
         """Collective: raises `StateMismatchError` if the source does not fit the state of some rank."""

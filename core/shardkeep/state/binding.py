@@ -19,6 +19,7 @@ from shardkeep.planner.keys import SUBCLASS, Part, Path, dotted
 from shardkeep.planner.layouts import Mesh
 from shardkeep.planner.merge import root_in
 from shardkeep.state import objects
+from shardkeep.state.adapting import adapting_parts
 from shardkeep.state.flattening import flattens_to_nothing
 from shardkeep.state.markers import RNG
 from shardkeep.state.nesting import nest
@@ -73,7 +74,11 @@ class Binding:
     """The plan of one rank's load: tensors to read (`reads`), calls to make (`actions`), and mismatches."""
 
     def __init__(
-        self, saved: Saved, sharder: Sharder, bind_optimizer: Callable[["Binding", OptimizerNode, Path], None]
+        self,
+        saved: Saved,
+        sharder: Sharder,
+        bind_optimizer: Callable[["Binding", OptimizerNode, Path], None],
+        may_miss: Callable[[str], bool],
     ) -> None:
         self.saved = saved
         self.reads: list[TensorRead] = []
@@ -96,6 +101,7 @@ class Binding:
         self.regroupings: dict[int, Regrouping] = {}
         """How parameter groups were reordered since the save, by `id` of the optimizer. Schedulers use it."""
         self._sharder = sharder
+        self._may_miss = may_miss
         self._bind_optimizer = bind_optimizer
         self._by_memory: dict[Hashable, TensorRead] = {}
         self._absent: list[tuple[Path, Hashable]] = []
@@ -395,7 +401,7 @@ class Binding:
                 for part, value in changes.items():
                     target[keys.get(part, part)] = value
                 if record is not None:
-                    built = objects.build_record(type(record), target, record)
+                    built = objects.build_record(type(record), dict(target), record)
                     put(built) if in_state_dict else self._replace(record, built, put)
                 elif in_state_dict:
                     put(target)
@@ -420,7 +426,19 @@ class Binding:
     def _bind_module(self, node: ModuleNode, path: Path) -> None:
         changes: dict[Part, Any] = {}
         children = dict(node.children)
-        for name, child in node.children.items():
+        replacements = {}
+        for prefix, stored in adapting_parts(node.live, self.saved, path, self._may_miss):
+            children = {name: child for name, child in children.items() if not str(name).startswith(prefix)}
+            replacements[prefix] = {
+                name: self.rebuild(
+                    at,
+                    (*path, prefix + name),
+                    lambda _, entry: new_tensor(entry, None),
+                    model=node.live.state.get(prefix + name),
+                )
+                for name, at in stored.items()
+            }
+        for name, child in list(children.items()):
             # Extra state is replaced and not filled in place, because its saved type or shape may differ.
             if str(name).endswith(torch_private.EXTRA_STATE) and not _fills_in_place(child):
                 del children[name]
@@ -431,7 +449,7 @@ class Binding:
 
         def write() -> None:
             node.live.state.update({str(name): value for name, value in changes.items()})
-            call_with_note(node.live.write, path, "load_state_dict")
+            call_with_note(partial(node.live.write, replacements), path, "load_state_dict")
 
         self.actions.append(Action(write, node.live.collective))
 

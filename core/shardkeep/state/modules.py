@@ -1,7 +1,7 @@
 """Reads and loads module state dicts under names without the DDP, FSDP1 and torch.compile prefixes."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -27,7 +27,7 @@ class LiveModule:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        named = list(module.named_modules(remove_duplicate=False))
+        named = self._named = list(module.named_modules(remove_duplicate=False))
         self._parts = [part for _, part in named]
         self._has_default_state_dict = torch_private.has_default_state_dict(self._parts)
         self.collective = any(map(torch_private.is_fsdp1, self._parts))
@@ -73,14 +73,32 @@ class LiveModule:
                 f"Two entries of {type(module).__name__} have the same name once unwrapped."
             )
 
-    def write(self) -> None:
+    def parts_with_load_code(self) -> dict[str, nn.Module]:
+        """Return the submodules that hook or override the loading of their keys, by the prefix of those."""
+        base = nn.Module._load_from_state_dict
+        return {
+            self.unwrap(f"{name}.".lstrip(".")): part
+            for name, part in self._named
+            if part._load_state_dict_pre_hooks or type(part)._load_from_state_dict is not base
+        }
+
+    def write(self, replacements: Mapping[str, Mapping[str, Any]]) -> None:
         """Pass the loaded `state` to `load_state_dict`, so that the module's hooks and overrides run.
 
         The call is skipped for a module that has none, since its tensors were already filled in place.
+        `replacements` has, for some prefixes of keys, the items to pass in place of all with that prefix.
         """
         if self._has_default_state_dict and torch_private.has_default_load_state_dict(self._parts):
             return
-        self._raw.update(zip(list(self._raw), self.state.values(), strict=True))
+        raw_names = dict(zip(self.state, self._raw, strict=True))
+        self._raw.update(zip(raw_names.values(), self.state.values(), strict=True))
+        for prefix, items in replacements.items():
+            pairs = [(name, raw) for name, raw in raw_names.items() if name.startswith(prefix)]
+            # The wrappers above the submodule are in its raw prefix.
+            raw_prefix = next((raw.removesuffix(name[len(prefix) :]) for name, raw in pairs), prefix)
+            for _, raw in pairs:
+                del self._raw[raw]
+            self._raw.update({raw_prefix + name: item for name, item in items.items()})
         load = self.module.load_state_dict
         # Not strict: the keys were already checked, and a module may omit frozen ones from its state dict.
         lenient = {"strict": False} if "strict" in inspect.signature(load).parameters else {}

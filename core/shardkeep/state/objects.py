@@ -12,9 +12,10 @@ import enum
 import io
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from operator import is_
 from typing import Any
 
 import torch
@@ -179,7 +180,7 @@ def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make")
 
 
-_IS_KIND = {
+_IS_KIND: dict[str, Callable[[type], bool]] = {
     "enum": lambda cls: issubclass(cls, enum.Enum),
     "namedtuple": _is_named_tuple,
     "record": lambda cls: dataclasses.is_dataclass(cls) or issubclass(cls, _NAMESPACES),
@@ -196,6 +197,7 @@ class Reviver:
     def __init__(self, live: Any, *, strict: bool = True) -> None:
         self._live = live
         self._strict = strict
+        self._seen: dict[int, tuple[Any, Any]] = {}
 
     def revive(self, saved: Any) -> Any:
         """Return `saved` with objects for its plain forms. Raises `CannotRebuild`."""
@@ -221,24 +223,31 @@ class Reviver:
         return list(dict.fromkeys(_classes_in(self._live, {})))
 
     def _revive(self, saved: Any, live: Any) -> Any:
-        cls = type(saved)
-        if cls in _SCALARS:
+        if type(saved) not in _DICTS and type(saved) not in _COLLECTIONS:
             return saved
+        # An unpickled container may occur twice, or inside itself.
+        if id(saved) not in self._seen:
+            self._seen[id(saved)] = saved, saved
+            self._seen[id(saved)] = saved, self._revive_container(saved, live)
+        return self._seen[id(saved)][1]
+
+    def _revive_container(self, saved: Any, live: Any) -> Any:
+        """Return the object for a plain form, a copy of a container that holds one, or else `saved`."""
         if _is_key_form(saved):
             built = self._revive(dict(saved), live)
             return saved if type(built) is dict else built
-        if cls in _DICTS:
-            models = _items_of(live)
-            revived = copy.copy(saved)
-            revived.clear()
-            for key, item in saved.items():
-                key = self._revive(key, None)
-                revived[key] = self._revive(item, models.get(key))
-            return self._build(revived, live) if type(revived.get(TYPE)) is str else revived
-        if cls in _COLLECTIONS:
-            models = _items_of(live)
-            return _like(saved, [self._revive(item, models.get(index)) for index, item in enumerate(saved)])
-        return saved
+        models = _items_of(live)
+        if type(saved) in _COLLECTIONS:
+            items = [self._revive(item, models.get(index)) for index, item in enumerate(saved)]
+            return saved if all(map(is_, items, saved)) else _like(saved, items)
+        keys = [self._revive(key, None) for key in saved]
+        items = [self._revive(item, models.get(key)) for key, item in zip(keys, saved.values(), strict=True)]
+        if not (all(map(is_, keys, saved)) and all(map(is_, items, saved.values()))):
+            saved = copy.copy(saved)
+            saved.clear()
+            for key, item in zip(keys, items, strict=True):
+                saved[key] = item
+        return self._build(saved, live) if type(saved.get(TYPE)) is str else saved
 
     def _build(self, form: dict[str, Any], live: Any) -> Any:
         kind, _, name = form[TYPE].partition(" ")

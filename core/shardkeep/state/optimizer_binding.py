@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from shardkeep.planner.entries import Entry
@@ -272,6 +273,9 @@ class _OptimizerBinding:
             template = self._fsdp1.state.get(str(parameter.paths[0][-1]), template)
         group = self._optimizer.param_groups[parameter.group] | self._groups.get(parameter.group, {})
         itself = saved_parameter(self._saved, parameter)
+        if itself and is_lazy(template):
+            # The model's load gives a lazy parameter the saved shape.
+            template = template.data.new_empty(()).expand(itself.entry.shape)
         overrides_load = type(self._optimizer).load_state_dict is not Optimizer.load_state_dict
         return StateTensors(
             template,

@@ -99,7 +99,7 @@ def _slice(shard: Tensor, dim: int, common: int) -> Tensor | None:
         with suppress(Exception):
             sliced = torch.ops.aten.slice.Tensor(shard, dim, 0, length)
             if type(sliced) is type(shard) and sliced.shape[dim] == length:
-                return sliced  # type: ignore[no-any-return]
+                return sliced
     return None
 
 
