@@ -285,13 +285,32 @@ def test_python_values(storage):
     return storage.load({str(n): 0 for n in range(len(values))})
 
 
-class Custom:
-    pass
+@like_stock
+def test_bytes_io_values(storage):
+    torch.save({"position": torch.ones(2)}, archive := io.BytesIO())
+    contents = [b"", b"\xffplain", pickle.dumps(range(3)), archive.getvalue()]
+    storage.save({str(n): io.BytesIO(data) for n, data in enumerate(contents)} | {"in": [archive]})
+    live = storage.load({str(n): io.BytesIO() for n in range(len(contents))} | {"in": None})
+    files = [*live.pop("in"), *live.values()]
+    return [(file.getvalue() in contents, len(file.getvalue()), file.tell()) for file in files]
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int
+    seen: torch.Tensor
+
+
+@like_stock
+def test_namespaces_and_classes_that_are_declared_safe(storage):
+    with torch.serialization.safe_globals([Progress]):
+        storage.save({"progress": Progress(1, torch.tensor(2)), "args": argparse.Namespace(lr=0.1)})
+        return storage.load({"progress": None, "args": None})
 
 
 @like_stock(refused="allow_pickle")
 def test_an_object_of_any_class(storage):
-    return storage.save({"args": argparse.Namespace(custom=Custom())})
+    return storage.save({"progress": Progress(1, torch.tensor(2))})
 
 
 @like_stock

@@ -1,7 +1,7 @@
 """`StorageWriter` and `StorageReader` in stock `dcp.save`, `dcp.async_save` and `dcp.load` calls."""
 
-import argparse
 import dataclasses
+import fractions
 import io
 import json
 import os
@@ -326,8 +326,8 @@ def test_pickles_need_permission_at_both_ends(tmp_path):
         def transform_object(self, item, value):
             return io.BytesIO(pickle.dumps(value))
 
-    state, allow = {"args": argparse.Namespace(lr=1)}, {"allow_pickle": True}
-    with pytest.raises(CheckpointException, match=r"Cannot save args.*argparse\.Namespace"):
+    state, allow = {"args": fractions.Fraction(1, 3)}, {"allow_pickle": True}
+    with pytest.raises(CheckpointException, match=r"Cannot save args.*fractions\.Fraction"):
         dcp.save(state, storage_writer=StorageWriter(tmp_path / "ours"))
     dcp.save(state, storage_writer=StorageWriter(tmp_path / "ours", options=allow))
     dcp.save(state, checkpoint_id=tmp_path / "stock")
@@ -482,3 +482,25 @@ def test_a_metadata_attribute_that_cannot_be_stored_is_reported(tmp_path, caplog
     dcp.save(sample(), storage_writer=StorageWriter(tmp_path), planner=Noting())
     assert "Metadata.event" in caplog.text
     assert StorageReader(tmp_path).read_metadata().count == 3
+
+
+@pytest.mark.parametrize("format", ["native", "dcp", "torch"])
+def test_a_bytes_io_needs_no_pickle_and_is_one_for_every_reader(tmp_path, format):
+    path = tmp_path / "step"
+    dcp.save({"file": io.BytesIO(b"data")}, storage_writer=StorageWriter(f"{format}+file://{path}"))
+    states = [{"file": io.BytesIO()} for _ in range(2 + (format == "dcp"))]
+    sk.load(path, states[0])
+    for state, reader in zip(states[1:], (StorageReader, dcp.FileSystemReader), strict=False):
+        dcp.load(state, storage_reader=reader(path))
+    assert {state["file"].getvalue() for state in states} == {b"data"}
+
+
+def test_the_reader_takes_a_bytes_io_from_our_saves_and_stock_folders(tmp_path):
+    state = {"layer": {"_extra_state": io.BytesIO(b"data")}}
+    sk.save(tmp_path / "ours", state)
+    dcp.save(state, checkpoint_id=tmp_path / "stock")
+    for name in ("ours", "stock"):
+        live = {"layer": {"_extra_state": None}}
+        with torch.serialization.safe_globals([io.BytesIO] * (name == "stock")):
+            dcp.load(live, storage_reader=StorageReader(tmp_path / name))
+        assert live["layer"]["_extra_state"].getvalue() == b"data"

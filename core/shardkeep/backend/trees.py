@@ -43,17 +43,19 @@ def encode_value(value: Any, path: KeyPath, *, allow_pickle: bool = False, opaqu
     With `opaque`, `value` is bytes that other code serialized. Loading that key raises an error that names
     it.
     """
-    from shardkeep.state import values
+    from shardkeep.state import objects, values
 
-    return values.encode(values.Opaque(value) if opaque else value, path, allow_pickle=allow_pickle)
+    return objects.encode(values.Opaque(value) if opaque else value, path, allow_pickle=allow_pickle)
 
 
 def decode_value(data: bytes, path: KeyPath, *, allow_pickle: bool = False) -> tuple[Any, bool]:
     """Decode bytes from `encode_value`. Return the value, and whether it is opaque."""
-    from shardkeep.state import values
+    from shardkeep.state import objects, values
 
     value = values.decode(data, path, allow_pickle=allow_pickle, allow_opaque=True)
-    return (bytes(value), True) if type(value) is values.Opaque else (value, False)
+    if type(value) is values.Opaque:
+        return bytes(value), True
+    return objects.Reviver(None, strict=False).revive(value), False
 
 
 def to_dcp_keys(

@@ -14,7 +14,7 @@ import torch
 
 from shardkeep.errors import CheckpointError
 from shardkeep.planner.keys import Path, dotted
-from shardkeep.state import values
+from shardkeep.state import objects, values
 from shardkeep.state.values import Opaque
 
 
@@ -33,7 +33,16 @@ def from_planner(data: bytes, path: Path, *, allow_pickle: bool) -> bytes:
     else:
         _require_inert(data, path, allow_pickle)
         value = Opaque(data)
-    return values.encode(value, path, allow_pickle=allow_pickle)
+    try:
+        return values.encode(value, path, allow_pickle=allow_pickle)
+    except CheckpointError as refusal:
+        # DCP's planner discards the live objects before a load. An object is therefore stored in plain form
+        # only if it can be rebuilt without a live one.
+        try:
+            objects.Reviver(None).revive(plain := objects.to_plain(value, path))
+        except objects.CannotRebuild:
+            raise refusal from None
+        return values.encode(plain, path, allow_pickle=allow_pickle)
 
 
 def for_planner(value: Any, path: Path, *, allow_pickle: bool) -> io.BytesIO:
@@ -41,10 +50,31 @@ def for_planner(value: Any, path: Path, *, allow_pickle: bool) -> io.BytesIO:
     if type(value) is Opaque:
         _require_inert(value, path, allow_pickle)
         return io.BytesIO(value)
+    try:
+        value = objects.Reviver(None).revive(value)
+    except objects.CannotRebuild as error:
+        raise CheckpointError(f"Cannot load {dotted(path)}: it {error}.") from error
     file = io.BytesIO()
     torch.save(value, file)
     file.seek(0)
     return file
+
+
+def with_whole_streams(leaves: dict[str, tuple[Path, Any]]) -> dict[str, tuple[Path, Any]]:
+    """Join the leaves of each `io.BytesIO` that was flattened as a dict, because DCP has one key for it."""
+    forms: dict[Path, dict[Any, Any]] = {
+        path[:-1]: {}
+        for path, leaf in leaves.values()
+        if path[-1] == objects.TYPE and str(leaf).startswith("bytesio ")
+    }
+    joined = {}
+    for key, (path, leaf) in leaves.items():
+        if (form := forms.get(path[:-1])) is None:
+            joined[key] = path, leaf
+        else:
+            form[path[-1]] = leaf
+            joined[dotted(path[:-1])] = path[:-1], form
+    return joined
 
 
 def _require_inert(data: bytes, path: Path, allow_pickle: bool) -> None:

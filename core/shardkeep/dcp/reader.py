@@ -142,9 +142,8 @@ class _Checkpoint:
             # DCP has a key for each item of a dict. A dict that was saved as one value is therefore read now,
             # to find its keys.
             whole_values = [] if catalog.flattened else [e for e in catalog.entries if e.kind == "value"]
-            self._leaves = flat_leaves(
-                catalog, self._encoded(self._reader, whole_values), {}, self._allow_pickle
-            )
+            encoded = self._encoded(self._reader, whole_values)
+            self._leaves = payloads.with_whole_streams(flat_leaves(catalog, encoded, {}, self._allow_pickle))
             details = self._reader.details()
             self.id = details.get("id")
             stock_data = operation.watch(self._reader.attachments).get("stock_planner_data")
