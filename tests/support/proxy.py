@@ -6,6 +6,7 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -34,6 +35,8 @@ class Fault:
     times: int
     after: int
     body: bytes
+    headers: dict
+    when: Callable
     hits: int = 0
 
 
@@ -53,14 +56,16 @@ class Proxy(ThreadingHTTPServer):
         self.lock = threading.Lock()
         self.closing = threading.Event()
 
-    def inject(self, kind, pattern="", *, times=1, after=0, body=b""):
+    def inject(
+        self, kind, pattern="", *, times=1, after=0, body=b"", headers=None, when=lambda request: True
+    ):
         """Spoil `times` requests whose "METHOD /path?query" matches, once `after` of them have passed.
 
-        kind: a status to answer with `body`; "reset" or "stall" instead of forwarding; "lose" to forward
-        and drop the reply; "cut" or "freeze" to reset or stall halfway through the reply's body;
-        "drip" to send the reply slowly.
+        kind: a status to answer with `body` and `headers`; "reset" or "stall" instead of forwarding;
+        "lose" to forward and drop the reply; "cut" or "freeze" to reset or stall halfway through the
+        reply's body; "drip" to send the reply slowly. `when` is a further test of the request.
         """
-        fault = Fault(kind, pattern, times, after, body)
+        fault = Fault(kind, pattern, times, after, body, headers or {}, when)
         self.faults.append(fault)
         return fault
 
@@ -71,7 +76,7 @@ class Proxy(ThreadingHTTPServer):
         with self.lock:
             self.requests.append(request)
             for fault in self.faults:
-                if fault.hits < fault.times and request.matches(fault.pattern):
+                if fault.hits < fault.times and request.matches(fault.pattern) and fault.when(request):
                     fault.after -= 1
                     if fault.after < 0:
                         fault.hits += 1
@@ -114,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
             proxy.active -= 1
         kind = fault.kind if fault else None
         if isinstance(kind, int):
-            self.start_reply(kind, [("Content-Length", len(fault.body))])
+            self.start_reply(kind, [("Content-Length", len(fault.body)), *fault.headers.items()])
             return self.wfile.write(b"" if self.command == "HEAD" else fault.body)
         if kind in ("reset", "stall"):
             return self.reset(stall=kind == "stall")

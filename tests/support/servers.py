@@ -1,13 +1,15 @@
-"""S3 and GCS servers on 127.0.0.1, as a pytest plugin.
+"""S3, GCS and Azure servers on 127.0.0.1, as a pytest plugin.
 
-    def test_round_trip(s3):                 # or `gcs`, or `remote` for each in turn
+    def test_round_trip(s3):                 # or `gcs` or `azure`; `remote` is `s3` and `gcs` in turn
         sk.save(s3.uri(), state, options=s3.options)
 
 A `Server` can be pickled, so it also works in pool ranks. S3 is moto, unless TEST_MINIO names a MinIO
 binary; then a skipped test is a failure. A test with the fixture `s3`, or the parameter "s3", gets
-the mark `s3`.
+the mark `s3`. Azure tests get the mark `azure` in the same way. They skip unless TEST_AZURITE names
+Azurite's blob server; then a skipped test is a failure.
 """
 
+import base64
 import json
 import os
 import socket
@@ -34,11 +36,14 @@ OFFLINE = {
     "FETCH_RAW_TOKEN_EXPIRY": "false",
 }
 os.environ.update(OFFLINE)
-for _name in [name for name in os.environ if name.startswith(("AWS_CONTAINER_", "AWS_WEB_", "AWS_PROFILE"))]:
+_CREDENTIALS = ("AWS_CONTAINER_", "AWS_WEB_", "AWS_PROFILE", "AZURE_")
+for _name in [name for name in os.environ if name.startswith(_CREDENTIALS)]:
     del os.environ[_name]
 
 MINIO = os.environ.get("TEST_MINIO")
+AZURITE = os.environ.get("TEST_AZURITE")
 KEY, SECRET = "test-access-key", "test-secret-key"
+ACCOUNT, ACCOUNT_KEY = "tester", base64.b64encode(SECRET.encode()).decode()
 _EMULATORS = str(Path(__file__).with_name("emulators.py"))
 
 
@@ -54,6 +59,9 @@ class Server:
 
     @property
     def storage_options(self):
+        if self.scheme == "abfs":
+            login = f"AccountName={ACCOUNT};AccountKey={ACCOUNT_KEY}"
+            return {"connection_string": f"{login};BlobEndpoint={self.endpoint}/{ACCOUNT}"}
         login = {"key": KEY, "secret": SECRET} if self.scheme == "s3" else {"token": "anon", "project": "t"}
         return {"endpoint_url": self.endpoint, **login}
 
@@ -71,6 +79,8 @@ class Server:
                 "AWS_ACCESS_KEY_ID": KEY,
                 "AWS_SECRET_ACCESS_KEY": SECRET,
             }
+        if self.scheme == "abfs":
+            return {"AZURE_STORAGE_CONNECTION_STRING": self.storage_options["connection_string"]}
         return {"STORAGE_EMULATOR_HOST": self.endpoint, "FSSPEC_GS_TOKEN": "anon"}
 
     def at(self, endpoint):
@@ -166,6 +176,26 @@ def gcs():
         yield server
 
 
+@contextmanager
+def run_azurite(*arguments):
+    """Azurite's blob server, with one account and no container. Gives its port."""
+    port = free_port()
+    command = [AZURITE, "--blobHost", "127.0.0.1", "--blobPort", str(port), "--inMemoryPersistence"]
+    command += ["--disableTelemetry", "--skipApiVersionCheck", "--disableProductStyleUrl", "--silent"]
+    with _running([*command, *arguments], port, {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{ACCOUNT_KEY}"}):
+        yield port
+
+
+@pytest.fixture(scope="session")
+def azure():
+    if not AZURITE:
+        pytest.skip("TEST_AZURITE is not set. See .ci/azurite.")
+    with run_azurite() as port:
+        server = Server("abfs", f"http://127.0.0.1:{port}")
+        server.filesystem().mkdir(server.bucket)
+        yield server
+
+
 @pytest.fixture(params=["s3", "gcs"])
 def remote(request):
     return request.getfixturevalue(request.param)
@@ -173,18 +203,22 @@ def remote(request):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "s3: talks to the S3 server, so CI repeats it against MinIO")
+    config.addinivalue_line("markers", "azure: talks to Azurite, and skips without TEST_AZURITE")
 
 
 def pytest_itemcollected(item):
     params = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    if "s3" in [*getattr(item, "fixturenames", ()), *(value for value in params if isinstance(value, str))]:
-        item.add_marker("s3")
+    names = [*getattr(item, "fixturenames", ()), *(value for value in params if isinstance(value, str))]
+    for server in ("s3", "azure"):
+        if server in names:
+            item.add_marker(server)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if MINIO and report.skipped and item.get_closest_marker("s3"):
-        report.outcome = "failed"
-        report.longrepr = f"No test may be skipped against MinIO: {report.longrepr}"
+    for mark, binary in (("s3", MINIO), ("azure", AZURITE)):
+        if binary and report.skipped and item.get_closest_marker(mark):
+            report.outcome = "failed"
+            report.longrepr = f"No test may be skipped against {binary}: {report.longrepr}"
     return report

@@ -7,6 +7,7 @@ import re
 import secrets
 import stat
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -31,6 +32,7 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK}
 _DEFINITE_FAILURES = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.EISDIR}
 """Errors which prove that a rename or link did not happen. After others it may have, as on NFS."""
+_NO_RENAME = {errno.ENOSYS, errno.ENOTSUP}
 _STALE_AFTER = 24 * 3600.0
 _IOV_MAX = 1024
 _WRITEBACK_BYTES = 8 << 20
@@ -45,6 +47,7 @@ _ADVICE = {
 }
 
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+_devices_that_rename: set[int] = set()
 
 
 class FileStore(Store):
@@ -56,6 +59,10 @@ class FileStore(Store):
         self._root = os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
         self._made_root = False
         self._progress = context.progress
+        self._syncing = threading.Lock()
+        self._unsynced: set[str] | None = None
+        """Inside `deferring_sync`, the folders that have gained a file since they were last synced."""
+        self._root_entry_synced = False
         self.uri = f"file://{self._root}"
 
     def put(
@@ -81,6 +88,15 @@ class FileStore(Store):
             with self._translate_errors("write", key):
                 os.ftruncate(descriptor, size)
             yield write
+
+    @contextmanager
+    def deferring_sync(self) -> Iterator[None]:
+        self._unsynced = set()
+        try:
+            yield
+            self._sync_deferred(last=True)
+        finally:
+            self._unsynced = None
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         with self._translate_errors("read", key):
@@ -130,6 +146,7 @@ class FileStore(Store):
     def delete(self, keys: Sequence[str]) -> None:
         for key in {os.path.dirname(key): key for key in keys}.values():
             self._require_inside(key)
+        self._sync_deferred(last=False)
         folders = set()
         for key in keys:
             with self._translate_errors("delete", key), suppress(*_ABSENT):
@@ -162,12 +179,13 @@ class FileStore(Store):
         """Yield a temporary file's descriptor. On success, fsync the file and atomically name it `key`."""
         path = self.local_path(key)
         folder, name = os.path.split(path)
-        temporary = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(8)}.tmp")
+        temporary = _temporary_name(path)
         self._require_inside(key)
         if not key:
             _remove_stale_temporaries(folder, name[:50])
         try:
             with self._translate_errors("write", key, ObjectNotStoredError):
+                self._require_rename(path)
                 file = self._create(temporary)
             try:
                 yield file.fileno()
@@ -190,7 +208,11 @@ class FileStore(Store):
                 if exclusive:
                     with suppress(FileNotFoundError):
                         os.unlink(temporary)
-                self._sync_folders(folder)
+                with self._syncing:
+                    if (unsynced := self._unsynced) is not None:
+                        unsynced.add(folder)
+                if unsynced is None:
+                    self._sync_folders([folder])
         except BaseException:
             with suppress(OSError):
                 os.unlink(temporary)
@@ -207,6 +229,34 @@ class FileStore(Store):
                     "deleted or written. Remove the link, or put a copy in its place."
                 )
 
+    def _require_rename(self, path: str) -> None:
+        """Rename an empty file, once per process and file system, to fail before any data is written."""
+        folder = os.path.dirname(path)
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        if (device := os.stat(folder).st_dev) in _devices_that_rename:
+            return
+        first, second = _temporary_name(path), _temporary_name(path)
+        try:
+            self._create(first).close()
+            os.rename(first, second)
+        except OSError as error:
+            if error.errno not in _NO_RENAME:
+                raise
+            while not os.path.ismount(folder):
+                folder = os.path.dirname(folder)
+            uri = "s3://BUCKET" + self._root.removeprefix(folder.rstrip("/"))
+            raise ObjectNotStoredError(
+                f"Cannot write to {self.uri}: the file system at {folder} cannot rename a file, so a save "
+                "could not be atomic. If it mounts a bucket, as Mountpoint for S3 does, save straight to "
+                f"{uri}, where BUCKET is the mounted bucket, with its prefix if it has one."
+            ) from error
+        finally:
+            for probe in (first, second):
+                with suppress(OSError):
+                    os.unlink(probe)
+        _devices_that_rename.add(device)
+
     def _create(self, path: str) -> FileDescriptor:
         # Retry, because another writer's clean-up may remove the empty folder between mkdir and open.
         for _ in range(8):
@@ -222,7 +272,11 @@ class FileStore(Store):
         with suppress(FileExistsError):
             os.mkdir(folder)
             self._made_root |= folder == self._root
-        _sync_folder(os.path.dirname(folder))
+        if folder == self._root:
+            self._root_entry_synced = False
+        # The entries of the root and the folders below it are synced with the file, by `_sync_folders`.
+        if len(folder) < len(self._root):
+            _sync_folder(os.path.dirname(folder))
 
     def _write(self, descriptor: int, key: str, data: Iterable[Buffer]) -> None:
         written = flushed = 0
@@ -257,14 +311,28 @@ class FileStore(Store):
                 raise taken from None
             os.replace(temporary, path)
 
-    def _sync_folders(self, folder: str) -> None:
-        """Fsync `folder` and its ancestors up to the root's parent, in case their creator died before
-        syncing.
+    def _sync_folders(self, folders: Iterable[str]) -> None:
+        """Fsync each of the folders and their ancestors once, up to the root's parent.
+
+        The ancestors are included because another process may have created them, and not synced them yet.
         """
-        _sync_folder(folder)
-        while len(folder) >= len(self._root) and folder != "/":
-            folder = os.path.dirname(folder)
+        chain = set(folders)
+        for folder in tuple(chain):
+            while len(folder) > len(self._root) or (folder == self._root and not self._root_entry_synced):
+                if folder == "/":
+                    break
+                chain.add(folder := os.path.dirname(folder))
+        for folder in sorted(chain, reverse=True):
             _sync_folder(folder)
+
+    def _sync_deferred(self, *, last: bool) -> None:
+        with self._syncing, self._translate_errors("write", ""):
+            if self._unsynced:
+                self._sync_folders(self._unsynced)
+                # The root now holds files of this save, so it cannot be replaced without failing the save.
+                self._root_entry_synced = True
+            if self._unsynced is not None:
+                self._unsynced = None if last else set()
 
     def _remove_empty(self, folder: str) -> None:
         """Remove `folder` and its parents while they are empty. Remove the root only if this store created
@@ -287,6 +355,11 @@ class FileStore(Store):
     def _backend_error(self, error: OSError, action: str, key: str, kind: type[BackendError]) -> BackendError:
         advice = _ADVICE.get(error.errno or 0, "")
         return kind(f"Cannot {action} {self.where(key)}: {error.strerror or error}. {advice}".rstrip())
+
+
+def _temporary_name(path: str) -> str:
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name[:50]}.{secrets.token_hex(8)}.tmp")
 
 
 def _open(path: str, flags: int) -> FileDescriptor:

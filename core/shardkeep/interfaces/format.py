@@ -235,7 +235,10 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self, ticket: bytes) -> bytes:
-        """On every rank: write this rank's objects, and return a small receipt for `commit`."""
+        """On every rank: write this rank's objects, and return a small receipt for `commit`.
+
+        The objects become durable in no particular order, but all before the receipt is sent.
+        """
 
     @abstractmethod
     def commit(self, receipts: Sequence[bytes]) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +108,14 @@ class Store(ABC):
             yield file.write
             self.put(key, file, size=size, exclusive=exclusive)
 
+    def deferring_sync(self) -> AbstractContextManager[None]:
+        """Return a block whose puts need not be durable until it ends, or until the next delete.
+
+        Core wraps it around `Writer.write`, so that a file system can sync each folder once. The puts are
+        still atomic, and visible at once. Blocks are not nested.
+        """
+        return nullcontext()
+
     @abstractmethod
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fill the buffers, one after the other, with the bytes from `offset` on.
@@ -172,6 +180,9 @@ class StoreWrapper(Store):
         self, key: str, data: Iterable[Buffer], *, size: int | None = None, exclusive: bool = False
     ) -> None:
         self.inner.put(key, data, size=size, exclusive=exclusive)
+
+    def deferring_sync(self) -> AbstractContextManager[None]:
+        return self.inner.deferring_sync()
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         self.inner.read_into(key, offset, buffers)

@@ -100,10 +100,15 @@ class Commit:
         """Write this rank's objects. If the format gathers tensors, serve the other ranks meanwhile."""
         operation, handler = self._operation, self.job.source.handler
         self._may_have_written = True
+
+        def write() -> bytes:
+            with self._session.store.deferring_sync():
+                return self._writer.write(ticket)
+
         with ExitStack() as stack:
             if self._session.format.gathers and handler and operation.size > 1:
                 self.job.peers = stack.enter_context(operation.serve(range(operation.size), handler))
-            return operation.watch(lambda: self._blaming_takeover(lambda: self._writer.write(ticket)))
+            return operation.watch(lambda: self._blaming_takeover(write))
 
     def _publish(self) -> None:
         def put() -> None:

@@ -14,7 +14,7 @@ import pytest
 import shardkeep as sk
 from shardkeep.backend import BackendError, ObjectNotFoundError
 from support.proxy import Proxy
-from support.servers import MINIO, SECRET, Server, free_port, run_emulator
+from support.servers import MINIO, Server, free_port, run_emulator
 
 MIB = 1 << 20
 CALLS = {
@@ -57,7 +57,10 @@ def test_an_endpoint_that_has_answered_is_waited_for(connect, remote, monkeypatc
     assert time.monotonic() - started > 0.4
 
 
-@pytest.mark.parametrize(("scheme", "package", "extra"), [("s3", "s3fs", "s3"), ("gcs", "gcsfs.core", "gcs")])
+@pytest.mark.parametrize(
+    ("scheme", "package", "extra"),
+    [("s3", "s3fs", "s3"), ("gcs", "gcsfs.core", "gcs"), ("az", "adlfs", "azure")],
+)
 def test_a_missing_extra_says_what_to_install(connect, monkeypatch, scheme, package, extra):
     monkeypatch.delitem(sys.modules, f"shardkeep_backends.stores.object_store.{extra}", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
@@ -87,37 +90,16 @@ def test_the_sdks_own_chain_is_used_and_a_change_to_it_is_seen(connect, remote, 
     assert remote.filesystem().cat_file(f"{uri}/a") == proxy.endpoint.encode()
 
 
-def test_s3_reads_its_credentials_file_again_after_a_denial(connect, s3, tmp_path, monkeypatch):
-    def write_credentials(key):
-        (tmp_path / "keys").write_text(f"[job]\naws_access_key_id={key}\naws_secret_access_key={SECRET}\n")
-
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
-    with Proxy(s3.endpoint) as proxy:
-        options = {"storage_options": {"endpoint_url": proxy.endpoint, "profile": "job"}}
-        write_credentials("expired")
-        proxy.inject(403)
-        with pytest.raises(BackendError, match="denied"):
-            connect(s3.uri(), options).put("a", [b"x"])
-        write_credentials(s3.storage_options["key"])
-        connect(s3.uri(), options).put("a", [b"x"])
-    assert s3.storage_options["key"] in proxy.requests[-1].headers["authorization"]
-
-
-def test_s3_without_credentials_is_a_denial(connect, s3, monkeypatch):
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
-    with pytest.raises(BackendError, match=r"denied.*Unable to locate credentials"):
-        connect(s3.uri(), storage_options={"endpoint_url": s3.endpoint}).stat("a")
-
-
 def test_a_wrong_secret_is_a_denial_that_does_not_show_it(connect, s3):
     with Proxy(s3.endpoint) as proxy:
         if not MINIO:  # Moto checks no signatures.
-            proxy.inject(403, body=b"<Error><Code>Bad</Code><Message>not hunter2-secret</Message></Error>")
+            refusal = b"<Error><Code>Bad</Code><Message>not hunter2-secret</Message></Error>"
+            proxy.inject(403, body=refusal, times=2)
         options = {**s3.at(proxy.endpoint).storage_options, "secret": "hunter2" + "-secret"}
         with pytest.raises(BackendError, match="access was denied") as raised:
             list(connect(s3.uri(), storage_options=options).list())
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
-    assert len(proxy.requests) == 1
+    assert len(proxy.requests) == 2
 
 
 def test_s3_options_reach_the_requests(connect, s3):

@@ -31,6 +31,18 @@ class TestBuckets(StoreContract):
         return remote.options
 
 
+class TestAzure(StoreContract):
+    many = 20  # A page holds 5,000 blobs, so test_azure.py tests pages with a smaller limit.
+
+    @pytest.fixture
+    def store_uri(self, azure):
+        return azure.uri()
+
+    @pytest.fixture
+    def store_options(self, azure):
+        return azure.options
+
+
 class TestFsspecWithoutRename(StoreContract):
     @pytest.fixture
     def store_uri(self, dict_uri):

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import pytest
 
-from shardkeep.backend import BackendError, ObjectExistsError
+from shardkeep.backend import BackendError, ObjectExistsError, ObjectNotStoredError
 from shardkeep_backends.stores.object_store.failures import Cause, RequestFailure
 from shardkeep_backends.stores.object_store.retry import RetryState
-from support.proxy import FOREVER
+from support.proxy import FOREVER, Proxy
 
 MIB = 1 << 20
 SMALL_PARTS = {"memory_budget": 32 * MIB}
@@ -150,7 +150,7 @@ def test_pauses_grow_and_differ():
 
 
 @pytest.mark.parametrize("status", [401, 403])
-def test_a_denial_is_not_repeated(through, proxy, status):
+def test_a_denial_is_repeated_only_with_one_new_client(through, proxy, status):
     store = through()
     proxy.inject(status, times=FOREVER)
     for call in (
@@ -164,8 +164,8 @@ def test_a_denial_is_not_repeated(through, proxy, status):
         proxy.requests.clear()
         with pytest.raises(BackendError, match="access was denied"):
             call()
-        # A refused object may be looked for in a listing, once.
-        assert len({request.path for request in proxy.requests}) == len(proxy.requests) <= 2
+        # A refused object may also be looked for in a listing.
+        assert len(proxy.requests) in (2, 4)
 
 
 def test_a_missing_object_that_is_reported_as_a_denial_is_missing(through, direct, proxy):
@@ -188,7 +188,7 @@ def test_a_failed_upload_leaves_nothing(through, direct, proxy, remote, uri, how
             raise ValueError
 
     if how == "denied part":
-        proxy.inject(403, PART, after=1)
+        proxy.inject(403, PART, after=1, times=FOREVER)
     if how == "cancelled":
         proxy.inject(503, PART, times=FOREVER)
     size = len(DATA) + {"short": 1, "long": -1}.get(how, 0)
@@ -211,7 +211,7 @@ def test_a_refused_exclusive_upload_leaves_no_parts(direct, connect, remote, uri
 
 def test_an_abort_that_fails_is_logged_and_hides_nothing(through, proxy, caplog):
     proxy.inject(400, PART, after=1)
-    proxy.inject(403, "^DELETE")
+    proxy.inject(403, "^DELETE", times=FOREVER)
     with pytest.raises(BackendError, match="400"):
         through().put("a", [DATA])
     assert "may have left parts behind" in caplog.text
@@ -246,7 +246,7 @@ def test_a_completion_whose_reply_was_lost_is_ours(through, direct, proxy, remot
         if remote.scheme == "s3"
         else proxy.inject("lose", PART, after=last)
     )
-    store.put("a", [DATA], size=len(DATA), exclusive=exclusive)
+    store.put("a", [DATA], exclusive=exclusive)
     assert fault.hits == 1
     assert direct.read_range("a", 0, len(DATA)) == DATA
 
@@ -277,7 +277,7 @@ def test_s3_notices_keys_that_a_bulk_delete_left(s3_store, s3_proxy):
         return f"<DeleteResult><Error><Key>{name}</Key><Code>{code}</Code></Error></DeleteResult>".encode()
 
     s3_store.put("b", [b"x"])
-    s3_proxy.inject(200, DELETION, body=result("AccessDenied"))
+    s3_proxy.inject(200, DELETION, body=result("AccessDenied"), times=2)
     with pytest.raises(BackendError, match=r"denied \(1 objects remain, such as .*/b"):
         s3_store.delete(["a", "b"])
     s3_proxy.inject(200, DELETION, body=result("InternalError"))
@@ -285,16 +285,90 @@ def test_s3_notices_keys_that_a_bulk_delete_left(s3_store, s3_proxy):
     assert s3_store.stat("b") is None
 
 
-def test_an_s3_look_alike_without_conditions_or_bulk_deletes(s3_store, s3_proxy, caplog):
+def test_an_s3_look_alike_without_conditions(s3_store, s3_proxy, caplog):
     s3_proxy.inject(501, WHOLE, body=s3_error("NotImplemented"))
     s3_store.put("a", [b"first"], exclusive=True)
     assert "no conditional create" in caplog.text
     s3_proxy.inject(501, WHOLE, body=s3_error("NotImplemented"))
     with pytest.raises(ObjectExistsError):
         s3_store.put("a", [b"second"], exclusive=True)
-    s3_proxy.inject(400, r"\?delete", body=s3_error("MissingContentMD5"))
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(501, "NotImplemented"), (400, "MissingContentMD5"), (400, "InvalidRequest"), (400, "BadDigest")],
+)
+def test_an_s3_look_alike_without_bulk_deletes(s3_store, s3_proxy, status, code):
+    s3_store.put("a", [b"x"])
+    s3_proxy.inject(status, r"\?delete", body=s3_error(code), times=FOREVER)
     s3_store.delete(["a", "absent"])
     assert s3_store.stat("a") is None
+
+
+def test_a_refused_checksum_is_repeated_twice_and_the_advice_works(connect, s3, s3_proxy, monkeypatch):
+    uri, options = s3.uri(), s3.at(s3_proxy.endpoint).options
+    s3_proxy.inject(400, WHOLE, body=s3_error("BadDigest"), times=2)
+    connect(uri, options).put("a", [b"x"])
+    refusal = s3_proxy.inject(
+        400,
+        body=s3_error("XAmzContentSHA256Mismatch"),
+        times=FOREVER,
+        when=lambda request: "x-amz-sdk-checksum-algorithm" in request.headers,
+    )
+    with pytest.raises(ObjectNotStoredError, match="AWS_REQUEST_CHECKSUM_CALCULATION=when_required"):
+        connect(uri, options).put("a", [b"y"])
+    assert refusal.hits == 3
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
+    connect(uri, options).put("a", [DATA, DATA])
+    connect(uri, options).delete(["a"])
+    assert not s3.filesystem().find(uri)
+
+
+def test_s3_starts_an_upload_again_after_a_conflict(connect, s3, s3_proxy):
+    uri, options = s3.uri(), s3.at(s3_proxy.endpoint).options | SMALL_PARTS
+
+    def put(key, data, size=None, **more):
+        s3_proxy.requests.clear()
+        s3_proxy.faults.clear()
+        conflict = s3_proxy.inject(
+            409, f"^POST .*uploadId|{WHOLE}", body=s3_error("ConditionalRequestConflict")
+        )
+        connect(uri, options, **more).put(key, iter(data), size=size, exclusive=True)
+        assert conflict.hits == 1
+        assert s3.filesystem().cat_file(f"{uri}/{key}") == b"".join(data)
+
+    put("manifest", [DATA], len(DATA))
+    assert not s3_proxy.seen(BEGIN)
+    put("spooled", [DATA, DATA[: 2 * MIB]], spool=True)
+    assert len(s3_proxy.seen(BEGIN)) == 2
+    with pytest.raises(ObjectNotStoredError, match=r"ConditionalRequestConflict.*spool=True"):
+        put("streamed", [DATA])
+    assert len(s3_proxy.seen("^POST .*uploadId")) == 1
+    assert s3.unfinished_uploads(uri) == []
+
+
+def test_a_directory_bucket_is_listed_only_by_folder(connect, s3):
+    with Proxy(s3.endpoint) as proxy:
+        proxy.inject(400, r"prefix=[^&]*(?<!%2F)(&|$)", body=s3_error("InvalidRequest"), times=FOREVER)
+        store = connect(s3.uri(), s3.at(proxy.endpoint).options)
+        assert store.stat("absent") is None
+        proxy.inject(403, "^HEAD", times=FOREVER)
+        with pytest.raises(BackendError, match="access was denied"):
+            store.stat("absent")
+
+
+def test_s3_follows_a_redirect_that_comes_after_the_body(connect, s3):
+    with Proxy(s3.endpoint) as proxy:
+        proxy.inject(
+            301,
+            body=s3_error("PermanentRedirect"),
+            headers={"x-amz-bucket-region": "eu-west-1"},
+            times=FOREVER,
+            when=lambda request: "/eu-west-1/" not in request.headers["authorization"],
+        )
+        store = connect(s3.uri(), s3.at(proxy.endpoint).options, timeout=10)
+        store.put("a", [DATA[:MIB]])
+        assert store.read("a", limit=MIB) == DATA[:MIB]
 
 
 def test_a_page_from_something_else_is_not_an_empty_listing(through, proxy):

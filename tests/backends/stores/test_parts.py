@@ -31,7 +31,9 @@ def test_s3_parts_grow_for_a_stream_of_unknown_size(memory):
     sizes = [part_size(None, number, memory) for number in range(1, 10_001)]
     assert 5 * MIB <= sizes[0] <= memory
     assert max(sizes) <= 5 * GIB
-    assert sum(sizes) > 25 * 10**12
+    assert sum(sizes) > 5 << 40
+    # Cloudflare R2 refuses parts of unequal size.
+    assert len(set(sizes[:8000])) == 1
 
 
 def test_an_object_beyond_the_services_limit_is_refused_at_once(connect, remote):

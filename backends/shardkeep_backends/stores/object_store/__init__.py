@@ -1,4 +1,4 @@
-"""The `s3` and `gs` stores, and any other installed fsspec protocol."""
+"""The S3, GCS and Azure stores, and any other installed fsspec protocol."""
 
 import re
 from collections.abc import Iterator
@@ -10,10 +10,12 @@ from shardkeep.backend import Backend, BackendError, Store, StoreBackend, StoreC
 # fsspec also has these protocols, but the schemes belong to other Shardkeep stores, even if those failed to
 # load.
 _NOT_FSSPEC = {"file", "memory", "hf"}
+_AZURE = {"abfs", "abfss", "az"}
 
 _OLDEST = {
     "s3": {"s3fs": "2025.3", "aiobotocore": "2.19"},
     "gcs": {"gcsfs": "2025.3", "aiohttp": "3.10"},
+    "azure": {"adlfs": "2024.12", "azure-storage-blob": "12.17", "aiohttp": "3.10"},
 }
 """For each extra, the oldest clients that work. An older one may store a checkpoint and then fail to read it.
 
@@ -54,7 +56,20 @@ def _open_gcs(context: StoreContext) -> Store:
     return GcsStore(context)
 
 
+def _open_azure(context: StoreContext) -> Store:
+    with _needing("azure", context):
+        from shardkeep_backends.stores.object_store.azure import AzureStore
+    return AzureStore(context)
+
+
 def _open_fsspec(context: StoreContext) -> Store:
+    import fsspec
+
+    # Azure's schemes are served from this fallback, so that a plugin or another fsspec client may take them.
+    registered = fsspec.registry.get(context.scheme)
+    if context.scheme in _AZURE and (registered is None or registered.__module__.startswith("adlfs.")):
+        return _open_azure(context)
+
     from shardkeep_backends.stores.object_store.generic import FsspecStore
 
     return FsspecStore(context)
@@ -63,7 +78,7 @@ def _open_fsspec(context: StoreContext) -> Store:
 def _known_to_fsspec(scheme: str) -> bool:
     import fsspec
 
-    return scheme not in _NOT_FSSPEC and (scheme in fsspec.registry or scheme in fsspec.available_protocols())
+    return scheme not in _NOT_FSSPEC and scheme in {*_AZURE, *fsspec.registry, *fsspec.available_protocols()}
 
 
 @hookimpl

@@ -1,6 +1,7 @@
-"""The base class of the S3 and GCS stores: the objects under one prefix of a bucket."""
+"""The base class of the S3, GCS and Azure stores: the objects under one prefix of a bucket."""
 
 import asyncio
+import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +18,7 @@ from shardkeep.backend import BackendError, Buffer, CorruptCheckpointError, Obje
 from shardkeep_backends.stores.object_store.clients import Client, client_for
 from shardkeep_backends.stores.object_store.download import Download, Scatter
 from shardkeep_backends.stores.object_store.failures import Cause, RequestFailure, explain, scrub
-from shardkeep_backends.stores.object_store.parts import BlockPool, Part, cut
+from shardkeep_backends.stores.object_store.parts import BLOCK, BlockPool, Part, cut
 from shardkeep_backends.stores.object_store.requests import Requests
 from shardkeep_backends.stores.object_store.retry import RetryState, log
 
@@ -28,6 +29,7 @@ WRITER = "shardkeep-put"
 _MIB = 1 << 20
 _MAX_NAME_BYTES = 1024
 _ABORT_SECONDS = 20.0
+_UPLOAD_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -74,10 +76,13 @@ class BucketStore(Store):
     concurrency = 16
     request_size = 16 * _MIB
     max_gap = _MIB
+    largest_whole_commit = 0
+    """An exclusive put of up to this many bytes is sent as one request, if it fits in memory."""
 
     def __init__(self, context: StoreContext) -> None:
         parts = [part for part in context.location.split("/") if part]
         self.uri = f"{self.scheme}://{'/'.join(parts)}"
+        parts = self.bucket_and_path(parts)
         if not parts or {".", ".."} & set(parts):
             raise BackendError(
                 f"{self.scheme}://{context.location} is not of the form {self.scheme}://bucket/path, "
@@ -89,7 +94,12 @@ class BucketStore(Store):
         # The remaining quarter of the memory is for the connections' send and receive buffers.
         self.pool = BlockPool(context.memory * 3 // 4)
         self.concurrency = max(2, min(self.concurrency, context.memory // (2 * _MIB)))
-        self.requests = Requests(context, self.uri, self._connect, self.classify)
+        with self._translate_errors("open", ""):
+            self.requests = Requests(context, self.uri, self._connect, self.classify)
+
+    def bucket_and_path(self, parts: Sequence[str]) -> Sequence[str]:
+        """Return the bucket's name and the folders below it, given the location's parts between slashes."""
+        return parts
 
     @abstractmethod
     def client_options(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -149,17 +159,19 @@ class BucketStore(Store):
         new = NewObject(self._name(key), exclusive, secrets.token_hex(16))
         if not new.name:
             raise BackendError(f"{self.uri} is a bucket. Add the name of the file to the URI.")
-        spool_dir = self._context.options.get("spool_dir")
-        parts = cut(data, size, partial(self.part_size, size), self.pool, spool_dir, self.requests.report)
+        repeatable = isinstance(data, os.PathLike | Sequence)
         with self._translate_errors("write", key):
-            first = next(parts)
-            if not first.last:
-                self._put_parts(new, first, parts)
-                return
-            try:
-                self.requests.run(self._publish(new, lambda: self.put_whole(new, first)), creates=True)
-            finally:
-                first.release()
+            for attempt in range(1, _UPLOAD_ATTEMPTS + 1):
+                try:
+                    self._put(new, data, size)
+                    return
+                except RequestFailure as failure:
+                    # The service has dropped the parts, as S3 does if a delete conflicts with the completion.
+                    dropped = failure.cause is Cause.NO_UPLOAD and failure.refused
+                    if dropped and not repeatable:
+                        failure.advice = "With the option spool=True, such an upload is started again."
+                    if not (dropped and repeatable) or attempt == _UPLOAD_ATTEMPTS:
+                        raise
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         name, scatter = self._name(key), Scatter(offset, buffers)
@@ -224,6 +236,23 @@ class BucketStore(Store):
 
     def close(self) -> None:
         self.pool.clear()
+
+    def _put(self, new: NewObject, data: Iterable[Buffer], size: int | None) -> None:
+        largest = min(self.largest_whole_commit, self.pool.capacity * BLOCK)
+
+        def part_size(number: int) -> int:
+            return size if new.exclusive and size and size <= largest else self.part_size(size, number)
+
+        spool_dir = self._context.options.get("spool_dir")
+        parts = cut(data, size, part_size, self.pool, spool_dir, self.requests.report)
+        first = next(parts)
+        if not first.last:
+            self._put_parts(new, first, parts)
+            return
+        try:
+            self.requests.run(self._publish(new, lambda: self.put_whole(new, first)), creates=True)
+        finally:
+            first.release()
 
     def _put_parts(self, new: NewObject, first: Part, rest: Iterator[Part]) -> None:
         requests, upload = self.requests, self.upload(new)
@@ -311,21 +340,28 @@ class BucketStore(Store):
         A 404 may mean that the bucket is missing. S3 reports a missing object as a 403 to a caller who may
         not list the whole bucket.
         """
+        requests, client = self.requests, self.requests.client
         try:
-            return await self.requests.retry(attempt)
-        except RequestFailure as failure:
-            buckets = self.requests.client.buckets
-            denied = failure.cause is Cause.DENIED
-            if not denied and (failure.cause is not Cause.NO_OBJECT or self.bucket in buckets):
+            return await requests.retry(attempt, renew=False)
+        except RequestFailure as error:
+            failure = error
+        denied = failure.cause is Cause.DENIED
+        if not denied and (failure.cause is not Cause.NO_OBJECT or self.bucket in client.buckets):
+            raise failure
+        try:
+            # S3's directory buckets list only prefixes that end in "/". They never report absence as a 403.
+            found, _ = await requests.retry(partial(self.page, name if denied else f"{name}/", False, None))
+        except RequestFailure as other:
+            if other.cause is not Cause.DENIED and not (denied and other.cause is Cause.OTHER):
                 raise
-            try:
-                found, _ = await self.requests.retry(partial(self.page, name, False, None))
-            except RequestFailure as other:
-                raise (failure if other.cause is Cause.DENIED and not denied else other) from None
-            buckets.add(self.bucket)
+        else:
+            requests.client.buckets.add(self.bucket)
             if all(info.key != name for info in found):
-                raise RequestFailure(Cause.NO_OBJECT, name) from None
-            raise
+                raise RequestFailure(Cause.NO_OBJECT, name)
+        if denied and requests.client is not client:
+            # The listing was denied as well, and has renewed the credentials.
+            return await requests.retry(attempt, renew=False)
+        raise failure
 
     def _name(self, key: str) -> str:
         if key.startswith("/") or "\0" in key or {".", ".."} & set(key.split("/")):
@@ -336,10 +372,7 @@ class BucketStore(Store):
         return name
 
     def _connect(self) -> Client:
-        try:
-            return client_for(self.filesystem, self.client_options(self._given))
-        except Exception as error:
-            raise explain(self.classify(error), "open", self.uri, self._given) from None
+        return client_for(self.filesystem, self.client_options(self._given))
 
     @contextmanager
     def _translate_errors(self, action: str, key: str) -> Iterator[None]:

@@ -1,12 +1,14 @@
-"""The process's asynchronous S3 and GCS clients, and the event loop that they run on.
+"""The process's asynchronous S3, GCS and Azure clients, and the event loop that they run on.
 
-Stores share clients, because each new client searches for credentials and opens new connections.
+Stores share clients, because each new client searches for credentials and opens new connections. An SDK
+renews expiring credentials by itself, so a client is replaced only if its credentials fail.
 """
 
 import asyncio
 import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,9 +17,9 @@ from typing import Any
 
 from fsspec.utils import tokenize
 
-_SETTINGS = ("AWS_", "GOOGLE_", "GCSFS_", "CLOUDSDK_", "STORAGE_EMULATOR_")
-_MAX_AGE = 300.0
-"""Seconds until a client is replaced. SDKs read a credentials file only once, and credentials expire."""
+_SETTINGS = ("AWS_", "GOOGLE_", "GCSFS_", "CLOUDSDK_", "STORAGE_EMULATOR_", "AZURE_")
+_MAX_CLIENTS = 16
+"""A program that passes fresh temporary credentials to every call would otherwise collect clients forever."""
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -45,7 +47,9 @@ class Client:
     """Whether the endpoint has ever answered this process."""
     buckets: set[str] = field(default_factory=set)
     """The buckets that are known to exist."""
-    expires: float = field(default_factory=lambda: time.monotonic() + _MAX_AGE)
+    stale: bool = False
+    """Whether its credentials have failed, so that the next user must create a new client."""
+    created: float = field(default_factory=time.monotonic)
     pid: int = field(default_factory=os.getpid)
 
 
@@ -54,7 +58,7 @@ class _Clients:
         self.lock = threading.Lock()
         self.loop: _Loop | None = None
         self.by_settings: dict[str, Client] = {}
-        self.answered: set[str] = set()
+        self.creating: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
 # Each fork appends a fresh `_Clients`. A child keeps the inherited ones referenced, and neither uses nor
@@ -73,14 +77,13 @@ def client_for(kind: Callable[..., Any], options: Mapping[str, Any]) -> Client:
         if clients.loop is None:
             clients.loop = _Loop()
             threading.Thread(target=clients.loop.run_forever, name="shardkeep-network", daemon=True).start()
-        old = clients.by_settings.get(name)
-    now = time.monotonic()
-    if old and old.expires > now:
-        return old
-    fs = kind(**{**options, "loop": clients.loop, "asynchronous": False, "skip_instance_cache": True})
-    with clients.lock:
-        clients.answered.update(other for other, known in clients.by_settings.items() if known.answered)
-        client = Client(fs, clients.loop, answered=name in clients.answered)
-        kept = {other: known for other, known in clients.by_settings.items() if known.expires > now}
-        clients.by_settings = {**kept, name: client}
+        creating = clients.creating[name]
+    with creating:
+        client = clients.by_settings.get(name)
+        if client is None or client.stale:
+            fs = kind(**{**options, "loop": clients.loop, "asynchronous": False, "skip_instance_cache": True})
+            client = Client(fs, clients.loop, answered=bool(client and client.answered))
+        with clients.lock:
+            others = [item for item in clients.by_settings.items() if item[0] != name]
+            clients.by_settings = dict([*others, (name, client)][-_MAX_CLIENTS:])
     return client

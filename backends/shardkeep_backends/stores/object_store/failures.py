@@ -23,6 +23,10 @@ class Cause(Enum):
     """Throttling, a server error, a reset, a stall or a short read."""
     UNREACHABLE = auto()
     DENIED = auto()
+    NO_CREDENTIALS = auto()
+    """Fetching credentials failed in a way that may pass, as when a metadata service is busy."""
+    CHECKSUM = auto()
+    """The service refused a body's checksum: the body was damaged, or it is a kind that the service lacks."""
     NO_BUCKET = auto()
     NO_OBJECT = auto()
     NO_UPLOAD = auto()
@@ -40,6 +44,7 @@ class RequestFailure(Exception):
         self.cause = cause
         self.detail = detail
         self.effort = ""
+        self.advice = ""
         self.refused = 400 <= status < 500
         """Whether the service rejected every attempt (4xx), so that none has taken effect or ever will."""
 
@@ -77,9 +82,9 @@ def explain(
             return ObjectExistsError(f"{where} already exists.")
         case Cause.NO_BUCKET:
             text = f"the bucket {detail} does not exist. Check its name and the endpoint, or create it."
-        case Cause.DENIED:
+        case Cause.DENIED | Cause.NO_CREDENTIALS:
             text = (
-                f"access was denied ({detail}). Check the credentials and their permissions. "
+                f"access was denied{failure.effort} ({detail}). Check the credentials and their permissions. "
                 f"They come from the client's usual chain, or from {options}."
             )
         case Cause.UNREACHABLE:
@@ -90,7 +95,7 @@ def explain(
         case Cause.TRANSIENT:
             text = f"the store failed{failure.effort} ({detail}). Try again later, or raise the timeout."
         case _:
-            text = f"{detail}."
+            text = f"{detail}. {failure.advice}".rstrip()
     return (ObjectNotStoredError if failure.refused and action == "write" else BackendError)(f"{head} {text}")
 
 

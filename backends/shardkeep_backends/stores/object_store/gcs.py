@@ -49,14 +49,18 @@ class GcsStore(BucketStore):
             return RequestFailure.of(Cause.UNREACHABLE, error)
         if isinstance(error, aiohttp.InvalidURL | aiohttp.NonHttpUrlClientError):
             return RequestFailure(Cause.OTHER, "the endpoint is not an http:// or https:// URL")
-        retryable = getattr(error.__cause__, "retryable", False)
-        if retryable or isinstance(
-            error, aiohttp.ClientError | ConnectionError | TimeoutError | auth.TransportError
-        ):
+        if isinstance(error, aiohttp.ClientError | ConnectionError | TimeoutError):
             return RequestFailure.of(Cause.TRANSIENT, error)
-        if any(isinstance(link, auth.GoogleAuthError) for link in (error, error.__cause__)):
-            return RequestFailure.of(Cause.DENIED, error)
-        return RequestFailure.of(Cause.OTHER, error)
+        # gcsfs and google-auth each wrap the error of a failed token request in one of their own.
+        cause = Cause.OTHER
+        link: BaseException | None = error
+        while link is not None:
+            if isinstance(link, auth.TransportError) or getattr(link, "retryable", False):
+                return RequestFailure.of(Cause.NO_CREDENTIALS, link)
+            if isinstance(link, auth.GoogleAuthError):
+                cause = Cause.DENIED
+            link = link.__cause__
+        return RequestFailure.of(cause, error)
 
     def part_size(self, size: int | None, number: int) -> int:
         if (size or 0) > MAX_OBJECT:
@@ -178,6 +182,11 @@ class GcsStore(BucketStore):
             message = json.loads(body)["error"]["message"]
         except (ValueError, KeyError, TypeError):
             message = body[:200].decode(errors="replace")
+        # GCS sometimes rejects a valid token with this message. And if gcsfs finds no credentials, perhaps
+        # because the metadata service was busy, it goes on without any.
+        anonymous = self.requests.client.fs.credentials.credentials is None and not self._given.get("token")
+        if cause is Cause.DENIED and (anonymous or "Invalid Credentials" in message):
+            cause = Cause.NO_CREDENTIALS
         return RequestFailure(cause, f"{status}: {message or 'no message'}", status)
 
 

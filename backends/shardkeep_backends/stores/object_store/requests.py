@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, TypeVar
@@ -29,23 +30,34 @@ class Requests:
         self._uri = uri
         self._connect = connect
         self._classify = classify
-        self._client = connect()
         self._alive = False
+        self._client = self._open()
 
     @property
     def client(self) -> Client:
         if self._client.pid != os.getpid():
-            self._client = self._connect()
+            self._client = self._open()
         return self._client
 
-    async def retry(self, attempt: Callable[[RetryState], Awaitable[T]], timeout: float | None = None) -> T:
-        """Repeat `attempt` until it succeeds, fails for good or runs out of time. Raises `RequestFailure`."""
-        retry_state = RetryState(
-            timeout or self._context.timeout, f"A request to {self._uri}", self._record_activity
-        )
-        client, refused = self.client, True
+    async def retry(
+        self,
+        attempt: Callable[[RetryState], Awaitable[T]],
+        timeout: float | None = None,
+        *,
+        renew: bool = True,
+    ) -> T:
+        """Repeat `attempt` until it succeeds, fails for good or runs out of time. Raises `RequestFailure`.
+
+        With `renew`, a denied request is repeated once with a new client. SDKs read a credentials file only
+        once, so the old client may hold credentials that have since been replaced.
+        """
+        retry_state = self._retry_state(timeout)
+        began, refused, renewed = time.monotonic(), True, False
         while True:
+            client = self.client
             try:
+                if client.stale:
+                    client = self._client = await retry_state.watch(asyncio.to_thread(self._connect))
                 result = await retry_state.watch(attempt(retry_state))
             except CheckpointError:
                 raise
@@ -55,8 +67,10 @@ class Requests:
                 client.answered = self._alive = True
                 return result
             refused = failure.refused = refused and failure.refused
-            if failure.cause is Cause.DENIED:
-                client.expires = 0  # The next save looks for credentials afresh.
+            if failure.cause is Cause.DENIED and renew and client.created < began and not renewed:
+                client.stale = renewed = True
+                continue
+            client.stale |= failure.cause is Cause.NO_CREDENTIALS
             await asyncio.sleep(retry_state.pause_after(failure, answered_before=client.answered))
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -98,6 +112,20 @@ class Requests:
         if self._alive:
             self._alive = False
             self._context.progress()
+
+    def _open(self) -> Client:
+        """Get the client, with retries, because some clients fetch credentials when they are created."""
+        retry_state = self._retry_state()
+        while True:
+            try:
+                return self._connect()
+            except Exception as error:
+                failure = self._classify(error)
+            time.sleep(retry_state.pause_after(failure, answered_before=False))
+
+    def _retry_state(self, timeout: float | None = None) -> RetryState:
+        what = f"A request to {self._uri}"
+        return RetryState(timeout or self._context.timeout, what, self._record_activity)
 
     def _record_activity(self) -> None:
         self._alive = True

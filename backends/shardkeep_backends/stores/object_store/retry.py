@@ -14,9 +14,12 @@ T = TypeVar("T")
 log = logging.getLogger("shardkeep.object_store")
 
 FIRST_CONTACT_SECONDS = 15.0
-"""The shorter retry limit for an endpoint that has never answered, which is more likely misspelt than down.
+"""The shorter retry limit for an endpoint or credentials that have never worked in this process.
+
+The cause is then more likely a wrong setting than an outage.
 """
 _FIRST_STALL = 30.0
+_CHECKSUM_ATTEMPTS = 3
 
 
 class RetryState(Backoff):
@@ -28,6 +31,7 @@ class RetryState(Backoff):
         self._on_activity = on_activity
         self._active = time.monotonic()
         self._stall = min(_FIRST_STALL, timeout / 3)
+        self._refused_checksums = 0
 
     def record_activity(self) -> None:
         """Restart the stall timer, because bytes were sent or received."""
@@ -41,11 +45,15 @@ class RetryState(Backoff):
 
     def pause_after(self, failure: RequestFailure, *, answered_before: bool) -> float:
         """Return the seconds to wait before the next attempt. Raise `failure` if there should be none."""
-        if failure.cause not in (Cause.TRANSIENT, Cause.UNREACHABLE):
+        if failure.cause is Cause.CHECKSUM:
+            self._refused_checksums += 1
+            if self._refused_checksums == _CHECKSUM_ATTEMPTS:
+                raise failure
+        elif failure.cause not in (Cause.TRANSIENT, Cause.UNREACHABLE, Cause.NO_CREDENTIALS):
             raise failure
         if self.failing_since is None:
             self.failing_since = self._active
-        never_reached = failure.cause is Cause.UNREACHABLE and not answered_before
+        never_reached = failure.cause in (Cause.UNREACHABLE, Cause.NO_CREDENTIALS) and not answered_before
         pause = self.next_pause(min(self.timeout, FIRST_CONTACT_SECONDS) if never_reached else None)
         if pause is None:
             failure.effort = (

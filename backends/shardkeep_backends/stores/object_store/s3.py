@@ -5,7 +5,7 @@ deletes.
 """
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,9 @@ MIN_PART = 5 << 20
 MAX_PART = 5 << 30
 MAX_PARTS = 10_000
 _BEST_PART = 16 << 20
-_PARTS_PER_DOUBLING = 500
+_EQUAL_PARTS = 8000
+"""Cloudflare R2 needs parts of equal size, so a stream of unknown size gets larger parts only after these."""
+_PARTS_PER_DOUBLING = 100
 _DELETE_BATCH = 1000
 
 _CODES = {
@@ -33,7 +35,8 @@ _CODES = {
     "NoSuchKey": Cause.NO_OBJECT,
     "PreconditionFailed": Cause.TAKEN,
     "NotImplemented": Cause.UNSUPPORTED,
-    "MissingContentMD5": Cause.UNSUPPORTED,
+    "BadDigest": Cause.CHECKSUM,
+    "XAmzContentSHA256Mismatch": Cause.CHECKSUM,
     **dict.fromkeys(
         ("AccessDenied", "ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"),
         Cause.DENIED,
@@ -42,14 +45,13 @@ _CODES = {
     **dict.fromkeys(
         (
             *("SlowDown", "InternalError", "ServiceUnavailable", "Throttling", "ThrottlingException"),
-            *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
+            *("RequestTimeout", "IncompleteBody", "IDPCommunicationError"),
             *("OperationAborted", "ConditionalRequestConflict", "KMS.ThrottlingException"),
         ),
         Cause.TRANSIENT,
     ),
 }
-_NO_CREDENTIALS = (
-    boto.NoCredentialsError,
+_BAD_CREDENTIALS = (
     boto.PartialCredentialsError,
     boto.ProfileNotFound,
     boto.SSOError,
@@ -59,7 +61,6 @@ _BROKEN = (
     boto.HTTPClientError,
     boto.IncompleteReadError,
     boto.FlexibleChecksumError,
-    boto.CredentialRetrievalError,
     ResponseParserError,
     aiohttp.ClientError,
     ConnectionError,
@@ -71,13 +72,15 @@ def part_size(size: int | None, number: int, memory: int) -> int:
     """Return a part size within S3's limits that, if possible, lets several parts fit in `memory`."""
     best = max(MIN_PART, min(_BEST_PART, memory // 6 // BLOCK * BLOCK))
     if size is None:
-        return min(MAX_PART, best << (number - 1) // _PARTS_PER_DOUBLING)
+        return min(MAX_PART, best << max(0, -(-(number - _EQUAL_PARTS) // _PARTS_PER_DOUBLING)))
     return min(MAX_PART, max(best, -(-size // (MAX_PARTS * BLOCK)) * BLOCK))
 
 
 class S3Store(BucketStore):
     scheme = "s3"
     filesystem = S3FileSystem
+    # After a conflict, a single request can be repeated, but a multipart upload has lost its parts.
+    largest_whole_commit = 256 << 20
 
     def client_options(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         # botocore's retries and read timeout are off. `RetryState` handles both against one deadline, which
@@ -89,8 +92,18 @@ class S3Store(BucketStore):
     def classify(self, error: Exception) -> RequestFailure:
         if isinstance(error, boto.ClientError):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            return self._refusal(error.response.get("Error", {}), status)
-        if isinstance(error, _NO_CREDENTIALS):
+            failure = self._refusal(error.response.get("Error", {}), status)
+            match error.operation_name, error.response.get("Error", {}).get("Code"):
+                case "CompleteMultipartUpload", "ConditionalRequestConflict":
+                    failure.cause = Cause.NO_UPLOAD
+                case "HeadObject", "400":
+                    # An expired token gets status 400, and the reply to a HEAD has no body to say so.
+                    failure.cause = Cause.DENIED
+            return failure
+        # botocore reports a metadata service that does not answer within a second as having no credentials.
+        if isinstance(error, boto.NoCredentialsError | boto.CredentialRetrievalError):
+            return RequestFailure.of(Cause.NO_CREDENTIALS, error)
+        if isinstance(error, _BAD_CREDENTIALS):
             return RequestFailure.of(Cause.DENIED, error)
         if isinstance(error, boto.ConnectionError):
             # aiobotocore gives a connection that broke the same type as one that was never made.
@@ -116,7 +129,15 @@ class S3Store(BucketStore):
         if "Metadata" in parameters:
             parameters["Metadata"] = {**extra.get("Metadata", {}), **parameters["Metadata"]}
         extra = {name: value for name, value in extra.items() if name in operation.input_shape.members}
-        return await getattr(client, method)(**{**extra, "Bucket": self.bucket, **parameters})
+        try:
+            return await getattr(client, method)(**{**extra, "Bucket": self.bucket, **parameters})
+        except boto.ConnectionClosedError as error:
+            # aiohttp raises this for a redirect that comes after a streamed body, so botocore never sees the
+            # bucket's region. A request without a body teaches it the region for the next attempt.
+            if "Body" in parameters and isinstance(error.kwargs.get("error"), aiohttp.ClientPayloadError):
+                with suppress(boto.ClientError):
+                    await client.head_bucket(Bucket=self.bucket)
+            raise
 
     async def publish(self, new: NewObject, method: str, part: Part | None, **parameters: Any) -> None:
         """Make the request that creates the object, with `If-None-Match` if the put is exclusive."""
@@ -180,9 +201,10 @@ class S3Store(BucketStore):
             try:
                 await self.requests.retry(partial(self._remove_batch, left))
             except RequestFailure as failure:
-                if failure.cause is not Cause.UNSUPPORTED:
+                if failure.cause not in (Cause.UNSUPPORTED, Cause.CHECKSUM, Cause.OTHER):
                     raise
-                # Some S3 look-alikes lack bulk deletes, or the checksum that botocore sends with them.
+                # Some S3 look-alikes lack bulk deletes, or the checksum that botocore sends with them. Each
+                # has its own error code for that.
                 await super().remove(sorted(left))
 
     async def remove_one(self, name: str, retry_state: RetryState) -> None:
@@ -209,7 +231,15 @@ class S3Store(BucketStore):
         cause = _CODES.get(code) or cause_of_status(status)
         if cause is Cause.TOO_SHORT:
             return RequestFailure(cause, "it ends before the bytes that were asked for")
-        return RequestFailure(cause, f"{code}: {error.get('Message') or 'no message'}", status)
+        failure = RequestFailure(cause, f"{code}: {error.get('Message') or 'no message'}", status)
+        if cause is Cause.CHECKSUM:
+            failure.advice = (
+                "Some S3-compatible services refuse the SDK's default checksum. For those, set the "
+                "environment variable AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
+            )
+        elif code == "InvalidPart":
+            failure.advice = "If the service needs parts of equal size, set the option spool=True."
+        return failure
 
 
 class _Multipart(Upload):
