@@ -1,4 +1,4 @@
-"""Describes the public surface as text. Run it to write public_surface.txt."""
+"""Describes the public surface as text. Run it to add the new lines to public_surface.txt."""
 
 import dataclasses
 import inspect
@@ -155,5 +155,20 @@ def describe():
     return [*python_names(), *plugin_names(), *command_names(), *json_names()]
 
 
+def extends(line, recorded):
+    """Whether `line` is the `recorded` signature with optional keyword-only parameters added at its end.
+
+    That breaks no caller. It would break a plugin that implements the recorded signature, so nothing that
+    a plugin may implement can be extended.
+    """
+    if recorded.startswith(("hook ", "shardkeep.backend.", "shardkeep.testing.")):
+        return False
+    start = recorded.removesuffix(")")
+    separator = ("" if start.endswith("(") else ", ") + ("" if "*, " in start else "*, ")
+    added = line.removeprefix(start + separator)
+    return start != recorded and added != line and re.fullmatch(r"(\w+=[^,]+(, |\)$))+", added) is not None
+
+
 if __name__ == "__main__":
-    SNAPSHOT.write_text("\n".join(describe()) + "\n")
+    recorded = SNAPSHOT.read_text().splitlines()
+    SNAPSHOT.write_text("\n".join([*recorded, *(line for line in describe() if line not in recorded)]) + "\n")
