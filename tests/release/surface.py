@@ -1,5 +1,6 @@
 """Describes the public surface as text. Run it to add the new lines to public_surface.txt."""
 
+import ast
 import dataclasses
 import inspect
 import io
@@ -155,18 +156,32 @@ def describe():
     return [*python_names(), *plugin_names(), *command_names(), *json_names()]
 
 
-def extends(line, recorded):
-    """Whether `line` is the `recorded` signature with optional keyword-only parameters added at its end.
+def parameters(line):
+    """Split a line into its name, its positional parameters, and the text of each parameter's default."""
+    name, text = re.fullmatch(r"([\w.]+)(\(.*\))", line).groups()
+    found = ast.parse(f"def f{re.sub('<(factory|function)>', '...', text)}: pass").body[0].args
+    positional = [parameter.arg for parameter in found.args]
+    names = [*positional, *(parameter.arg for parameter in found.kwonlyargs)]
+    defaults = [*[None] * (len(positional) - len(found.defaults)), *found.defaults, *found.kw_defaults]
+    return name, positional, {n: d and ast.unparse(d) for n, d in zip(names, defaults, strict=True)}
 
-    That breaks no caller. It would break a plugin that implements the recorded signature, so nothing that
-    a plugin may implement can be extended.
+
+def extends(line, recorded):
+    """Whether the signature `line` takes every call that `recorded` took, with the same meaning.
+
+    A hook or a method of a backend class cannot be extended, because plugins implement the recorded form.
     """
-    if recorded.startswith(("hook ", "shardkeep.backend.", "shardkeep.testing.")):
+    if not all(re.fullmatch(r"[\w.]+\(.*\)", text) for text in (line, recorded)):
         return False
-    start = recorded.removesuffix(")")
-    separator = ("" if start.endswith("(") else ", ") + ("" if "*, " in start else "*, ")
-    added = line.removeprefix(start + separator)
-    return start != recorded and added != line and re.fullmatch(r"(\w+=[^,]+(, |\)$))+", added) is not None
+    name, old_positional, old = parameters(recorded)
+    if not line.startswith(f"{name}(") or re.fullmatch(r"shardkeep\.backend\.\w+\.(?!__init__)\w+", name):
+        return False
+    _, positional, new = parameters(line)
+    return (
+        positional[: len(old_positional)] == old_positional
+        and old.items() <= new.items()
+        and all(new[added] is not None for added in new.keys() - old.keys())
+    )
 
 
 if __name__ == "__main__":
