@@ -4,10 +4,13 @@ JOBS ?= 2
 PLUGINS := $(wildcard plugins/*)
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: test matrix soak lint demo bench
+.PHONY: test libraries matrix soak lint demo bench
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+libraries: $(VENV)/.libraries
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(or $(ARGS),tests/libraries)
 
 matrix: $(VENV)/.dev
 	PATH="$$PATH:$(BIN)" JOBS=$(JOBS) .ci/versions oldest middle newest
@@ -36,4 +39,8 @@ $(VENV)/.base: pyproject.toml requirements-torch.txt
 $(VENV)/.dev: $(VENV)/.base $(wildcard requirements-*.txt plugins/*/pyproject.toml)
 	$(BIN)/pip install -r requirements-torch.txt -r requirements-dev.txt -e '.[s3,gcs,azure,hf]'
 	$(BIN)/pip install --no-deps $(addprefix -e ,$(PLUGINS))
+	touch $@
+
+$(VENV)/.libraries: $(VENV)/.dev
+	$(BIN)/pip install -r requirements-torch.txt -r requirements-dev.txt -r requirements-libraries.txt
 	touch $@
