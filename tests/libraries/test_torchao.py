@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torchao import optim as low_bit
@@ -117,3 +119,49 @@ def test_nf4_weights_under_fsdp2_are_resharded(ranks, tmp_path):
         ranks.run(size, load)
     sk.load(tmp_path, whole := {"model": quantized(1, "NF4")})
     assert_same(observed(whole), observed({"model": quantized(0, "NF4")}))
+
+
+def save_by_stock_dcp(state, folder):
+    model, optimizer = get_state_dict(state["model"], state["optim"])
+    dcp.save({"model": model, "optim": optimizer}, checkpoint_id=folder)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_low_bit_state_in_a_stock_dcp_folder(ranks, tmp_path, name):
+    def save(rank):
+        trained(state := job(name, sharded)(0), step, range(2))
+        save_by_stock_dcp(state, tmp_path)
+        return moments(state), trained(state, step, range(2, 4))
+
+    def resume(rank):
+        sk.load(tmp_path, state := job(name, sharded)(1))
+        return moments(state), trained(state, step, range(2, 4))
+
+    saved = ranks.run(2, save)
+    assert_same(ranks.run(2, resume), saved)
+    sk.load(tmp_path, whole := job(name)(1))
+    assert_same(moments(whole), torch.cat([its for its, _ in saved], 1))
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize("save", [lambda state, path: dcp.save(state, checkpoint_id=path), torch.save])
+def test_quantized_weights_that_torch_saved(tmp_path, name, save):
+    save((saved := quantized(0, name)).state_dict(), tmp_path / "saved")
+    sk.load(tmp_path / "saved", live := quantized(1, name))
+    assert_same(laid_bare(live.state_dict()), laid_bare(saved.state_dict()))
+
+
+def test_float8_training_weights_in_a_stock_dcp_folder(ranks, tmp_path):
+    def build(seed):
+        from torchao import float8
+
+        config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True)
+        return sharded(float8.convert_to_float8_training(network(seed), config=config))
+
+    def load(rank):
+        sk.load(tmp_path, live := build(1))
+        assert_same(laid_bare(live.state_dict()), laid_bare(build(0).state_dict()))
+
+    ranks.run(2, lambda rank: dcp.save(build(0).state_dict(), checkpoint_id=tmp_path))
+    ranks.run(3, load)
+    assert_same(sk.read(tmp_path), dict(network(0).state_dict()))

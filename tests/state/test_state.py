@@ -139,7 +139,6 @@ def test_different_weights_do_not_load_into_one_tensor(tmp_path):
     ("make", "reason"),
     [
         (lambda: torch.empty(2, device="meta"), "meta device"),
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
         (lambda: nn.LazyLinear(2).weight, "not initialised"),
         (argparse.ArgumentParser, r"argparse\.ArgumentParser are not supported"),
         (lambda: type("Count", (int,), {})(), "Count are not supported"),

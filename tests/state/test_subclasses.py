@@ -71,6 +71,13 @@ def test_inner_tensors_come_back_bit_for_bit(tmp_path, how):
     assert_identical(contents(live), contents(saved))
 
 
+def test_a_file_from_torch_save_keeps_the_inner_tensors(tmp_path):
+    torch.save(layer(Coded.of(plain(0), offset=0.25)).state_dict(), tmp_path / "model.pt")
+    with torch.serialization.safe_globals([Coded]):
+        sk.load(tmp_path / "model.pt", live := layer(Coded.of(plain(1))))
+    assert_identical(live.weight, Coded.of(plain(0), offset=0.25))
+
+
 FORMS = {"plain": torch.clone, "blocks of 4": Coded.of, "blocks of 6": lambda tensor: Coded.of(tensor, 6)}
 
 

@@ -56,9 +56,11 @@ class Coded(torch.Tensor):
             for name in ("codes", "scale", "offset"):
                 getattr(this, name).copy_(getattr(new, name))
             return this
+        if operator is aten.is_pinned.default:
+            return False
         if operator is aten.slice.Tensor:
             return this.sliced(*args[1:4])
-        if operator in (aten.detach.default, aten.view.default, aten.clone.default):
+        if operator in (aten.detach.default, aten.view.default, aten.clone.default, aten._to_copy.default):
             keep = aten.clone if operator is aten.clone.default else aten.detach
             return cls(keep(this.codes), keep(this.scale), keep(this.offset), this.shape, this.block_size)
         raise NotImplementedError(operator)

@@ -6,6 +6,7 @@ depth.
 """
 
 import pickle as op
+import pickletools
 import struct
 from typing import Any
 
@@ -44,9 +45,14 @@ _OPCODES = [_KNOWN.get(code, (_OTHER, 0)) for code in range(256)]
 _uint32 = struct.Struct("<I").unpack_from
 _TORCH = (b"torch", b"torch.storage", b"torch.cuda", b"torch.sparse", b"torch.cuda.sparse")
 _HINT = "allow_pickle lifts this check"
+_VALID = {ord(opcode.code) for opcode in pickletools.opcodes}
 _BYTES_BUILDERS = (b"bytearray", b"encode")
 _LATIN1, _BYTES = "latin1", "bytes"
 _NOTHING, _ONLY_BYTES, _TEXT_AND_LATIN1 = "()", "(bytes,)", "(text, latin1)"
+
+
+class UnusualPickleError(ValueError):
+    """The pickle may be healthy, but has a structure that only an unrestricted unpickler reads."""
 
 
 def validate_pickle(data: bytes | bytearray, start: int = 0) -> int:
@@ -83,7 +89,7 @@ def _follow(data: bytes | bytearray, position: int) -> int:
                 # This reference is charged at the object's current size, so the object must not grow later.
                 found[2] = False
             if (spare := spare - found[0]) < 0:
-                raise ValueError(f"its pickle repeats objects of more than {allowed} bytes; {_HINT}")
+                raise UnusualPickleError(f"its pickle repeats objects of more than {allowed} bytes; {_HINT}")
             push(found)
             continue
         if code == 0x28:  # MARK
@@ -119,7 +125,7 @@ def _follow(data: bytes | bytearray, position: int) -> int:
             if action == _FILL:
                 target = stack[-1]
                 if not target[2]:
-                    raise ValueError(f"its pickle changes a class, or has a cycle; {_HINT}")
+                    raise UnusualPickleError(f"its pickle changes a class, or has a cycle; {_HINT}")
                 target[0] += size
                 if depth >= target[1]:
                     target[1] = depth + 1
@@ -155,8 +161,10 @@ def _follow(data: bytes | bytearray, position: int) -> int:
             push((_WORD, 0, False, name) if allocates or name in _BYTES_BUILDERS else _ATOM)
         elif code == op.STOP[0]:
             return position
+        elif code in _VALID:
+            raise UnusualPickleError(f"its pickle has the opcode {code:#04x}, which is not read; {_HINT}")
         else:
-            raise ValueError(f"its pickle has the opcode {code:#04x}, which is not read; {_HINT}")
+            raise ValueError(f"its pickle has the opcode {code:#04x}, which does not exist")
 
 
 def _role(action: int, roles: list[Any]) -> str | None:

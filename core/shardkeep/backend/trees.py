@@ -3,9 +3,10 @@
 Most of these functions import torch when they are called.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.flat_keys import nested_catalog
@@ -22,6 +23,20 @@ def flatten_tree(
     from shardkeep.state.plain import flatten
 
     return flatten(tree, allow_pickle)
+
+
+def flatten_subclass(
+    entry: Entry, shards: Sequence[tuple[Box, Any]]
+) -> dict[Entry, bytes | list[tuple[Box, int, Callable[[Any], Any]]]] | None:
+    """Return the entries that replace `entry` if its shards are subclasses that hold codes and scales.
+
+    `shards` gives each box with its tensor, which may be on the meta device. One tensor may stand for all
+    shards that are alike. A new entry maps to its encoded value, or to its pieces. A piece is a box, the
+    index of a shard, and a function that takes that shard's tensor and returns the piece's.
+    """
+    from shardkeep.state import foreign_subclasses
+
+    return foreign_subclasses.flatten(entry, shards)
 
 
 def build_tree(

@@ -21,19 +21,20 @@ from shardkeep.coordinator.group import alone, coordinator_of
 from shardkeep.dcp import notes, payloads
 from shardkeep.dcp.addressing import Addressed
 from shardkeep.engine.reading import Fill, Loader
-from shardkeep.errors import CheckpointNotFoundError, CoordinationError, StateMismatchError
+from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CoordinationError, StateMismatchError
 from shardkeep.interfaces.format import Reader
 from shardkeep.operations.session import Session
 from shardkeep.planner.boxes import Box, Shape, whole
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.entries import Entry
-from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.keys import SUBCLASS, Path, dotted
 from shardkeep.planner.layouts import Boxes
 from shardkeep.registry.target import Target
 from shardkeep.registry.uri import UriLike
 from shardkeep.state import values
 from shardkeep.state.flattening import flat_leaves
+from shardkeep.state.subclasses import Record
 from shardkeep.tensors.memory import DTYPES, copy, overwriting
 from shardkeep.tensors.shards import memory_of
 
@@ -138,12 +139,18 @@ class _Checkpoint:
             self._allow_pickle: bool = session.options["allow_pickle"]
             self._own: dict[str, Reader] = {}
             """The reader of each key that holds this rank's per-rank state."""
+            self._subclasses: set[str] = set()
             catalog = self._with_own_entries(self._reader.catalog)
             # DCP has a key for each item of a dict. A dict that was saved as one value is therefore read now,
             # to find its keys.
             whole_values = [] if catalog.flattened else [e for e in catalog.entries if e.kind == "value"]
             encoded = self._encoded(self._reader, whole_values)
             self._leaves = payloads.with_whole_streams(flat_leaves(catalog, encoded, {}, self._allow_pickle))
+            self._leaves |= {  # DCP's planner must find these keys, or it might skip them with no word.
+                dotted(entry.path[:-1]): (entry.path[:-1], self._outer_entry(entry))
+                for entry in catalog.entries
+                if entry.path[-1] == SUBCLASS
+            }
             details = self._reader.details()
             self.id = details.get("id")
             stock_data = operation.watch(self._reader.attachments).get("stock_planner_data")
@@ -161,6 +168,11 @@ class _Checkpoint:
     def read(self, items: Sequence[dcp.ReadItem], planner: dcp.LoadPlanner) -> None:
         by_reader: dict[Reader, list[dcp.ReadItem]] = {}
         for item in items:
+            if item.storage_index.fqn in self._subclasses:
+                raise CheckpointError(
+                    f"{item.storage_index.fqn} in {self._session.store.uri} is a tensor subclass that holds "
+                    "codes and scales, which StorageReader cannot load. Use shardkeep.load."
+                )
             by_reader.setdefault(self._own.get(item.storage_index.fqn, self._reader), []).append(item)
         stock = payloads.inherits(planner, dcp.DefaultLoadPlanner, _TENSOR_HOOKS)
         for reader, its in by_reader.items():
@@ -180,6 +192,14 @@ class _Checkpoint:
         ours = {entry.path: entry for entry in reader.catalog.entries}
         self._own = {dotted(path): reader for path in ours}
         return msgspec.structs.replace(catalog, entries=[ours.get(e.path, e) for e in catalog.entries])
+
+    def _outer_entry(self, description: Entry) -> Entry:
+        """Return the entry that a tensor subclass would have as a plain tensor, and note its key."""
+        [data] = self._encoded(self._reader, [description]).values()
+        path = description.path[:-1]
+        record = Record.from_value(values.decode(data, path, allow_pickle=self._allow_pickle), path)
+        self._subclasses.add(dotted(path))
+        return Entry(path, record.dtype, record.shape)
 
     def _encoded(self, reader: Reader, entries: Sequence[Entry]) -> dict[Path, bytes]:
         found = self._loader.read_values(reader, entries)

@@ -48,7 +48,7 @@ class Exchange:
         self._ready = threading.Condition()
 
     def add(self, reader: Reader, entry: Entry, shards: Sequence[Shard], path: Path | None) -> None:
-        """Register `shards` to be filled from the saved `entry` when `run` is called.
+        """Register `shards` to be filled from the saved `entry`.
 
         `path` is the tensor's path in the plan, or None if this rank must read the shards itself.
         """
@@ -65,8 +65,12 @@ class Exchange:
             fill = Fill(entry, box, view_of(shards, box))
             self._shared.setdefault(subgroup, []).append((index, substitutes.get(rank, rank), reader, fill))
 
-    def run(self) -> None:
-        """Fill all registered shards, from storage or from replicas. Collective over each subgroup."""
+    def prepare(self) -> Callable[[], None]:
+        """Find the stored chunks of all registered shards, and change no tensor yet.
+
+        Return the function that fills the shards, from storage or from replicas. That function is collective
+        over each subgroup.
+        """
         pulls: dict[Subgroup, dict[int, list[transfer.Pull]]] = {}
         for subgroup, pieces in self._shared.items():
             together = (
@@ -80,6 +84,11 @@ class Exchange:
                     self._fills_of(reader).append(fill)
                     self._served.setdefault(index, []).append(fill)
         reads = self._operation.watch(partial(self._read_tasks, self._mark_read if pulls else None))
+        return partial(self._run, reads, pulls)
+
+    def _run(
+        self, reads: list[Callable[[], None]], pulls: dict[Subgroup, dict[int, list[transfer.Pull]]]
+    ) -> None:
         if not pulls:
             self._workers.run(reads)
             return

@@ -86,14 +86,16 @@ def load(
             MatchOptions(rename, allow_missing, allow_unexpected, opened.options["strict_keys"]),
         )
         reads = restoration.binding.reads
-        exchange = _plan_reads(operation, coordinator, opened, reads)
+        fill = _plan_reads(operation, coordinator, opened, reads).prepare()
+        # A format may refuse a tensor when it reads the header. No rank writes until every rank is past that.
+        operation.barrier()
         clock.lap("plan")
 
         notes.append(
             "The state was partly overwritten and is now undefined: load a checkpoint before using it."
         )
         with overwriting([shard.tensor for read in reads for shard in read.local.shards]):
-            exchange.run()
+            fill()
         operation.barrier()
         # All ranks have now read, so the rank that opened the checkpoint checks that it was not replaced.
         if operation.rank == (reader or 0) or operation.size == 1:

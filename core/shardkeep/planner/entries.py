@@ -46,6 +46,12 @@ class Entry(Struct, frozen=True, gc=False, omit_defaults=True):
     """
     converted: bool = False
     """Whether an optimizer's `state_dict` gave this tensor another dtype or device than its own copy had."""
+    metadata: tuple[tuple[int, str], ...] | None = None
+    """For an item of a module's state dict, what the submodules above it noted there, such as their versions.
+
+    Each pair is the number of words of the key below a submodule, and that submodule's encoded notes.
+    Submodules that noted only version 1 are left out. None means that the notes are unknown.
+    """
 
     @property
     def nbytes(self) -> int:

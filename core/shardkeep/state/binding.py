@@ -18,7 +18,7 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import SUBCLASS, Part, Path, dotted
 from shardkeep.planner.layouts import Mesh
 from shardkeep.planner.merge import root_in
-from shardkeep.state import objects
+from shardkeep.state import module_metadata, objects, torch_composites
 from shardkeep.state.adapting import adapting_parts
 from shardkeep.state.flattening import flattens_to_nothing
 from shardkeep.state.markers import RNG
@@ -169,15 +169,20 @@ class Binding:
         built: list[tuple[Path, Any]] = []
         if roots := {at[:-1] for at, _ in leaves if at[-1] == SUBCLASS}:
             # A tensor subclass is built from its description, which also claims its inner tensors.
+            roots = {root for root in roots if not root_in(roots, root[:-1])}
             leaves = [(at, leaf) for at, leaf in leaves if at[:-1] in roots or not root_in(roots, at)]
         for at, leaf in leaves:
             leaf.used = True
             if at[-1] == SUBCLASS:
                 below = at[len(found) : -1]
                 composite = self._composite(at[:-1], (*path, *below))
-                built.append(
-                    (at[:-1], composite.build(allocator(below, composite.entry()), (live or {}).get(below)))
-                )
+                like, entry = (live or {}).get(below), composite.entry()
+                if composite.record.form.name in torch_composites.SPARSE:
+                    # Only the device is needed, and a dense tensor of this shape might not fit in memory.
+                    dense = new_tensor(Entry(at, entry.dtype, device=entry.device), like)
+                else:
+                    dense = allocator(below, entry)
+                built.append((at[:-1], composite.build(dense, like)))
                 continue
             if leaf.entry.kind == "value":
                 built.append((at, saved.value(leaf)))
@@ -427,7 +432,8 @@ class Binding:
         changes: dict[Part, Any] = {}
         children = dict(node.children)
         replacements = {}
-        for prefix, stored in adapting_parts(node.live, self.saved, path, self._may_miss):
+        changed = module_metadata.restore(node.live, self.saved, path)
+        for prefix, stored in adapting_parts(node.live, self.saved, path, self._may_miss, changed):
             children = {name: child for name, child in children.items() if not str(name).startswith(prefix)}
             replacements[prefix] = {
                 name: self.rebuild(
@@ -440,7 +446,11 @@ class Binding:
             }
         for name, child in list(children.items()):
             # Extra state is replaced and not filled in place, because its saved type or shape may differ.
-            if str(name).endswith(torch_private.EXTRA_STATE) and not _fills_in_place(child):
+            # So is a sparse tensor that `state_dict` has detached, which torch cannot resize.
+            is_extra = str(name).endswith(torch_private.EXTRA_STATE) and not _fills_in_place(child)
+            if is_extra or (
+                node.live.detaches and isinstance(child, Tensor) and child.layout is not torch.strided
+            ):
                 del children[name]
                 if (value := self._replacement(child, (*path, name))) is not NOTHING:
                     changes[name] = value

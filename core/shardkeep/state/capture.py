@@ -12,7 +12,7 @@ from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import INNER, SUBCLASS, Path
 from shardkeep.planner.layouts import Layout
-from shardkeep.state import objects, subclasses
+from shardkeep.state import module_metadata, objects, subclasses
 from shardkeep.state.markers import share_of
 from shardkeep.state.optimizer_naming import NamedOptimizer, name_parameters, saved_form
 from shardkeep.state.optimizer_tensors import entry_fields
@@ -71,6 +71,8 @@ class Capture:
         self._layouts: dict[Layout, int] = {}
         self._tied: dict[Hashable, Path] = {}
         self._marked = False
+        self._item: tuple[int, module_metadata.Metadata | None] = 0, None
+        """While an item of a module's state dict is added: the length of its path, and its metadata."""
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -111,7 +113,8 @@ class Capture:
             self._add_tensor(node, path, buffer)
         elif isinstance(node, Value):
             self._keep(
-                Entry(path, kind="value"), objects.encode(node.live, path, allow_pickle=self._allow_pickle)
+                Entry(path, kind="value", metadata=self._metadata(path)),
+                objects.encode(node.live, path, allow_pickle=self._allow_pickle),
             )
         elif isinstance(node, Branch):
             if path and (container := container_of(node.live, path)):
@@ -120,8 +123,11 @@ class Capture:
                 self._add(child, (*path, part))
         elif isinstance(node, ModuleNode):
             buffers = node.live.replicated_buffers()
+            notes = module_metadata.Notes(node.live.raw, node.live.unwrap, path, self._allow_pickle)
             for part, child in node.children.items():
+                self._item = len(path) + 1, notes.of(str(part))
                 self._add(child, (*path, part), part in buffers)
+            self._item = 0, None
         elif isinstance(node, OptimizerNode):
             if id(node) not in self._forms:
                 self._take_form(name_parameters(self._tree, node), path)
@@ -170,8 +176,22 @@ class Capture:
             self._cast.append(path)
             for shard in local.shards:
                 warn_of_overflow(shard.tensor, DTYPES[dtype], path)
-        entry = Entry(path, dtype, local.shape, "tensor", local.device, alias, buffer, layout)
+        entry = Entry(
+            path,
+            dtype,
+            local.shape,
+            "tensor",
+            local.device,
+            alias,
+            buffer,
+            layout,
+            metadata=self._metadata(path),
+        )
         self._keep(replace(entry, **fields) if fields else entry, local.shards)
+
+    def _metadata(self, path: Path) -> module_metadata.Metadata | None:
+        length, metadata = self._item
+        return metadata and module_metadata.shifted(metadata, path[length:])
 
     def _keep(self, entry: Entry, data: tuple[Shard, ...] | bytes) -> None:
         self._leaves[entry.path] = Leaf(entry, data)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ class LiveModule:
         )
         self.state: dict[str, Any] = {}
         """The state dict under unwrapped names, once `read` has run."""
-        self._raw: dict[str, Any] = {}
+        self.raw: dict[str, Any] = {}
+        """The state dict as the module gave it."""
 
     def unwrap(self, name: str) -> str:
         name = without_wrappers(name)
@@ -59,28 +61,53 @@ class LiveModule:
         module = self.module
         if self.collective:
             with fsdp1.sharded(module):
-                self._raw = module.state_dict()
+                self.raw = module.state_dict()
         elif self._has_default_state_dict:
             # `keep_vars` saves detaching each tensor. It is safe only without hooks, which could otherwise
             # modify the parameters themselves.
             with torch.no_grad():
-                self._raw = module.state_dict(keep_vars=True)
+                self.raw = module.state_dict(keep_vars=True)
         else:
-            self._raw = module.state_dict()
-        self.state = {self.unwrap(name): value for name, value in self._raw.items()}
-        if len(self.state) < len(self._raw):
+            self.raw = module.state_dict()
+        self.state = {self.unwrap(name): value for name, value in self.raw.items()}
+        if len(self.state) < len(self.raw):
             raise CheckpointError(
                 f"Two entries of {type(module).__name__} have the same name once unwrapped."
             )
 
+    @property
+    def detaches(self) -> bool:
+        """Whether `state` may hold aliases or copies, and not the module's own tensor objects."""
+        return not self._has_default_state_dict
+
+    @cached_property
+    def loads_by_default(self) -> bool:
+        """Whether filling the tensors of `state` does all that `load_state_dict` would do."""
+        return self._has_default_state_dict and torch_private.has_default_load_state_dict(self._parts)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Each submodule's notes, by its name with wrappers. `write` passes on any changes to them."""
+        return torch_private.module_metadata(self.raw)
+
     def parts_with_load_code(self) -> dict[str, nn.Module]:
         """Return the submodules that hook or override the loading of their keys, by the prefix of those."""
-        base = nn.Module._load_from_state_dict
+        default = torch_private.load_code(nn.Module())
         return {
             self.unwrap(f"{name}.".lstrip(".")): part
             for name, part in self._named
-            if part._load_state_dict_pre_hooks or type(part)._load_from_state_dict is not base
+            if torch_private.load_code(part) != default
         }
+
+    def parts_with_foreign_load_code(self) -> list[str]:
+        """Return the prefixes of the submodules whose load code is not torch's own, outermost first."""
+        code = {prefix: torch_private.load_code(part) for prefix, part in self.parts_with_load_code().items()}
+        code.setdefault("", []).append(self.module.load_state_dict)
+        return [
+            prefix
+            for prefix in sorted(code, key=len)
+            if any(not str(getattr(call, "__module__", "")).startswith("torch.") for call in code[prefix])
+        ]
 
     def write(self, replacements: Mapping[str, Mapping[str, Any]]) -> None:
         """Pass the loaded `state` to `load_state_dict`, so that the module's hooks and overrides run.
@@ -88,22 +115,22 @@ class LiveModule:
         The call is skipped for a module that has none, since its tensors were already filled in place.
         `replacements` has, for some prefixes of keys, the items to pass in place of all with that prefix.
         """
-        if self._has_default_state_dict and torch_private.has_default_load_state_dict(self._parts):
+        if self.loads_by_default:
             return
-        raw_names = dict(zip(self.state, self._raw, strict=True))
-        self._raw.update(zip(raw_names.values(), self.state.values(), strict=True))
+        raw_names = dict(zip(self.state, self.raw, strict=True))
+        self.raw.update(zip(raw_names.values(), self.state.values(), strict=True))
         for prefix, items in replacements.items():
             pairs = [(name, raw) for name, raw in raw_names.items() if name.startswith(prefix)]
             # The wrappers above the submodule are in its raw prefix.
             raw_prefix = next((raw.removesuffix(name[len(prefix) :]) for name, raw in pairs), prefix)
             for _, raw in pairs:
-                del self._raw[raw]
-            self._raw.update({raw_prefix + name: item for name, item in items.items()})
+                del self.raw[raw]
+            self.raw.update({raw_prefix + name: item for name, item in items.items()})
         load = self.module.load_state_dict
         # Not strict: the keys were already checked, and a module may omit frozen ones from its state dict.
         lenient = {"strict": False} if "strict" in inspect.signature(load).parameters else {}
         with fsdp1.sharded(self.module) if self.collective else nullcontext():
-            result = load(self._raw, **lenient)
+            result = load(self.raw, **lenient)
         if ignored := getattr(result, "unexpected_keys", None):
             raise CheckpointError(
                 f"The load_state_dict() of {type(self.module).__name__} does not take these keys of its own "
@@ -112,7 +139,7 @@ class LiveModule:
 
     def wrapped_names(self) -> Iterable[tuple[str, str]]:
         """Return each unwrapped name with the name in `state_dict()`, if DDP makes any of them differ."""
-        return zip(self.state, self._raw, strict=True) if self._parallel else ()
+        return zip(self.state, self.raw, strict=True) if self._parallel else ()
 
     def buffers(self) -> dict[str, Tensor]:
         """Return the buffers that the state dict has, by their keys there."""

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from shardkeep.errors import CheckpointError
+from shardkeep.planner.boxes import whole
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Path, dotted
-from shardkeep.state import values
+from shardkeep.state import foreign_subclasses, module_metadata, values
 from shardkeep.state.nesting import nest
 from shardkeep.state.optimizer_naming import EMPTY_GROUPS, GROUPS, STATE, alike, split_by_sizes
+from shardkeep.state.subclasses import dtype_of
 from shardkeep.state.tree import children_of, container_of, holds_live, is_container
 from shardkeep.tensors.memory import DTYPE_NAMES
-from shardkeep.tensors.shards import is_sharded, memory_of
+from shardkeep.tensors.shards import is_composite, is_sharded, memory_of
 
 
 def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[Path, Any]]:
@@ -27,10 +29,11 @@ def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[
 
     def add(node: Any, path: Path) -> None:
         if isinstance(node, Tensor):
+            if not is_sharded(node) and is_composite(node):
+                add_composite(node, path)
+                return
             if is_sharded(node) or node.layout is not torch.strided or node.dtype not in DTYPE_NAMES:
-                raise CheckpointError(
-                    f"{dotted(path)} is a sharded, sparse or quantized tensor, which can't be read."
-                )
+                raise CheckpointError(f"{dotted(path)} is a sharded or nested tensor, which can't be read.")
             tied_to = tied.setdefault(memory_of(node), path) if node.numel() else path
             entries.append(
                 Entry(
@@ -44,13 +47,30 @@ def flatten(tree: Mapping[Any, Any], allow_pickle: bool) -> tuple[Catalog, dict[
         elif not path or (is_container(node) and holds_live(node)):
             if path and (container := container_of(node, path)):
                 containers.append(container)
+            notes = module_metadata.Notes(node, str, path, allow_pickle)
             for part, child in children_of(node, path):
+                start = len(entries)
                 add(child, (*path, part))
+                if notes.exist and (metadata := notes.of(str(part))) is not None:
+                    entries[start:] = module_metadata.attach(entries[start:], len(path), metadata)
         else:
             entries.append(Entry(path, kind="value"))
             leaves[path] = values.encode(node, path, allow_pickle=allow_pickle)
 
-    add(tree, ())
+    def add_composite(tensor: Tensor, path: Path) -> None:
+        outer = Entry(path, dtype_of(tensor), tuple(tensor.shape))
+        for entry, data in (foreign_subclasses.flatten(outer, [(whole(outer.shape), tensor)]) or {}).items():
+            if isinstance(data, bytes):
+                entries.append(entry)
+                leaves[entry.path] = data
+            else:
+                [(_, _, find)] = data
+                add(find(tensor), entry.path)
+
+    try:
+        add(tree, ())
+    except RecursionError:
+        raise CheckpointError("The state contains itself, or is nested too deeply.") from None
     return Catalog(entries, containers), leaves
 
 
@@ -69,7 +89,7 @@ def build(catalog: Catalog, leaves: Mapping[Path, Any], allow_pickle: bool) -> d
     for container in catalog.containers:
         if container.kind == "optimizer":
             _to_torch_layout(item_at(tree, container.path), container.groups)
-    return tree
+    return module_metadata.with_metadata(tree, catalog.entries, allow_pickle)
 
 
 def item_at(tree: Any, path: Path) -> Any:

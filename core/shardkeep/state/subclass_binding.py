@@ -1,7 +1,7 @@
 """Plans the load of a composite tensor (see `subclasses`), into a live tensor or into a new one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,7 @@ class SavedComposite:
         stacked = all(
             leaf.entry.kind == "tensor" and leaf.entry.shape[: len(counts)] == counts for _, leaf in below
         )
-        self._is_complete = (
+        self._is_complete = bool(self.record.boxes) or (
             bool(below) and stacked and sorted(self._leaves) == sorted(_names(self.record.form))
         )
         # On another world size, per-rank parts are absent, and `Saved` has recorded that as a mismatch.
@@ -78,6 +78,8 @@ class SavedComposite:
         """Request the data of this rank's shard. Return the new tensor that gets it, unless `live` does."""
         if not self._is_complete or sharding_of(like)[2] is None:
             return None
+        if self.record.boxes:
+            return self._listed_shard(like, live, in_place=in_place)
         live = live if live is not None and is_composite(live) else None
         form, resharded = self.record.form, None
         try:
@@ -103,6 +105,32 @@ class SavedComposite:
             else:
                 self.fill(tensor, (*self.path, INNER, name), self._leaves[name], like)
         return built
+
+    def _listed_shard(self, like: Tensor, live: Tensor | None, *, in_place: bool) -> Tensor | None:
+        """Like `_shard`, for shards that were saved one by one. They cannot be resharded."""
+        mesh_shape, cuts, coordinate = sharding_of(like)
+        _, boxes = local_boxes(self.record.shape, mesh_shape, cuts, coordinate or ())
+        if not boxes:
+            return None
+        box = boxes[0][0]
+        if len(boxes) > 1 or (box.offsets, box.sizes) not in self.record.boxes:
+            self.saved.problems.append(
+                f"{dotted(self.path)} is a tensor subclass whose saved shards are uneven, so it cannot be "
+                "resharded. Load it with the sharding that it was saved with"
+            )
+            return None
+        found, local = (
+            (*self.found, INNER, str(self.record.boxes.index((box.offsets, box.sizes)))),
+            local_of(like),
+        )
+        if (*found, SUBCLASS) in self.saved.leaves:
+            built = replace(self, found=found)._shard(local, live, in_place=in_place)
+        elif leaf := self.saved.leaves.get(found):
+            built = plain_like(local, DTYPES[self.record.dtype])
+            self.fill(built, self.path, leaf, built)
+        else:
+            raise CorruptCheckpointError(f"The shard {dotted(found)} is missing.")
+        return None if built is None else distributed_like(built, like)
 
     def _box_of(self, like: Tensor) -> Box:
         mesh_shape, cuts, coordinate = sharding_of(like)

@@ -6,6 +6,7 @@ shards' inner tensors are saved stacked along new leading dimensions.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from torch import Tensor
 from shardkeep.errors import CorruptCheckpointError
 from shardkeep.planner.boxes import Shape
 from shardkeep.planner.keys import Path, dotted
-from shardkeep.state import objects
+from shardkeep.state import objects, torch_composites
 from shardkeep.tensors import torch_private
 from shardkeep.tensors.memory import DTYPE_NAMES, DTYPES
 from shardkeep.tensors.shards import local_of, sharding_of
@@ -46,6 +47,8 @@ class Record(Struct, array_like=True):
     placements: tuple[int, ...] | None = None
     converted: bool = False
     """These two fields are those of `Entry`."""
+    boxes: tuple[tuple[Shape, Shape], ...] = ()
+    """The offsets and sizes of the shards, if they could not be stacked. Each is then a tensor of its own."""
 
     def to_value(self) -> tuple[Any, ...]:
         """Return the record as tuples, which stay one entry in every format."""
@@ -80,7 +83,12 @@ def _form_value(form: Form) -> tuple[Any, ...]:
 def describe(tensor: Tensor, path: Path) -> tuple[Record, dict[str, Tensor]]:
     """Return the record of a composite tensor or a DTensor of one, and this rank's inner tensors."""
     form, inner = take_apart(local_of(tensor), path)
-    return Record(form, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), cuts_of(tensor)), inner
+    return Record(form, dtype_of(tensor), tuple(tensor.shape), cuts_of(tensor)), inner
+
+
+def dtype_of(composite: Tensor) -> str:
+    """Return the dtype that the elements have once they are decoded."""
+    return "float32" if composite.is_quantized else DTYPE_NAMES[composite.dtype]
 
 
 def cuts_of(tensor: Tensor) -> tuple[tuple[int, int, int], ...]:
@@ -90,6 +98,10 @@ def cuts_of(tensor: Tensor) -> tuple[tuple[int, int, int], ...]:
 
 def take_apart(tensor: Any, path: Path) -> tuple[Form, dict[str, Tensor]]:
     """Return a subclass's form, and its innermost tensors by their dotted attribute names."""
+    if not _is_subclass(tensor):
+        kind, settings, parts = torch_composites.flatten(tensor)
+        stride = tuple(tensor.stride()) if tensor.is_quantized else ()
+        return Form(kind, tuple(tensor.shape), stride, settings, tuple((name, None) for name in parts)), parts
     names, context = tensor.__tensor_flatten__()
     forms: dict[str, Form | None] = {}
     inner: dict[str, Tensor] = {}
@@ -124,12 +136,15 @@ def put_together(form: Form, inner: Mapping[str, Tensor], live: Any, prefix: str
         else put_together(below, inner, getattr(live, name) if name in names else None, f"{prefix}{name}.")
         for name, below in form.inner
     }
-    cls = objects.Reviver(live).find_class("tensor", form.name)
+    if form.name == torch_composites.QUANTIZED or form.name in torch_composites.SPARSE:
+        unflatten = partial(torch_composites.unflatten, form.name)
+    else:
+        unflatten = objects.Reviver(live).find_class("tensor", form.name).__tensor_unflatten__
     device = next(iter(parts.values())).device
     saved = mapped(form.context, lambda _, item: device if type(item) is torch.device else item)
     saved = objects.Reviver(context).revive(saved)
     try:
-        built: Tensor = cls.__tensor_unflatten__(parts, saved, torch.Size(form.shape), form.stride)
+        built: Tensor = unflatten(parts, saved, torch.Size(form.shape), form.stride)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
         raise objects.CannotRebuild(f"holds a {form.name} that cannot be built ({reason})") from error

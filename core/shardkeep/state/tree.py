@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
@@ -196,8 +196,20 @@ def holds_live(live: Any, records: set[int] | None = None) -> bool:
     if records is not None and objects.is_record(live) and id(live) not in records:
         records.add(id(live))
         live = objects.record_form(live)
-    items = live.values() if isinstance(live, Mapping) else live
-    return is_container(live) and any(map(holds_live, items, repeat(records)))
+    return is_container(live) and any(map(holds_live, _items(live), repeat(records)))
+
+
+def _items(container: Any) -> Iterable[Any]:
+    """Return the items of a container, or none for a mapping that cannot give them.
+
+    A configuration such as OmegaConf's computes each value when it is asked, and raises if one is not set.
+    """
+    if not isinstance(container, Mapping):
+        return container  # type: ignore[no-any-return]
+    try:
+        return container.values() if isinstance(container, dict) else list(container.values())
+    except Exception:
+        return ()
 
 
 def container_of(live: Any, path: Path) -> Container | None:

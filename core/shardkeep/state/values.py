@@ -27,6 +27,7 @@ _INT64 = range(-(1 << 63), 1 << 63)
 _PATHS = {kind.__name__: kind for kind in (pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
 _FACTORIES = {"none": None, **{kind.__name__: kind for kind in (int, float, list, dict, set)}}
 _FACTORY_NAMES = {factory: name for name, factory in _FACTORIES.items()}
+_VALUE_DTYPES = DTYPES | {n: getattr(torch, n) for n in ("qint8", "quint8", "qint32", "quint4x2", "quint2x4")}
 
 
 class Opaque(bytes):
@@ -146,7 +147,7 @@ class _ValueEncoder:
             return {"defaultdict": [_FACTORY_NAMES[value.default_factory], self._pairs(value)]}
         if _PATHS.get(kind.__name__) is kind:
             return {"path": [kind.__name__, self.tree(str(value))]}
-        if kind is torch.dtype and str(value).removeprefix("torch.") in DTYPES:
+        if kind is torch.dtype and str(value).removeprefix("torch.") in _VALUE_DTYPES:
             return {"dtype": str(value).removeprefix("torch.")}
         if kind is torch.device:
             return {"device": str(value)}
@@ -319,7 +320,7 @@ _OF_TEXT: dict[str, Callable[[str], Any]] = {
     "str": lambda text: _bytes(text).decode(errors="surrogatepass"),
     "bytes": _bytes,
     "bytearray": lambda text: bytearray(_bytes(text)),
-    "dtype": DTYPES.__getitem__,
+    "dtype": _VALUE_DTYPES.__getitem__,
     "device": torch.device,
     "opaque": lambda text: Opaque(_bytes(text)),
 }

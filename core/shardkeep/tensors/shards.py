@@ -18,6 +18,7 @@ from shardkeep.tensors import torch_private
 from shardkeep.tensors.memory import DTYPE_NAMES
 
 _ORDINARY = (Tensor, nn.Parameter)
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class Shard(Struct, gc=False):
@@ -46,10 +47,12 @@ class CompositeTensorError(CheckpointError):
 
 
 def is_composite(tensor: Any) -> bool:
-    """Whether this is a subclass that keeps its elements in another form, such as codes and scales.
+    """Whether this tensor keeps its elements in another form, such as codes and scales, or is sparse.
 
     A subclass that only wraps a tensor of its own shape and dtype is not: a copy has all its elements.
     """
+    if type(tensor) in _ORDINARY:
+        return tensor.layout in _SPARSE or bool(tensor.is_quantized)
     if (
         not hasattr(tensor, "__tensor_flatten__")
         or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -116,7 +119,7 @@ class Sharder:
     def split(self, tensor: Tensor, path: Path) -> LocalPart | None:
         """Return this rank's part of `tensor`, or None if the tensor's mesh does not include this rank.
 
-        Raises `CheckpointError` for a tensor that cannot be stored faithfully, such as a sparse or meta
+        Raises `CheckpointError` for a tensor that cannot be stored faithfully, such as a nested or meta
         tensor.
         """
         try:
@@ -235,9 +238,7 @@ def _dense(tensor: Tensor) -> Tensor:
             "it is on the meta device, and has no memory. Materialise it first, as with to_empty()."
         )
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise _UnsupportedTensor(
-            "it is sparse or nested. Use a dense tensor, or the tensors that it is made of."
-        )
+        raise _Composite("it is sparse or nested. Use a dense tensor, or the tensors that it is made of.")
     # A freed storage has a null address, so `data_ptr` equals the offset. That test is quicker than
     # `_is_freed`, so it goes first.
     ordinary = type(tensor) in _ORDINARY
@@ -246,7 +247,7 @@ def _dense(tensor: Tensor) -> Tensor:
             "its memory was freed, as by sharding or offloading. Gather or restore it first."
         )
     if tensor.dtype not in DTYPE_NAMES:
-        raise _UnsupportedTensor(
+        raise _Composite(
             f"{tensor.dtype} is not supported. For a quantized tensor, use int_repr() and its scales."
         )
     return tensor

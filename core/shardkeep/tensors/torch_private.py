@@ -196,3 +196,36 @@ def _meta_storage(archive: Any, kind: Any, key: str, device: str, count: int) ->
     else:
         storage._checkpoint_offset = archive.get_record_offset(name)
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def sparse_parts(tensor: Tensor) -> dict[str, Tensor]:
+    """Return views of the dense tensors that a sparse one consists of, in the order of its constructor."""
+    if tensor.layout is torch.sparse_coo:
+        return {"indices": tensor._indices(), "values": tensor._values()}
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return {"compressed": tensor.crow_indices(), "plain": tensor.col_indices(), "values": tensor.values()}
+    return {"compressed": tensor.ccol_indices(), "plain": tensor.row_indices(), "values": tensor.values()}
+
+
+def quantized_tensor(
+    data: Tensor, dtype: torch.dtype, offset: int, shape: Sequence[int], stride: Sequence[int], quantizer: Any
+) -> Tensor:
+    """Return a quantized tensor over the memory of `data`. `quantizer` is its scheme and parameters."""
+    storage = torch.TypedStorage(wrap_storage=data.untyped_storage(), dtype=dtype, _internal=True)
+    built: Tensor = torch._utils._rebuild_qtensor(storage, offset, shape, stride, quantizer, False, {})
+    return built
+
+
+def module_metadata(state_dict: object) -> dict[str, Any]:
+    """Return what a module's `state_dict()` notes for each submodule, such as its version, by name."""
+    return getattr(state_dict, "__dict__", {}).get("_metadata") or {}  # type: ignore[no-any-return]
+
+
+def set_module_metadata(state_dict: Any, metadata: dict[str, Any]) -> None:
+    state_dict._metadata = metadata
+
+
+def load_code(part: nn.Module) -> list[Any]:
+    """Return the hooks and the method that see a module's items in a load, before its tensors change."""
+    hooks = [getattr(hook, "hook", hook) for hook in part._load_state_dict_pre_hooks.values()]
+    return [*hooks, type(part)._load_from_state_dict]

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from shardkeep.backend import (
     Box,
     CheckpointChangedError,
@@ -17,9 +19,10 @@ from shardkeep.backend import (
 )
 from shardkeep_backends.formats.dcp.extended_index import ExtendedIndex
 from shardkeep_backends.formats.dcp.metadata import KEY, StockIndex, damaged
+from shardkeep_backends.formats.dcp.subclasses import find_subclasses
 
 if TYPE_CHECKING:
-    from shardkeep_backends.formats.dcp.archives import Archives
+    from shardkeep_backends.formats.dcp.archives import Archives, Request
 
 
 class _DcpReader(Reader):
@@ -34,9 +37,8 @@ class _DcpReader(Reader):
         return Archives(self._context)
 
     def check(self) -> list[str]:
-        return self._archives.damage(
-            {extent for pairs in self._index.extents.values() for _, extent in pairs}
-        )
+        extents = {extent for pairs in self._index.extents.values() for _, extent in pairs}
+        return self._archives.damage(extents, max((entry.nbytes for entry in self._index.entries), default=0))
 
     def details(self) -> Mapping[str, Any]:
         return {"version": self._index.version, "id": self._index.save_id}
@@ -62,25 +64,44 @@ class ExtendedReader(_DcpReader):
 class StockReader(_DcpReader):
     def __init__(self, context: FormatContext, index: StockIndex) -> None:
         super().__init__(context, index)
-        self.catalog = from_dcp_keys(index.entries, index.planner_data)
-        self._disjoint: set[str] = set()
         self._seen = context.store.stat(KEY)
+        self._disjoint: set[str] = set()
+        catalog = from_dcp_keys(index.entries, index.planner_data)
+        subclasses = find_subclasses(context, index, lambda: self._archives)
+        self._parts: dict[object, tuple[str, Any]] = {}
+        """For each entry that is part of a tensor subclass: the subclass's flat key, and the part's data."""
+        entries = []
+        for entry in catalog.entries:
+            for part, data in subclasses.get(key := dotted(entry.path), {}).items():
+                entries.append(replace(part, path=(*entry.path, *part.path[1:])))
+                self._parts[entries[-1].path] = key, data
+            if key not in subclasses:
+                entries.append(entry)
+        self.catalog = replace(catalog, entries=entries)
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
-        requests = []
-        for entry, box in wanted:
-            extents = self._index.extents[key := dotted(entry.path)]
-            if key not in self._disjoint and Box.any_overlap(held for held, _ in extents):
-                raise damaged(self._context.store.where(KEY), f"the chunks of {key} overlap")
-            self._disjoint.add(key)
-            requests.append([(entry, held, extent) for held, extent in extents if held.intersect(box)])
+        requests = [self._requests(entry, box) for entry, box in wanted]
         chunks = iter(
             self._archives.chunks([request for its_requests in requests for request in its_requests])
         )
         return [[next(chunks) for _ in its_requests] for its_requests in requests]
 
+    def _requests(self, entry: Entry, box: Box) -> "list[Request]":
+        key, pieces = self._parts.get(entry.path) or (dotted(entry.path), None)
+        extents = self._index.extents[key]
+        if key not in self._disjoint and Box.any_overlap(held for held, _ in extents):
+            raise damaged(self._context.store.where(KEY), f"the chunks of {key} overlap")
+        self._disjoint.add(key)
+        if pieces is None:
+            return [(entry, held, extent, None) for held, extent in extents if held.intersect(box)]
+        return [(entry, held, extents[shard][1], find) for held, shard, find in pieces if held.intersect(box)]
+
     def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
-        return [*self._archives.values([(e, self._index.extents[dotted(e.path)][0][1]) for e in entries])]
+        stored = [
+            (e, self._index.extents[dotted(e.path)][0][1]) for e in entries if e.path not in self._parts
+        ]
+        read = iter(self._archives.values(stored))
+        return [self._parts[entry.path][1] if entry.path in self._parts else next(read) for entry in entries]
 
     def confirm(self) -> None:
         store = self._context.store

@@ -1,5 +1,6 @@
 """The `torch` format: one ordinary `torch.save` file."""
 
+import pickle
 from collections.abc import Mapping
 
 from shardkeep.backend import (
@@ -15,7 +16,9 @@ from shardkeep.backend import (
 )
 
 ZIP_MAGIC = b"PK\x03\x04"
-LEGACY_MAGIC = b"\x80\x02\x8a\x0a"
+_MAGIC_BYTES = 15
+MAGICS = (ZIP_MAGIC, *(pickle.dumps(0x1950A86A20F9469CFC6C, n)[:_MAGIC_BYTES] for n in range(6)))
+"""How `torch.save` data starts. Before torch 1.6 it began with this number, in any pickle protocol."""
 
 
 class TorchFormat(Format):
@@ -33,7 +36,8 @@ class TorchFormat(Format):
 
 
 def _detect(store: Store, listing: Mapping[str, ObjectInfo]) -> bool:
-    return "" in listing and listing[""].size >= 4 and store.read_range("", 0, 4) in (ZIP_MAGIC, LEGACY_MAGIC)
+    size = min(listing[""].size, _MAGIC_BYTES) if "" in listing else 0
+    return size > 0 and store.read_range("", 0, size).startswith(MAGICS)
 
 
 @hookimpl

@@ -26,6 +26,7 @@ from shardkeep.backend import (
     archive_offset,
     load_to_meta,
 )
+from shardkeep_backends.formats.pickles import UnusualPickleError
 from shardkeep_backends.formats.torch_save import ZIP_MAGIC
 from shardkeep_backends.formats.torch_save.validation import (
     validate_archive,
@@ -35,6 +36,7 @@ from shardkeep_backends.formats.torch_save.validation import (
 from shardkeep_backends.formats.torch_save.window import Window
 
 _SYSTEM_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES, errno.EIO)
+_IF_TRUSTED = 'If you trust the file, pass options={"allow_pickle": True}.'
 
 
 def load_archive(context: FormatContext, key: str, start: int, size: int, *, whole: bool = False) -> Any:
@@ -112,10 +114,17 @@ def _explain(error: Exception, where: str) -> CheckpointError:
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         if (dtype := found[1].removeprefix("torch.")) in ITEMSIZE and not hasattr(torch, dtype):
             return CheckpointError(f"{where} holds the dtype {dtype}, which needs a newer torch.")
+        return CheckpointError(f"{where} holds a {found[1]}, and unpickling that can run code. {_IF_TRUSTED}")
+    if isinstance(error, UnusualPickleError):
+        return CheckpointError(f"{where} cannot be read without running code: {error}. {_IF_TRUSTED}")
+    if isinstance(error, pickle.UnpicklingError) and "Weights only load failed" in str(error):
+        found = re.search(r"WeightsUnpickler error:\s*(.+)", str(error))
         return CheckpointError(
-            f"{where} holds a {found[1]}, and unpickling that can run code. If you trust the file, "
-            'pass options={"allow_pickle": True}.'
+            f"{where} is refused by torch.load with weights_only=True, as is any file with a pickle protocol "
+            f"above 3 or an object of an unusual class ({found[1][:300] if found else error}). {_IF_TRUSTED}"
         )
+    if isinstance(error, ImportError) or (isinstance(error, AttributeError) and "<module" in str(error)):
+        return CheckpointError(f"{where} holds an object whose class this program cannot import: {error}.")
     reason = str(error).partition("\n")[0][:300]
     if getattr(error, "errno", None) in _SYSTEM_ERRORS:
         return BackendError(f"Cannot read {where}: {reason}.")
@@ -133,7 +142,7 @@ def chunk_of(
     `cast` says that the entry's dtype differs from the tensor's.
     """
     if not tensor.is_meta:
-        return DecodedChunk(box, lambda part, out: _copy(out, tensor.detach()[part.within(box)]))
+        return DecodedChunk(box, lambda part, out: copy_elements(out, tensor.detach()[part.within(box)]))
     offset = archive_offset(tensor)
     if offset is None:
         raise CheckpointError(f"{context.store.where(key)} holds a tensor that was saved without its data.")
@@ -143,7 +152,7 @@ def chunk_of(
     return DecodedChunk(box, lambda part, out: read(tensor.detach()[part.within(box)], out))
 
 
-def _copy(out: Tensor, source: Tensor) -> None:
+def copy_elements(out: Tensor, source: Tensor) -> None:
     if out.dtype == source.dtype and out.element_size() == 1:
         # Not all of the narrow dtypes have a copy kernel.
         out, source = out.view(torch.uint8), source.view(torch.uint8)
@@ -162,4 +171,4 @@ def _read_strided(store: Store, key: str, offset: int, limit: int, view: Tensor,
     data = store.read_range(key, offset + int(view.storage_offset()) * view.element_size(), length)
     source = torch.frombuffer(data, dtype=torch.uint8).view(view.dtype).as_strided(view.shape, view.stride())
     source = source.conj() if view.is_conj() else source
-    _copy(out, -source if view.is_neg() else source)
+    copy_elements(out, -source if view.is_neg() else source)

@@ -4,7 +4,6 @@ import io
 import pickle
 import zipfile
 from collections import deque
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -42,10 +41,14 @@ def _leaves(tree: Any) -> tuple[list[Tensor], list[Any]]:
             continue
         # The tree keeps every node alive, so no id is reused.
         seen.add(id(node))
-        if type(node) in (Tensor, torch.nn.Parameter):
+        if (
+            type(node) in (Tensor, torch.nn.Parameter)
+            and node.layout is torch.strided
+            and not node.is_quantized
+        ):
             tensors.append(node)
-        elif isinstance(node, Mapping | list | tuple | deque):
-            pending += node.values() if isinstance(node, Mapping) else node
+        elif isinstance(node, dict | list | tuple | deque):
+            pending += node.values() if isinstance(node, dict) else node
         else:
             others.append(node)
     return tensors, others

@@ -62,6 +62,8 @@ def validate_tensors(tree: Any, size: int, members: Sequence[zipfile.ZipInfo] = 
     pending = [tree]
     while pending:
         node = pending.pop()
+        if isinstance(node, Tensor) and node.layout is not strided:
+            continue
         if isinstance(node, Tensor):
             views[_identity(node)] = node.numel() * node.element_size()
             if node.is_meta and node.numel() and (start := archive_offset(node)) is not None:

@@ -205,7 +205,8 @@ def test_values_run_no_code_unless_allowed(tmp_path):
         ("relative_path", "__9_0.distcp", "__9_0.distcp"),
         ("offset", 5, "damaged"),
         ("length", 1 << 50, "damaged"),
-        ("transform_descriptors", ["stream.zstd/1"], "stream.zstd/1, which is not supported"),
+        ("transform_descriptors", ["stream.rot13/1"], "stream.rot13/1, which is not supported"),
+        ("transform_descriptors", ["stream.zstd/1"], "damaged"),
     ],
 )
 @pytest.mark.parametrize("leaf", [torch.ones(2), 7])
