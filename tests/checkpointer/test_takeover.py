@@ -200,6 +200,19 @@ def test_of_jobs_that_start_at_once_one_gets_the_root(tmp_path):
     assert folders(tmp_path) == [winner + 1]
 
 
+def test_a_late_commit_in_a_durable_root_that_the_successor_has_not_saved_to_does_not_count(store, tmp_path):
+    durable = sk.Tier(f"held://{tmp_path}/far", every_steps=10)
+    fill(tmp_path / "old node", [10], durable=durable)
+    old = resumed(tmp_path / "old node", durable=durable)
+    with store.holding("put", "step-20/shardkeep.json") as request:
+        old.save(20, state_at(20, OLD))
+        request.await_arrival()
+        replacement(tmp_path / "new node", [11], durable=durable)
+    with pytest.raises(sk.RootTakenOverError):
+        old.close()
+    assert resume(tmp_path / "new node", durable=durable) == (11, NEW)
+
+
 def test_the_first_save_takes_over_the_durable_root_too(tmp_path):
     durable = sk.Tier(tmp_path / "far", every_steps=10)
     old = sk.Checkpointer(tmp_path / "old node", durable=durable)

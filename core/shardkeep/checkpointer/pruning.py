@@ -47,6 +47,12 @@ class Pruner:
         if self._unfinished or not owner.has_pruned:
             self.prune(owner, parent)
 
+    def clear_abandoned(self, owner: Owner) -> None:
+        """Delete the saves that a takeover has cancelled, so that a late commit of one finds no data."""
+        for step in list(owner.steps.values()):
+            if step.number in owner.abandoned and self._has_leftovers(owner, step):
+                self._clear(owner, step, -1, None)
+
     def prune(self, owner: Owner, parent: Operation | None = None) -> None:
         """Delete the expired steps and the ended saves. `parent` is the save that waits for the room."""
         self._unfinished, owner.has_pruned = False, True

@@ -132,6 +132,7 @@ class TierState:
         def work() -> None:
             try:
                 self.take_over(None)
+                self.pruner.clear_abandoned(self.owner)
             except CheckpointError as error:
                 logger.warning("Could not take over %s. Its next save tries again: %s", self.root.uri, error)
 
