@@ -4,13 +4,16 @@ JOBS ?= 2
 PLUGINS := $(wildcard plugins/*)
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: test libraries matrix soak lint demo bench
+.PHONY: test libraries architectures matrix soak lint demo bench
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 libraries: $(VENV)/.libraries
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(or $(ARGS),tests/libraries)
+
+architectures: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) $(or $(ARGS),tests/architectures)
 
 matrix: $(VENV)/.dev
 	PATH="$$PATH:$(BIN)" JOBS=$(JOBS) .ci/versions oldest middle newest
@@ -43,4 +46,5 @@ $(VENV)/.dev: $(VENV)/.base $(wildcard requirements-*.txt plugins/*/pyproject.to
 
 $(VENV)/.libraries: $(VENV)/.dev
 	$(BIN)/pip install -r requirements-torch.txt -r requirements-dev.txt -r requirements-libraries.txt
+	$(BIN)/pip install --no-deps --no-build-isolation --upgrade --target $(VENV)/oracles -r requirements-oracles.txt
 	touch $@

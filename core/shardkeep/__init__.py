@@ -53,7 +53,7 @@ __all__ = [
 if not typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """`shardkeep.dcp` imports torch, so it waits for its first use."""
-        if name == "dcp":
-            return importlib.import_module("shardkeep.dcp")
+        """These modules are imported at their first use, which keeps `import shardkeep` quick."""
+        if name in ("dcp", "transforms"):
+            return importlib.import_module(f"shardkeep.{name}")
         raise AttributeError(f"module 'shardkeep' has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.distributed import ProcessGroup
 
+    from shardkeep.planner.transforms import Transforms
     from shardkeep.registry.uri import UriLike
     from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport
 
@@ -23,6 +24,7 @@ def save(
     group: ProcessGroup | None = None,
     overwrite: bool = False,
     collective: bool = True,
+    transforms: Transforms = (),
     timeout: float = 600,
     options: Mapping[str, Any] | None = None,
 ) -> SaveReport:
@@ -30,7 +32,8 @@ def save(
 
     `state` is one module, or a dict of modules, optimizers, tensors, Python values and other objects
     with `state_dict`. It is not changed. With `collective=False` no rank waits for another, and the
-    checkpoint appears when the last has finished. `timeout` is seconds without progress.
+    checkpoint appears when the last has finished. `timeout` is seconds without progress. A Hugging Face
+    export undoes `transforms`, so that a `load` with the same ones restores `state`.
 
     Raises `CheckpointExistsError` unless `overwrite` is set, `BackendError` when the storage fails,
     `CoordinationError` when ranks are missing or disagree, and `CheckpointError` for state that can't
@@ -42,7 +45,14 @@ def save(
     # Background saves finish first, so that an earlier one cannot commit later and replace this save.
     default_saver().drain()
     return save(
-        uri, state, group=group, overwrite=overwrite, collective=collective, timeout=timeout, options=options
+        uri,
+        state,
+        group=group,
+        overwrite=overwrite,
+        collective=collective,
+        transforms=transforms,
+        timeout=timeout,
+        options=options,
     )
 
 
@@ -53,6 +63,7 @@ def async_save(
     group: ProcessGroup | None = None,
     overwrite: bool = False,
     collective: bool = True,
+    transforms: Transforms = (),
     timeout: float = 600,
     options: Mapping[str, Any] | None = None,
 ) -> Future[SaveReport]:
@@ -66,7 +77,7 @@ def async_save(
     """
     from shardkeep.background.saver import Destination, default_saver
 
-    destination = Destination(uri, options, overwrite)
+    destination = Destination(uri, options, overwrite, transforms=transforms)
     return default_saver().submit(state, [destination], group, timeout, collective=collective)[0]
 
 
@@ -78,6 +89,7 @@ def load(
     collective: bool = True,
     reader: int | None = None,
     rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+    transforms: Transforms = (),
     allow_missing: Iterable[str] = (),
     allow_unexpected: Iterable[str] = (),
     timeout: float = 600,
@@ -86,7 +98,8 @@ def load(
     """Load the checkpoint at `uri` into `state`, in place and in any sharding. Every rank calls this.
 
     With `reader`, only that rank of the group touches the storage, and only its URI counts. `rename`
-    maps the checkpoint's keys to the state's. `allow_missing` and `allow_unexpected` are globs of keys.
+    maps the checkpoint's keys to the state's, and `transforms` then rearrange its tensors.
+    `allow_missing` and `allow_unexpected` are globs of keys.
 
     Raises `CheckpointNotFoundError`, or `StateMismatchError` listing all that does not fit, before
     anything is changed. After a `CorruptCheckpointError`, `BackendError` or `CoordinationError` during
@@ -101,6 +114,7 @@ def load(
         collective=collective,
         reader=reader,
         rename=rename,
+        transforms=transforms,
         allow_missing=allow_missing,
         allow_unexpected=allow_unexpected,
         timeout=timeout,
@@ -171,12 +185,14 @@ def verify(uri: UriLike, *, options: Mapping[str, Any] | None = None) -> None:
 
 
 def convert(
-    src: UriLike,
+    src: UriLike | Sequence[UriLike],
     dst: UriLike,
     *,
     keys: str | Iterable[str] | None = None,
     subtree: str | None = None,
     dtype: torch.dtype | str | None = None,
+    transforms: Transforms = (),
+    model: nn.Module | UriLike | None = None,
     overwrite: bool = False,
     group: ProcessGroup | None = None,
     timeout: float = 600,
@@ -186,8 +202,12 @@ def convert(
     """Copy a checkpoint to another format or store, within the memory budget.
 
     `keys` are globs of the source's keys. `subtree` keeps what is below one key, and drops that prefix.
-    `dtype` converts floating-point tensors. Local, unless `group` is given: then its ranks all call this,
-    and share the work. Raises as `load` does for the source, and as `save` does for the destination.
+    `dtype` converts floating-point tensors, and `transforms` then rearrange tensors. With `model`, a module
+    or a folder with its config.json, a Hugging Face folder is read or written as it would be for that model.
+    If `src` is a list, its checkpoints are averaged.
+
+    Local, unless `group` is given: then its ranks all call this, and share the work. Raises as `load` does
+    for the source, and as `save` does for the destination.
     """
     from shardkeep.operations.convert import convert
 
@@ -197,6 +217,8 @@ def convert(
         keys=keys,
         subtree=subtree,
         dtype=dtype,
+        transforms=transforms,
+        model=model,
         overwrite=overwrite,
         group=group,
         timeout=timeout,

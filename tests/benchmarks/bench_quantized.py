@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
 from torch.distributed.checkpoint.quantized_hf_storage import QuantizedHuggingFaceStorageReader
 
 import shardkeep as sk
@@ -51,8 +52,19 @@ def fp8():
     report("Loading FP8 blocks as 1 GiB of bf16", seconds, {"DCP": 6})
 
 
+def move(folder, tensors, weight, state):
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        for name, tensor in tensors.items():
+            tensor.copy_(file.get_tensor(name))
+    for tensor in state.values():
+        tensor.copy_(weight)
+
+
 def others():
-    """Ours is a whole load from the file. The oracle starts from tensors that are already in memory."""
+    """Ours is a whole load from the file. The oracle decodes one weight that is already in memory.
+
+    For the same work it also needs what "moving" times: reading the codes, and copying into the state.
+    """
     print(f"\nGiB of bf16 per second, for {_COPIES} weights of {_SHAPE}")
     for scheme in _OTHERS:
         sample = SCHEMES[scheme](_SHAPE)
@@ -62,11 +74,17 @@ def others():
         with scratch() as folder:
             write_folder(folder, tensors, sample.config)
             oracle = sample.direct or sample.oracle
-            seconds = race({"shardkeep": partial(sk.load, folder, state), "oracle": oracle}, repeats=3)
+            contenders = {"shardkeep": partial(sk.load, folder, state), "oracle": oracle}
+            seconds = race(
+                contenders | {"moving": partial(move, folder, tensors, expected, state)}, repeats=7
+            )
+            sk.load(folder, state)
         assert_bits(state[f"0.{sample.name}"], expected)
         ours = _COPIES * expected.nbytes / GIB / seconds["shardkeep"]
         theirs = expected.nbytes / GIB / seconds["oracle"]
-        print(f"  {scheme:<32}{ours:7.2f}   oracle {theirs:5.2f}   ours is {ours / theirs:5.1f}x", flush=True)
+        same = _COPIES * expected.nbytes / GIB / (_COPIES * seconds["oracle"] + seconds["moving"])
+        print(f"  {scheme:<32}{ours:7.2f}   oracle {theirs:5.2f}   ours is {ours / theirs:5.1f}x", end="")
+        print(f"   with moving {same:5.2f}   ours is {ours / same:5.1f}x", flush=True)
 
 
 def export():

@@ -26,7 +26,7 @@ from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.plugins import registry
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
-MODULES = ["shardkeep", "shardkeep.backend", "shardkeep.dcp", "shardkeep.testing"]
+MODULES = ["shardkeep", "shardkeep.backend", "shardkeep.dcp", "shardkeep.testing", "shardkeep.transforms"]
 INTERNAL = {
     *("Catalog.holds", "Catalog.pieces_held", "Registration.__init__", "Tier.expired"),
     *("FormatContract.subject", "LayerContract.subject", "StoreContract.open_store", "StoreContract.store"),

@@ -99,7 +99,7 @@ def test_the_wheel_holds_both_packages_and_nothing_else(wheel, repository):
     assert names == {str(file.relative_to(top)) for top in tops for file in top.rglob("*") if file.is_file()}
     assert {"shardkeep/py.typed", "shardkeep_backends/py.typed"} <= names
     assert wheel.name.endswith("-py3-none-any.whl")
-    assert metadata.get_all("Provides-Extra") == ["azure", "gcs", "hf", "s3"]
+    assert metadata.get_all("Provides-Extra") == ["azure", "gcs", "hf", "s3", "zstd"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

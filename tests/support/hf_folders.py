@@ -74,3 +74,13 @@ def pretrained(folder):
 @torch.no_grad()
 def logits(model):
     return model(torch.arange(3, 15).view(1, -1)).logits
+
+
+def tiny_mixtral(seed=0, **settings):
+    """Its published layout has a tensor for each expert, and other names than its state dict."""
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 51, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 11}
+    return MixtralForCausalLM(MixtralConfig(**sizes | settings)).eval()

@@ -30,15 +30,16 @@ OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
     "NO_GCE_CHECK": "true",
     "GCSFS_NO_TELEMETRY": "1",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     "FETCH_RAW_TOKEN_EXPIRY": "false",
 }
-os.environ.update(OFFLINE)
 _CREDENTIALS = ("AWS_CONTAINER_", "AWS_WEB_", "AWS_PROFILE", "AZURE_")
 for _name in [name for name in os.environ if name.startswith(_CREDENTIALS)]:
     del os.environ[_name]
+os.environ.update(OFFLINE)
 
 MINIO = os.environ.get("TEST_MINIO")
 AZURITE = os.environ.get("TEST_AZURITE")

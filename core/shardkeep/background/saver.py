@@ -27,6 +27,7 @@ from shardkeep.engine.staging import Stage, all_items
 from shardkeep.errors import CheckpointError
 from shardkeep.operations.save import PlannedSave, plan_save, require_storable, write_save
 from shardkeep.operations.session import Session
+from shardkeep.planner.transforms import Transforms
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
@@ -46,6 +47,7 @@ class Destination:
     queue: str = ""
     """Saves in one queue commit in order. Queues don't wait for each other."""
     watcher: Watcher | None = None
+    transforms: Transforms = ()
 
 
 class _Output:
@@ -186,7 +188,9 @@ class Saver:
             clock.lap("wait")
 
             overwrite = first.destination.overwrite
-            planned = plan_save(first.session, coordinator, state, overwrite, attempt)
+            planned = plan_save(
+                first.session, coordinator, state, overwrite, attempt, first.destination.transforms
+            )
             clock.lap("plan")
             job = stage.snapshot(planned.job, _now_and_then(partial(keep_alive, first.operation)))
             plans = [

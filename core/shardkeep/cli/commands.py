@@ -4,6 +4,7 @@ Each imports its implementation lazily, so `--help` is quick.
 """
 
 import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -128,6 +129,14 @@ def convert(
     keys: Keys = None,
     subtree: Subtree = None,
     dtype: Annotated[str | None, Option(metavar="NAME", help="Convert floats, as to bfloat16.")] = None,
+    transforms: Annotated[Path | None, Option(metavar="FILE", help="A JSON list of transforms.")] = None,
+    invert: Annotated[bool, Option("--invert", help="Undo the transforms.")] = False,
+    model: Annotated[
+        str | None, Option(metavar="URI", help="A folder whose config.json names the transformers model.")
+    ] = None,
+    average: Annotated[
+        list[str] | None, Option(metavar="URI", help="Average SRC with this checkpoint. May be repeated.")
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at DST.")] = False,
     timeout: Annotated[float, Option(metavar="SECONDS", help="How long to go without progress.")] = 600,
     option: Options = None,
@@ -136,18 +145,21 @@ def convert(
     json: Json = False,
 ) -> None:
     """Export, consolidate, dequantize or copy a checkpoint."""
-    from shardkeep.cli.settings import for_each
+    from shardkeep.cli.settings import for_each, read_transforms
 
+    listed = read_transforms(transforms, invert)
     src_options, dst_options = for_each(option, (src, src_option, False), (dst, dst_option, True))
     with progress_bar("Converting") as progress:
         from shardkeep.operations.convert import convert
 
         report = convert(
-            src,
+            [*average, src] if average else src,
             dst,
             keys=keys or None,
             subtree=subtree,
             dtype=dtype,
+            transforms=listed,
+            model=model,
             overwrite=overwrite,
             group=None,
             timeout=timeout,

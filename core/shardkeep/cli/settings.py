@@ -1,14 +1,17 @@
-"""Parses `--option name=value` arguments into options for one URI or several."""
+"""Parses the arguments that configure a command: `--option name=value`, and `--transforms`."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from shardkeep.coordinator.group import alone
 from shardkeep.errors import CheckpointError
 from shardkeep.operations.inspect import LOCAL_TIMEOUT
 from shardkeep.operations.session import Session
+from shardkeep.planner.transforms import Transform, invert, parse_transforms
 from shardkeep.registry.options import CORE_OPTIONS, suggest
 from shardkeep.registry.target import resolve
 from shardkeep.registry.text import Text
@@ -57,6 +60,27 @@ def for_each(
     return results
 
 
+def read_transforms(file: Path | None, inverted: bool) -> list[Transform]:
+    """Return the transforms in a JSON file, or those that undo them."""
+    if file is None:
+        if inverted:
+            raise CheckpointError("--invert needs --transforms.")
+        return []
+    try:
+        listed = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
+    except (OSError, ValueError, RecursionError) as error:
+        problem = error
+    else:
+        return invert(listed) if inverted else parse_transforms(listed)
+    raise CheckpointError(f"Cannot read the transforms in {file}: {problem}.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"an object has {repeated[0]!r} twice")
+    return dict(pairs)
+
+
 def _names(uri: str, shared: Sequence[str], own: Sequence[str], writing: bool) -> set[str]:
     """Return the names of the options that a URI accepts.
 
@@ -70,7 +94,7 @@ def _names(uri: str, shared: Sequence[str], own: Sequence[str], writing: bool) -
             Session(target, operation) as session,
         ):
             session.layer.before_read(whole=False)
-            found = operation.watch(session.detect)
+            found = operation.watch(lambda: session.detect(reading=True))
         target = resolve(uri, None).with_format(found)
     return set(target.options)
 

@@ -18,8 +18,9 @@ from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import OwnState, WriteItem
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import Box, any_overlap, whole
+from shardkeep.planner.casting import casts
 from shardkeep.planner.catalog import Catalog
-from shardkeep.planner.dtypes import ITEMSIZE, converted
+from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.flat_keys import nested_catalog, recorded_path
 from shardkeep.planner.keys import Path, dotted
@@ -135,7 +136,7 @@ class Share:
                 f"where its plan has a plain tensor of shape {box.sizes}."
             )
         # The tensor's dtype, not the plan's: a planner may convert what it writes.
-        dtype = converted((key,), local.dtype, shape, self._options["dtype"])
+        dtype = casts([Entry((key,), local.dtype, shape)], self._options).get((key,), local.dtype)
         _, boxes = self._listing.entries.setdefault(
             key, (Entry((key,), dtype, shape, device=local.device), [])
         )

@@ -47,7 +47,9 @@ class Exchange:
         self._served: dict[int, list[Fill]] = {}
         self._ready = threading.Condition()
 
-    def add(self, reader: Reader, entry: Entry, shards: Sequence[Shard], path: Path | None) -> None:
+    def add(
+        self, reader: Reader, entry: Entry, shards: Sequence[Shard], path: Path | None, keeps_gaps: bool
+    ) -> None:
         """Register `shards` to be filled from the saved `entry`.
 
         `path` is the tensor's path in the plan, or None if this rank must read the shards itself.
@@ -56,13 +58,13 @@ class Exchange:
         if self._plan is None or index is None or self._plan.entries[index].kind == "own":
             fills = self._fills_of(reader)
             for shard in shards:
-                fills.append(Fill(entry, shard.box, shard.tensor))
+                fills.append(Fill(entry, shard.box, shard.tensor, 0, keeps_gaps))
             return
         for box, rank, holders in self._plan.pieces_held(self._plan.entries[index], self._operation.rank):
             if id(holders) not in self._subgroups:
                 self._subgroups[id(holders)] = holders, *_subgroup_of(self._operation.rank, holders)
             _, subgroup, substitutes = self._subgroups[id(holders)]
-            fill = Fill(entry, box, view_of(shards, box))
+            fill = Fill(entry, box, view_of(shards, box), 0, keeps_gaps)
             self._shared.setdefault(subgroup, []).append((index, substitutes.get(rank, rank), reader, fill))
 
     def prepare(self) -> Callable[[], None]:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import compress
 from math import prod
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from shardkeep.engine.ranges import Range, coalesce, missing_data_error
+from shardkeep.engine.view_reader import StoredPiece, ViewChunk, copy_piece, place_of
 from shardkeep.errors import CorruptCheckpointError
 from shardkeep.interfaces.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
 from shardkeep.interfaces.store import ObjectNotFoundError, ObjectTooShortError, Store
@@ -24,12 +26,14 @@ from shardkeep.planner.boxes import Box, Shape
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import dotted
+from shardkeep.planner.views import Piece
 from shardkeep.tensors.memory import (
     DTYPES,
     address_space,
     allocate,
     allocate_temporary,
     bytes_as_tensor,
+    clear,
     copy,
     new_buffer,
     tensor_bytes,
@@ -53,6 +57,10 @@ class Fill(Struct, gc=False):
     tensor: Tensor
     pending: int = 0
     """The number of reads for this fill that have not finished."""
+    keeps_gaps: bool = False
+    """Whether the elements that a view does not define keep their values. Otherwise they become zero."""
+    whole: "Fill | None" = None
+    """For the fill of one piece of a view, the fill of the view."""
 
 
 class _Move(Struct, gc=False):
@@ -127,8 +135,16 @@ class Loader:
         users: dict[tuple[str, int], tuple[RawChunk, list[Fill]]] = {}
         work: list[tuple[Callable[[], None], Sequence[Fill]]] = []
         spans: list[_Span] = []
-        space = address_space(tuple(fills))
+        pairs: list[tuple[Fill, Sequence[Chunk]]] = []
         for fill, chunks in zip(fills, located, strict=True):
+            if len(chunks) == 1 and type(chunks[0]) is ViewChunk:
+                direct, copies = self._split_view(fill, chunks[0])
+                pairs += direct
+                work += [(task, [fill]) for task in copies]
+            else:
+                pairs.append((fill, chunks))
+        space = address_space(pairs)
+        for fill, chunks in pairs:
             if len(chunks) != 1 or chunks[0].box != fill.box:
                 self._require_cover(fill, chunks)
             elif isinstance(chunk := chunks[0], RawChunk) and fill.tensor.dtype is DTYPES[fill.entry.dtype]:
@@ -146,12 +162,14 @@ class Loader:
                     slabs = shared.slabs(self._workers.slab // itemsize)
                     work += [(partial(_decode, chunk, box, fill), [fill]) for box in slabs]
         for chunk, its_fills in users.values():
-            self._add_spans(spans, chunk, its_fills)
+            for together in self._grouped(chunk, its_fills):
+                self._add_spans(spans, chunk, together)
         for batch in self._coalesce(spans):
             served: Sequence[Fill] = [fill for span in batch for fill in span.fills] if done else ()
             work.append((partial(self._read_batch, batch), served))
         if done is None:
             return [task for task, _ in work]
+        work = [(task, [fill.whole or fill for fill in served]) for task, served in work]
         for _, served in work:
             for fill in served:
                 fill.pending += 1
@@ -163,6 +181,29 @@ class Loader:
         for entry, chunk in chunks:
             self._add_spans(spans, chunk, [Fill(entry, chunk.box, _NOWHERE)])
         return [(batch[0].key, partial(self._read_batch, batch)) for batch in self._coalesce(spans)]
+
+    def _split_view(
+        self, fill: Fill, chunk: ViewChunk
+    ) -> tuple[list[tuple[Fill, Sequence[Chunk]]], list[Callable[[], None]]]:
+        """Return a fill for each piece that is a box of its source, and tasks that copy the other pieces."""
+        direct, copies = [], list[Callable[[], None]]()
+        clears = chunk.has_gaps and not fill.keeps_gaps
+        limit = self._workers.slab // max(fill.tensor.element_size(), ITEMSIZE[fill.entry.dtype])
+        for stored in chunk.pieces:
+            if stored.piece.is_box and not clears:
+                box = stored.piece.source_box
+                target = place_of(stored.piece, fill.tensor, fill.box).view(box.sizes)
+                direct.append((Fill(stored.entry, box, target, whole=fill), stored.chunks))
+            else:
+                copies += [partial(self._copy, piece, stored, fill) for piece in stored.piece.bounded(limit)]
+        # The gaps are cleared with the whole tensor, so that must come before each copy.
+        return direct, [partial(_in_turn, [partial(clear, fill.tensor), *copies])] if clears else copies
+
+    def _copy(self, piece: Piece, stored: StoredPiece, fill: Fill) -> None:
+        box = piece.source_box
+        source = Fill(stored.entry, box, allocate_temporary(box.sizes, fill.tensor.dtype))
+        self._workers.run(self.tasks([source], [stored.chunks]))
+        copy_piece(piece, source.tensor, fill.tensor, fill.box)
 
     def _request_for(self, key: str) -> int:
         if key not in self._requests:
@@ -177,6 +218,27 @@ class Loader:
                 f"{self._store.uri} holds {covered} elements of {dotted(fill.entry.path)} where "
                 f"{fill.box.numel} are needed (offsets {fill.box.offsets}, sizes {fill.box.sizes})."
             )
+
+    def _grouped(self, chunk: RawChunk, fills: list[Fill]) -> list[list[Fill]]:
+        """Split the fills of a chunk into those that are read together.
+
+        A fill that takes one run of the chunk is read alone, and so directly, unless that would read much of
+        a checksum block twice.
+        """
+        if len(fills) == 1:
+            return [fills]
+        itemsize = ITEMSIZE[fills[0].entry.dtype]
+        block = chunk.block if self._verify and chunk.checksums is not None else itemsize
+
+        def is_alone(fill: Fill) -> bool:
+            if (shared := chunk.box.intersect(fill.box)) is None:
+                return False
+            low, high = (edge * itemsize for edge in shared.span(chunk.box))
+            return high - low == shared.numel * itemsize and 16 * (low % block + -high % block) <= high - low
+
+        alone = list(map(is_alone, fills))
+        rest = [fill for fill, flag in zip(fills, alone, strict=True) if not flag]
+        return [[fill] for fill in compress(fills, alone)] + [rest] * bool(rest)
 
     def _add_spans(self, spans: list[_Span], chunk: RawChunk, fills: list[Fill]) -> None:
         """Append the spans that copy `chunk` to `fills`, directly if possible and else through scratch."""
@@ -293,6 +355,11 @@ class Loader:
                     "checkpoint."
                 )
             index += 1
+
+
+def _in_turn(tasks: Sequence[Callable[[], None]]) -> None:
+    for task in tasks:
+        task()
 
 
 def _then(task: Callable[[], None], done: Callable[[Sequence[Fill]], None], fills: Sequence[Fill]) -> None:

@@ -32,6 +32,11 @@ class StoredPart:
     """
     shape: Shape | None = None
     """The shape in the file, for a scheme that stores the grid reshaped."""
+    whole: bool = False
+    """Whether `decode` gets all of the stored tensor, which has `shape`. `covers` is then not used.
+
+    That suits a small part that is no grid, such as scales that an index chooses among.
+    """
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,9 @@ class SaveJob(Protocol):
     attachments: Mapping[str, Any]
     """The result of `Format.describe`, or in a conversion of `Reader.attachments`.
 
-    A conversion adds "source", the store that it reads, and "subtree".
+    An adapter comes with its "adapter_config". A conversion adds "source", the store that it reads, and
+    "subtree", and as "of_model" the attachments that a save of its `model` would have. If tensors were
+    rearranged, "made_from" has the keys that each new key was made from.
     """
     notes: Mapping[str, Any]
     """JSON values to commit with the checkpoint. See `SupportsStoredObjects`."""
@@ -303,6 +305,8 @@ class Format(ABC):
     """Whether writers use `SaveJob.fetch`, to write tensors that other ranks hold."""
     per_rank: bool = False
     """Whether state that differs between ranks can be stored."""
+    pretrained: bool = False
+    """Whether a model is stored in the layout that its Hugging Face library publishes. Needs `gathers`."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

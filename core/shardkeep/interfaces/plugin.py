@@ -63,6 +63,8 @@ class FormatBackend:
     """Whether a save uses this format when its URI names none."""
     family: str = ""
     """Formats that name the same family lay out their objects alike, and can overwrite each other."""
+    detect_readable: Callable[[Store, Mapping[str, ObjectInfo]], bool] | None = None
+    """Like `detect`, for files that the format can read but does not write. A save ignores them."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Converting a checkpoint to another format or store, a slab at a time."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,17 +18,21 @@ from shardkeep.engine.job import Job
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import OwnState, Reader, WriteItem
+from shardkeep.operations.averaging import Average, Input
+from shardkeep.operations.layout import modules_of, plan_conversion, with_declared_dtypes
 from shardkeep.operations.progress import Progress
 from shardkeep.operations.save import PlannedSave, require_storable, write_save
 from shardkeep.operations.session import Session
 from shardkeep.planner.balance import balance
 from shardkeep.planner.boxes import Box, whole
+from shardkeep.planner.casting import warn_of_idle_patterns
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import dotted
 from shardkeep.planner.layouts import replicated
 from shardkeep.planner.merge import root_in
 from shardkeep.planner.selection import Selection, select
+from shardkeep.planner.transforms import Transforms, parse_transforms
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
@@ -37,12 +43,14 @@ _COPIED_NOTES = ("metrics", "pinned")
 
 
 def convert(
-    src: UriLike,
+    src: UriLike | Sequence[UriLike],
     dst: UriLike,
     *,
     keys: str | Iterable[str] | None,
     subtree: str | None,
     dtype: object,
+    transforms: Transforms = (),
+    model: object = None,
     overwrite: bool,
     group: ProcessGroup | None,
     timeout: float,
@@ -52,51 +60,97 @@ def convert(
 ) -> SaveReport:
     clock = Stopwatch()
     coordinator = alone() if group is None else coordinator_of(group)
-    with (
-        coordinator.begin("convert", timeout) as operation,
-        Session(resolve(src, _with(src_options, dst_options, dtype)), operation) as source,
-        Session(resolve(dst, _with(dst_options, src_options, dtype), writing=True), operation) as session,
-    ):
+    with coordinator.begin("convert", timeout) as operation, ExitStack() as stack:
+        parsed = parse_transforms(transforms)
+        uris: Sequence[Any] = src if isinstance(src, list | tuple) else [src]
+        if not uris:
+            raise CheckpointError("src is an empty list, so there is nothing to convert.")
+        options = _with(src_options, dst_options, dtype)
+        sources = [stack.enter_context(Session(resolve(uri, options), operation)) for uri in uris]
+        options = _with(dst_options, src_options, dtype)
+        session = stack.enter_context(Session(resolve(dst, options, writing=True), operation))
+        source = sources[-1]
         operation.action = f"convert {source.label} to {session.label}"
-        if _place(source) == _place(session) and not source.target.layer and not session.target.layer:
-            raise CheckpointError(
-                f"Cannot convert {source.store.uri} onto itself. Choose another destination."
-            )
-        # The destination's threads also read the source, so their buffer size is halved to hold both.
-        slab = source.workers.slab = min(session.workers.slab, source.workers.slab) // 2
-        source.workers.threads = min(source.workers.threads, session.workers.threads)
+        slab = _share_workers(sources, session)
         operation.barrier()
-        source.layer.before_read()
-        reader = source.open(together=True)
-        entries = select(reader.catalog, keys, source.store.uri)
+        inputs = [_open(each) for each in sources]
+        reader, modules = inputs[-1].reader, modules_of(model, source)
+        saved = with_declared_dtypes(reader, source, session.options, modules, subtree)
+        entries = select(saved, keys, source.store.uri)
         if keys is not None and not entries:
             raise CheckpointError("keys is empty, so there is nothing to convert. Pass None for everything.")
-        selection = Selection(reader.catalog, entries, subtree, session.options["dtype"], source.store.uri)
+        warn_of_idle_patterns(saved.entries, session.options)
+        selection = Selection(saved, entries, subtree, session.options, source.store.uri)
         # Every rank can read the whole source, so the work is balanced as if all data were replicated.
         catalog = balance(_spread(selection.catalog, coordinator.size))
         require_storable(session, catalog)
-        origin = _Origin(_CountingLoader(source, progress := progress or Progress()), reader, selection)
+        views, attachments = plan_conversion(
+            source, session, catalog, modules, parsed, is_partial=keys is not None
+        )
+        average = Average(inputs, list(selection.sources.values()), slab) if len(inputs) > 1 else None
+        origin = _Origin(
+            _SourceLoader(source, progress := progress or Progress(), reader, average), reader, selection
+        )
         items = origin.items(catalog, coordinator.rank)
         own = origin.own(catalog, coordinator.rank, coordinator.size)
         progress.expect(sum(item.box.numel for item in items if item.entry.kind == "tensor"))
         progress.expect(sum(i.box.numel for state in own for i in state.items if i.entry.kind == "tensor"))
         job = Job(coordinator.rank, coordinator.size, catalog, items, own, overwrite, origin, slab)
         job.attachments = {**operation.watch(reader.attachments), "source": source.store, "subtree": subtree}
-        job.confirm = reader.confirm
-        notes = reader.details().get("notes", {})
+        if (metadata := job.attachments.get("header_metadata")) and not session.format.pretrained:
+            warnings.warn(
+                f"The {session.format_name} format has no place for the metadata in the headers of "
+                f"{source.store.uri}, which is left out: {', '.join(metadata)}.",
+                stacklevel=2,
+            )
+        if modules:
+            job.attachments |= {"of_model": {**session.format.describe(modules[0][1].module), **attachments}}
+        job.confirm = partial(_confirm, inputs)
+        # The metrics of one checkpoint do not describe an average.
+        notes = {} if average else reader.details().get("notes", {})
         job.notes = {name: notes[name] for name in _COPIED_NOTES if name in notes}
         clock.lap("plan")
         cast = (e.path for e in catalog.entries if e.dtype != selection.sources[e.path].dtype)
-        report = write_save(session, PlannedSave(job, tuple(map(dotted, cast))), clock)
-        source.layer.after_read()
+        report = write_save(session, PlannedSave(job, tuple(map(dotted, cast)), views=views), clock)
+        for each in sources:
+            each.layer.after_read()
     return report
 
 
+def _share_workers(sources: Sequence[Session], target: Session) -> int:
+    """Return the size of a buffer. The target's threads also read, so it is halved to hold both."""
+    slab = min(session.workers.slab for session in (*sources, target)) // 2
+    for source in sources:
+        if _place(source) == _place(target) and not source.target.layer and not target.target.layer:
+            raise CheckpointError(
+                f"Cannot convert {source.store.uri} onto itself. Choose another destination."
+            )
+        # Each source keeps a buffer of its own for each thread.
+        source.workers.slab = slab // len(sources)
+        source.workers.threads = min(source.workers.threads, target.workers.threads)
+    return slab
+
+
+def _open(source: Session) -> Input:
+    source.layer.before_read()
+    reader = source.open(together=True)
+    return Input(
+        source.store.uri, Loader(source.store, source.workers, verify=source.options["verify"]), reader
+    )
+
+
+def _confirm(inputs: Sequence[Input]) -> None:
+    for each in inputs:
+        each.reader.confirm()
+
+
 def _with(own: Mapping[str, Any] | None, other: Mapping[str, Any] | None, dtype: object) -> Any:
-    """Return one side's options, with the `memory_budget` and `dtype` of either side."""
+    """Return one side's options, with those of either side that apply to both."""
     if not all(isinstance(options, Mapping | None) for options in (own, other)):
         return own
-    shared = {name: (other or {}).get(name) for name in ("memory_budget", "dtype")}
+    shared = {
+        name: (other or {}).get(name) for name in ("memory_budget", "dtype", "keep_dtype", "library_layout")
+    }
     return {**shared, **(own or {}), **({} if dtype is None else {"dtype": dtype})}
 
 
@@ -110,13 +164,21 @@ def _spread(catalog: Catalog, size: int) -> Catalog:
     return replace(catalog, entries=entries, layouts=[replicated(((0, size),))])
 
 
-class _CountingLoader(Loader):
-    def __init__(self, source: Session, progress: Progress) -> None:
+class _SourceLoader(Loader):
+    """Reports progress. With `average`, it reads that in place of the tensors of `reader`."""
+
+    def __init__(self, source: Session, progress: Progress, reader: Reader, average: Average | None) -> None:
         super().__init__(source.store, source.workers, verify=source.options["verify"])
         self._progress = progress
+        self._reader = reader
+        self._average = average
 
     def read_boxes(self, reader: Reader, wanted: Sequence[tuple[Entry, Box, str]]) -> list[Tensor]:
-        tensors = super().read_boxes(reader, wanted)
+        if (average := self._average) and reader is self._reader:
+            single = iter(super().read_boxes(reader, [ask for ask in wanted if not average.has(ask[0])]))
+            tensors = [average.read(*ask) if average.has(ask[0]) else next(single) for ask in wanted]
+        else:
+            tensors = super().read_boxes(reader, wanted)
         self._progress.advance(sum(box.numel for _, box, _ in wanted))
         return tensors
 

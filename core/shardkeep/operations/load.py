@@ -16,11 +16,15 @@ from shardkeep.engine.remote_reader import NoStore, RelayedReader, relay_handler
 from shardkeep.engine.workers import Pool
 from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import Reader
+from shardkeep.operations.layout import is_published
+from shardkeep.operations.materializing import MetaModels
 from shardkeep.operations.restoration import MatchOptions, Restoration, notes_on_error, require_rank
 from shardkeep.operations.session import Session
 from shardkeep.planner.catalog import ALONE, Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.layouts import Layout
+from shardkeep.planner.transforms import Transforms
+from shardkeep.pretrained.buffers import warn_of_stale_buffers
 from shardkeep.registry.configuration import settle
 from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.target import resolve
@@ -43,6 +47,7 @@ class _Opened:
 
     uri: str
     format: str
+    is_published: bool
     reader: Reader
     loader: Loader
     workers: Pool
@@ -62,6 +67,7 @@ def load(
     rename: Rename | None,
     allow_missing: Iterable[str],
     allow_unexpected: Iterable[str],
+    transforms: Transforms = (),
     timeout: float,
     options: Mapping[str, Any] | None,
 ) -> LoadReport:
@@ -78,15 +84,16 @@ def load(
             opened = _open_through(reader, stack, operation, uri, options, tree)
         clock.lap("open")
 
-        restoration = _match(
-            operation,
-            coordinator,
-            opened,
-            tree,
-            MatchOptions(rename, allow_missing, allow_unexpected, opened.options["strict_keys"]),
-        )
+        strict = opened.options["strict_keys"]
+        match_options = MatchOptions(rename, allow_missing, allow_unexpected, strict, transforms)
+        restoration = _transformed(operation, coordinator, opened, tree, match_options)
+        on_meta = MetaModels(tree)
+        stack.enter_context(on_meta.allocated(warns=operation.rank == 0))
+        restoration.bind(coordinator.group_ranks)
+        restoration.require_match(operation, opened.workers)
         reads = restoration.binding.reads
         fill = _plan_reads(operation, coordinator, opened, reads).prepare()
+        on_meta.initialize(restoration.binding, restoration.imported.loaded_apart)
         # A format may refuse a tensor when it reads the header. No rank writes until every rank is past that.
         operation.barrier()
         clock.lap("plan")
@@ -107,6 +114,9 @@ def load(
         clock.lap("read")
 
         restoration.apply(operation)
+        if opened.is_published and not on_meta and operation.rank == 0:
+            for _, live in tree.modules:
+                warn_of_stale_buffers(live)
         clock.lap("apply")
     size = opened.session.meter.bytes_read if opened.session else 0
     return restoration.report(opened.format, size, clock.seconds())
@@ -134,7 +144,14 @@ def _open(
 def _opened(session: Session, reader: Reader) -> _Opened:
     loader = Loader(session.store, session.workers, verify=session.options["verify"])
     return _Opened(
-        session.store.uri, session.format_name, reader, loader, session.workers, session.options, session
+        session.store.uri,
+        session.format_name,
+        is_published(session),
+        reader,
+        loader,
+        session.workers,
+        session.options,
+        session,
     )
 
 
@@ -158,7 +175,8 @@ def _open_through(
             )
         session = stack.enter_context(Session(target, operation))
         opened = _opened(session, session.open())
-        facts = (opened.uri.encode(errors="backslashreplace").decode(), opened.format, session.workers.slab)
+        name = opened.uri.encode(errors="backslashreplace").decode()
+        facts = (name, opened.format, opened.is_published, session.workers.slab)
         operation.agree(msgspec.msgpack.encode(facts), lambda messages: messages[source])
         stack.enter_context(
             operation.serve(everyone, relay_handler(opened.reader, opened.loader, session.workers))
@@ -167,22 +185,26 @@ def _open_through(
     # Only the source uses the backends, so the other ranks ignore all but the core options.
     core = {option.name for option in CORE_OPTIONS}
     resolved = settle({name: value for name, value in (options or {}).items() if name in core}).values
-    name, format, slab = msgspec.msgpack.decode(operation.agree(b"", lambda messages: messages[source]))
+    name, format, published, slab = msgspec.msgpack.decode(
+        operation.agree(b"", lambda messages: messages[source])
+    )
     workers = Pool(operation, resolved, _RELAY_THREADS)
     workers.slab = min(workers.slab, slab)
     peers = stack.enter_context(operation.serve(everyone, lambda rank, request: b""))
     loader = Loader(NoStore(name), workers, verify=False)
-    return _Opened(name, format, RelayedReader(peers, source, workers), loader, workers, resolved, None)
+    return _Opened(
+        name, format, published, RelayedReader(peers, source, workers), loader, workers, resolved, None
+    )
 
 
-def _match(
+def _transformed(
     operation: Operation,
     coordinator: Coordinator,
     opened: _Opened,
     tree: StateTree,
     match_options: MatchOptions,
 ) -> Restoration:
-    """Collective: match saved entries to the state. A mismatch raises before any state is overwritten."""
+    """Return a restoration whose saved entries have the keys and the layout of the state."""
     restoration = Restoration(
         tree,
         match_options,
@@ -193,9 +215,9 @@ def _match(
         world_size=coordinator.size,
         allow_pickle=opened.options["allow_pickle"],
     )
+    warns = opened.is_published and operation.rank == 0
+    restoration.transform(opened.is_published, opened.reader.details() if warns else None)
     add_per_rank(restoration.saved, tree, restoration.asks_for, opened.options["on_resize"])
-    restoration.bind(coordinator.group_ranks)
-    restoration.require_match(operation, opened.workers)
     return restoration
 
 
@@ -210,7 +232,7 @@ def _plan_reads(
     plan = None
     if operation.size > 1:
         if opened.options["exchange"]:
-            shareable = {read.leaf.path: read for read in reads if not read.leaf.inner}
+            shareable = {read.leaf.identity: read for read in reads if not read.leaf.inner}
         layouts: dict[Layout, int] = {}
         entries = [
             Entry(
@@ -229,6 +251,7 @@ def _plan_reads(
             leaf.reader,
             leaf.entry,
             read.local.shards,
-            leaf.path if shareable.get(leaf.path) is read else None,
+            leaf.identity if shareable.get(leaf.identity) is read else None,
+            read.is_live,
         )
     return exchange

@@ -84,7 +84,14 @@ class Matching:
         ]
         # A rank that loads alone cannot learn which items of a per-rank dict the other ranks take.
         left = [dotted(path) for path in self._saved.left if operation.size == self._saved.world_size]
-        items = [key for key in left if not self._may_be_extra(key)], list(map(dotted, self._saved.taken))
+        taken = [*self._saved.taken]
+        # The parts of a split tensor share one catalog entry, so their use is checked by key.
+        for path, leaf in self._saved.split:
+            if leaf.used:
+                taken.append(path)
+            elif self._strict or self.asks_for(path):
+                left.append(dotted(path))
+        items = [key for key in left if not self._may_be_extra(key)], list(map(dotted, taken))
         message = msgspec.msgpack.encode((list(dict.fromkeys(problems)), zlib.compress(statuses, 1), *items))
         combined = zlib.decompress(operation.agree(message, self._decide))
         paths = self._saved.paths
@@ -94,7 +101,7 @@ class Matching:
         skipped = dict.fromkeys(str(paths[index][0]) for index in _where(combined, _SKIPPED))
         if skipped and operation.rank == 0:
             self._warn_of_skipped_weights(_where(combined, _SKIPPED))
-        return Outcome(tuple(map(dotted, allowed)), tuple(skipped))
+        return Outcome(tuple(dict.fromkeys(map(dotted, allowed))), tuple(skipped))
 
     def _warn_of_skipped_weights(self, skipped: list[int]) -> None:
         """Warn of skipped entries of a flat state dict, whose top-level keys are single weights."""
@@ -119,6 +126,8 @@ class Matching:
         for path, leaf in saved.leaves.items():
             if not leaf.inner and leaf.used:
                 statuses[leaf.index] = _USED
+                for index in leaf.joined:
+                    statuses[index] = _USED
             elif not leaf.used and leaf.inner:
                 inner.append(path)
         inner += [path for path, leaf in saved.dropped.items() if leaf.inner]
@@ -183,7 +192,7 @@ class Matching:
             for i in _where(combined.tobytes(), _UNEXPECTED)
         ]
         lines += [f"unexpected in the checkpoint: {key}" for key in sorted(left - taken)]
-        if lines:
+        if lines := list(dict.fromkeys(lines)):
             raise StateMismatchError(
                 f"The checkpoint at {self._uri} does not fit the state, which has not been changed. For keys "
                 "that differ on purpose, pass rename, allow_missing or allow_unexpected. To skip a tensor of "

@@ -7,8 +7,10 @@ from shardkeep.engine.reading import Loader
 from shardkeep.errors import CorruptCheckpointError, StateMismatchError
 from shardkeep.interfaces.format import Reader
 from shardkeep.operations.inspect import is_implied, opened
+from shardkeep.operations.layout import with_declared_dtypes
 from shardkeep.planner import ranks
 from shardkeep.planner.boxes import whole
+from shardkeep.planner.casting import casts, warn_of_idle_patterns
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted, matcher
 from shardkeep.planner.selection import select
@@ -26,7 +28,10 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
     with opened("read", uri, options) as (session, reader):
         catalog = reader.catalog
         loader = Loader(session.store, session.workers, verify=session.options["verify"])
-        how = {"allow_pickle": session.options["allow_pickle"], "dtype": session.options["dtype"]}
+        allow_pickle = session.options["allow_pickle"]
+        declared = with_declared_dtypes(reader, session, session.options).entries
+        warn_of_idle_patterns(declared, session.options)
+        how = {"allow_pickle": allow_pickle, "dtypes": casts(declared, session.options)}
         # A dict with no tensors is saved as one value, and a key may name something inside it.
         patterns = dict.fromkeys([keys] if isinstance(keys, str) else keys or ())
         inside = _inside_values(patterns, catalog.entries)
@@ -42,7 +47,10 @@ def read(uri: UriLike, keys: str | Iterable[str] | None, options: Mapping[str, A
             if entry.kind == "own":
                 holders = ranks.Listed(catalog.holders(entry))
                 found[entry.path] = {
-                    rank: read_own(loader, reader, entry.path, rank, **how) for rank in holders
+                    rank: read_own(
+                        loader, reader, entry.path, rank, allow_pickle=allow_pickle, options=session.options
+                    )
+                    for rank in holders
                 }
         leaves = [(entry.path, found[entry.path]) for entry in entries]
         for pattern, entry in inside.items():

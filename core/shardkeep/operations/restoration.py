@@ -1,10 +1,11 @@
 """The steps that `load` and `recover` share to put saved contents into a live state."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -17,12 +18,20 @@ from shardkeep.interfaces.format import Reader, Workers
 from shardkeep.operations.matching import Matching
 from shardkeep.planner.dtypes import can_cast
 from shardkeep.planner.keys import SUBCLASS, Path, dotted, matcher
+from shardkeep.planner.transforms import (
+    Transforms,
+    apply_transforms,
+    parse_transforms,
+    require_optimizer_state_alike,
+)
+from shardkeep.pretrained.layout import Imported, for_load
 from shardkeep.reports import LoadReport
 from shardkeep.state.binding import Binding
 from shardkeep.state.optimizer_binding import bind_optimizer
 from shardkeep.state.renaming import Rename, Renamer
 from shardkeep.state.saved import Saved
 from shardkeep.state.subclasses import Record
+from shardkeep.state.transforming import SavedViews
 from shardkeep.state.tree import StateTree, walk
 from shardkeep.tensors.memory import DTYPE_NAMES
 from shardkeep.tensors.shards import Sharder
@@ -36,6 +45,7 @@ class MatchOptions:
     allow_missing: Iterable[str]
     allow_unexpected: Iterable[str]
     strict: bool = False
+    transforms: Transforms = ()
 
 
 class Restoration:
@@ -63,7 +73,11 @@ class Restoration:
         self._strict = match_options.strict
         missing = _patterns("allow_missing", match_options.allow_missing)
         unexpected = _patterns("allow_unexpected", match_options.allow_unexpected)
-        self._may_miss, self._may_be_extra = matcher(missing), matcher(unexpected)
+        self.imported = imported = Imported({})
+        """What the models' libraries allow beyond the caller's arguments, once `transform` has run."""
+        self._transforms = parse_transforms(match_options.transforms)
+        self._may_miss = _either(matcher(missing), imported.may_miss)
+        self._may_be_extra = _either(matcher(unexpected), imported.may_be_extra)
         self._may_drop = bool(missing and unexpected)
         self._renamer = Renamer(match_options.rename, [path for path, _ in tree.optimizers])
         self.saved = Saved(reader, loader, self._renamer, rank, world_size, allow_pickle=allow_pickle)
@@ -71,6 +85,26 @@ class Restoration:
             tree, self.saved, uri, self._may_miss, self._may_be_extra, strict=self._strict
         )
         self.asks_for = self._matching.asks_for
+
+    def transform(self, is_published: bool, details: Mapping[str, Any] | None) -> None:
+        """Apply the caller's transforms to the saved tensors, and then the conversions of the libraries.
+
+        With the reader's `details`, this rank gives the warnings.
+        """
+        if not self._transforms and not (is_published and self._tree.modules):
+            return
+        saved = SavedViews(self.saved)
+        views = apply_transforms(self._transforms, saved.views, saved.ties)
+        if self._transforms and any(self._tree.optimizers):
+            require_optimizer_state_alike(saved.views, views)
+        if is_published:
+            imported = for_load(self._tree.modules, views, details)
+            views = imported.views
+            self.imported.may_miss |= imported.may_miss
+            self.imported.may_be_extra |= imported.may_be_extra
+            self.imported.loaded_apart |= imported.loaded_apart
+        if views != saved.views:
+            saved.install(views)
 
     def bind(self, group_ranks: Mapping[int, int]) -> Binding:
         """Match the state to the saved leaves, and return the reads and calls needed.
@@ -156,6 +190,10 @@ def notes_on_error() -> Iterator[list[str]]:
 def require_rank(name: str, rank: object, size: int) -> None:
     if isinstance(rank, bool) or not isinstance(rank, int) or not 0 <= rank < size:
         raise CheckpointError(f"{name} must be a rank within the group, 0 to {size - 1}, not {rank!r}.")
+
+
+def _either(matches: Callable[[str], bool], keys: set[str]) -> Callable[[str], bool]:
+    return lambda key: key in keys or matches(key)
 
 
 def _patterns(name: str, given: object) -> list[str]:

@@ -10,15 +10,21 @@ from torch.distributed import ProcessGroup
 from shardkeep.coordinator.attempts import Attempt, attempt_of, counted
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.engine.job import Job
+from shardkeep.engine.relayout import rearranged
 from shardkeep.errors import CheckpointError, bullets
-from shardkeep.interfaces.format import SupportsSavePart
+from shardkeep.interfaces.format import SupportsSavePart, WriteItem
 from shardkeep.operations.commit import Commit, commit_part
 from shardkeep.operations.fence import Fence
+from shardkeep.operations.layout import plan_export
 from shardkeep.operations.session import Session
 from shardkeep.planner import parts
+from shardkeep.planner.casting import warn_of_idle_patterns
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.relayout import tensors_of
+from shardkeep.planner.transforms import Transforms, Views, parse_transforms
+from shardkeep.pretrained.precision import declared_float32
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
@@ -40,6 +46,8 @@ class PlannedSave:
     """With `collective=False`: the id of the save, and the summary of this rank's catalog."""
     fence: Fence | None = None
     """Set for a step of a `Checkpointer`, on the ranks that commit it."""
+    views: Views | None = None
+    """What is written in place of the job's tensors, if they are rearranged."""
 
 
 @interrupts_deferred()
@@ -51,6 +59,7 @@ def save(
     group: ProcessGroup | None,
     overwrite: bool,
     collective: bool,
+    transforms: Transforms = (),
     timeout: float,
     options: Mapping[str, Any] | None,
 ) -> SaveReport:
@@ -62,13 +71,18 @@ def save(
         Session(resolve(uri, options, writing=True), operation) as session,
     ):
         operation.action = f"save {session.label}"
-        planned = plan_save(session, coordinator, state, overwrite, attempt)
+        planned = plan_save(session, coordinator, state, overwrite, attempt, transforms)
         clock.lap("plan")
         return counted(attempt, lambda: write_save(session, planned, clock))
 
 
 def plan_save(
-    session: Session, coordinator: Coordinator, state: object, overwrite: bool, attempt: Attempt | None
+    session: Session,
+    coordinator: Coordinator,
+    state: object,
+    overwrite: bool,
+    attempt: Attempt | None,
+    transforms: Transforms = (),
 ) -> PlannedSave:
     """Capture the state, and decide what this rank writes. Only this step looks at the state's objects.
 
@@ -79,7 +93,8 @@ def plan_save(
         state,
         coordinator.group_ranks,
         allow_pickle=options["allow_pickle"],
-        dtype=options["dtype"],
+        options=options,
+        declared=declared_float32,
         per_rank=session.format.per_rank or coordinator.size > 1,
     )
     fingerprints = _fingerprints(capture) if options["compare_copies"] else None
@@ -98,18 +113,29 @@ def plan_save(
         summary = parts.summarize(catalog, coordinator.size, fingerprints)
         items, own = items_of_part(capture, catalog, rank)
         part = attempt.identify(session.label, options["save_id"]), summary
+    views, attachments = plan_export(session, catalog, capture.modules, parse_transforms(transforms))
+    if views is not None:
+        items = _needed(items, catalog, views)
+    if rank == 0 and attempt is None:
+        warn_of_idle_patterns(
+            [*catalog.entries, *(leaf.entry for leaf in capture.leaves.values())]
+            if options["keep_dtype"]
+            else (),
+            options,
+        )
     job = Job.of_leaves(
         rank, coordinator.size, catalog, items, own, capture.leaves, overwrite, session.workers.slab
     )
-    job.attachments = session.format.describe(state)
-    return PlannedSave(job, tuple(map(dotted, capture.cast)), part)
+    job.attachments = {**session.format.describe(state), **attachments}
+    return PlannedSave(job, tuple(map(dotted, capture.cast)), part, views=views)
 
 
 def write_save(session: Session, planned: PlannedSave, clock: Stopwatch) -> SaveReport:
     """Write and commit a planned save. A background save calls this from its thread or process."""
     committed = True
     if planned.part is None:
-        Commit(session, planned.job, planned.fence).run(clock)
+        job = planned.job if planned.views is None else rearranged(planned.job, planned.views)
+        Commit(session, job, planned.fence).run(clock)
     else:
         committed = commit_part(session, planned.job, *planned.part)
         clock.lap("write")
@@ -130,6 +156,14 @@ def require_storable(session: Session, catalog: Catalog) -> None:
             f"The {session.format_name} format has no place for state that differs between ranks. "
             f"Leave these out, or use the native format:{bullets(own)}"
         )
+
+
+def _needed(items: list[WriteItem], catalog: Catalog, views: Views) -> list[WriteItem]:
+    """Leave out the tensors that no view uses, so that a snapshot does not copy them."""
+    tensors = tensors_of(catalog)
+    used = {tensors[key].alias or tensors[key].path for view in views.values() for key in view.sources}
+    unused = {entry.path for entry in tensors.values()} - used
+    return [item for item in items if item.entry.path not in unused]
 
 
 def _require_parts(session: Session) -> None:

@@ -25,6 +25,7 @@ from shardkeep.interfaces.store import ObjectInfo, ObjectNotFoundError, ObjectTo
 from shardkeep.operations.fence import Fence
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import Target
+from shardkeep.registry.uri import UriLike
 
 
 class Session:
@@ -87,11 +88,11 @@ class Session:
         return self.target.format.factory(self._context())
 
     def _context(self) -> FormatContext:
-        return _RegistryContext(self.store, self.options, self.workers, registry().provided, self._open_store)
+        return _RegistryContext(self.store, self.options, self.workers, registry().provided, self.open_store)
 
-    def detect(self) -> FormatBackend | None:
+    def detect(self, *, reading: bool = False) -> FormatBackend | None:
         """Return the format of the checkpoint at this URI, or None if there is none."""
-        return self._detect(self._listing())
+        return self._detect(self._listing(), reading)
 
     def require_room(self, overwrite: bool) -> None:
         """Raise `CheckpointExistsError` if a checkpoint is here that this save may not or cannot replace."""
@@ -155,20 +156,23 @@ class Session:
         assert self._reader is not None
         return self._reader
 
-    def _open_store(self, uri: str) -> Store:
+    def open_store(self, uri: UriLike) -> Store:
+        """Open the store at another URI. The caller must close it."""
         return self.target.beside(uri).open_store(self.operation.timeout, self.workers.tick)
 
     def _listing(self) -> dict[str, ObjectInfo]:
         listing = {info.key: info for info in self.store.list(recursive=False)}
         return listing or ({"": single} if (single := self.store.stat("")) else {})
 
-    def _detect(self, listing: Mapping[str, ObjectInfo]) -> FormatBackend | None:
-        return next((b for b in registry().formats() if listing and b.detect(self.store, listing)), None)
+    def _detect(self, listing: Mapping[str, ObjectInfo], reading: bool) -> FormatBackend | None:
+        tests = [(backend, backend.detect) for backend in registry().formats()]
+        tests += [(b, b.detect_readable) for b, _ in tests if reading and b.detect_readable]
+        return next((backend for backend, test in tests if listing and test(self.store, listing)), None)
 
     def _open(self) -> Reader:
         if self.target.format is None:
             listing = self._listing()
-            found = self._detect(listing)
+            found = self._detect(listing, reading=True)
             if found is None:
                 names = ", ".join(list(listing)[:5]) + (", ..." if len(listing) > 5 else "")
                 there = "It is a file of no known format." if "" in listing else f"It holds only {names}."

@@ -1,8 +1,5 @@
 """Dtypes by name (`"bfloat16"`), so that plans and indexes need no torch, and the rules for casts."""
 
-from shardkeep.planner.boxes import Shape
-from shardkeep.planner.keys import INNER, Path, dotted
-
 _NAMES_BY_SIZE = {
     1: [
         *("bool", "uint8", "int8", "bits8", "bits1x8", "bits2x4", "bits4x2", "float4_e2m1fn_x2"),
@@ -23,21 +20,6 @@ FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
 
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 """The names of the scalar fields in the per-parameter state of torch's optimizers."""
-
-
-def converted(path: Path, dtype: str, shape: Shape, wanted: str | None) -> str:
-    """Return the dtype that a tensor gets when the `dtype` option is `wanted`.
-
-    Only floating-point tensors are converted. An optimizer's counters and hyperparameters are not, because in
-    bfloat16 a step count stops increasing at 256. Nor are a subclass's inner tensors, such as scales.
-    """
-    if not wanted or dtype not in FLOATS or INNER in path:
-        return dtype
-    if not shape:
-        words = dotted(path).split(".")
-        if "param_groups" in words or ("state" in words and words[-1] in COUNTERS):
-            return dtype
-    return wanted
 
 
 def can_cast(source: str, target: str) -> bool:

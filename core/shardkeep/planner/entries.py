@@ -13,6 +13,20 @@ Kind = Literal["tensor", "value", "own"]
 ContainerKind = Literal["list", "tuple", "deque", "ordered_dict", "optimizer"]
 
 
+class TensorForm(Struct, frozen=True, gc=False, omit_defaults=True):
+    """What a load needs, beyond the elements, to create a tensor that behaves as the saved one did."""
+
+    parameter: bool = False
+    requires_grad: bool = False
+    strides: Shape | None = None
+    """Set if the tensor was not contiguous, or shared its memory."""
+    offset: int = 0
+    memory: Path | None = None
+    """If several tensors viewed one block of memory, the path of the first."""
+    extent: int = 0
+    """The number of elements in the block that `strides` and `offset` refer to."""
+
+
 class Entry(Struct, frozen=True, gc=False, omit_defaults=True):
     """One leaf of the state.
 
@@ -52,6 +66,10 @@ class Entry(Struct, frozen=True, gc=False, omit_defaults=True):
     Each pair is the number of words of the key below a submodule, and that submodule's encoded notes.
     Submodules that noted only version 1 are left out. None means that the notes are unknown.
     """
+    keep_float32: tuple[str, ...] = ()
+    """The dtypes that this float32 tensor must not be converted to, as its model declares."""
+    form: TensorForm | None = None
+    """Only for a tensor that a load may have to create, such as optimizer state."""
 
     @property
     def nbytes(self) -> int:

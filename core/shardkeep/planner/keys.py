@@ -115,3 +115,11 @@ def respell(path: Path, key: str) -> Path:
         tail.insert(0, parts.pop())
         del words[-len(spelt) :]
     return (*head, *words, *tail)
+
+
+def beside(path: Path, key: str) -> Path:
+    """Return a path for the dotted `key` that stays within as many of the containers of `path` as it can."""
+    for length in range(len(path) - 1, 0, -1):
+        if key.startswith(head := f"{dotted(path[:length])}."):
+            return (*path[:length], key.removeprefix(head))
+    return (key,)

@@ -162,6 +162,7 @@ class _Merger:
         merged = replace(
             first,
             alias=first.alias if tied_alike else None,
+            form=first.form if all(entry.form == first.form for _, entry in members) else None,
             layout=self.layouts.setdefault(layout, len(self.layouts)),
             holders=holders,
         )

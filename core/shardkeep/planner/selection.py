@@ -1,14 +1,15 @@
 """Applies the `keys`, `subtree` and `dtype` arguments of a read or a conversion to a catalog."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
+from typing import Any
 
 from msgspec.structs import replace
 
 from shardkeep.errors import CheckpointError, StateMismatchError, nearest
+from shardkeep.planner.casting import casts
 from shardkeep.planner.catalog import Catalog
-from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted, literal_head, matcher
 
@@ -38,11 +39,16 @@ class Selection:
     """A catalog of the given entries, with the `subtree` prefix removed and floats converted to `dtype`."""
 
     def __init__(
-        self, catalog: Catalog, entries: Sequence[Entry], subtree: str | None, dtype: str | None, uri: str
+        self,
+        catalog: Catalog,
+        entries: Sequence[Entry],
+        subtree: str | None,
+        options: Mapping[str, Any],
+        uri: str,
     ) -> None:
         if not isinstance(subtree, str | None):
             raise CheckpointError(f'subtree must be one key, such as "model", not {subtree!r}.')
-        self._arguments = (subtree, dtype, uri)
+        self._arguments = (subtree, options, uri)
         by_path = {entry.path: entry for entry in catalog.entries}
         self.sources: dict[Path, Entry] = {}
         """For each new path, the entry of the original catalog that has its data."""
@@ -54,12 +60,13 @@ class Selection:
                 f"{uri} has nothing below {subtree!r}. Its top level is: {', '.join(tops[:20])}."
             )
         selected = []
+        dtypes = casts(catalog.entries, options)
         for old, path in moved.items():
             entry = by_path[old]
             source = self.sources[path] = by_path[entry.alias or old]
             # If the entry that stores a tied tensor is not selected, its first selected alias stores it.
             holder = stored.setdefault(source.path, moved.get(source.path, path))
-            new_dtype = converted(source.path, entry.dtype, entry.shape, dtype)
+            new_dtype = dtypes.get(source.path, entry.dtype)
             selected.append(
                 replace(entry, path=path, dtype=new_dtype, alias=None if holder == path else holder)
             )

@@ -91,6 +91,11 @@ def _check_entries(catalog: _CatalogFields, by_path: dict[Path, Entry]) -> None:
     for entry in catalog.entries:
         if entry.placements and not all(-1 <= dim < len(entry.shape) for dim in entry.placements):
             raise _Invalid(f"impossible placements for {_shown(entry.path)}")
+        if (form := entry.form) and form.strides is not None and entry.kind == "tensor":
+            reach = sum((size - 1) * step for size, step in zip(entry.shape, form.strides, strict=False))
+            fits = len(form.strides) == len(entry.shape) and min(form.offset, 0, *form.strides) == 0
+            if not (fits and form.offset + reach < form.extent <= limits.MAX_BYTES):
+                raise _Invalid(f"impossible strides for {_shown(entry.path)}")
     layouts = [(_dimensions(layout), layout.copies) for layout in catalog.layouts]
     # Check one entry of each distinct form, since most entries share theirs with many others.
     forms = {(e.kind, e.dtype, e.shape, e.layout, e.parts, e.holders): e for e in catalog.entries}

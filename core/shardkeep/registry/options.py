@@ -31,6 +31,13 @@ def _parse_dtype(value: Any) -> str:
     return name
 
 
+def _parse_globs(value: Any) -> tuple[str, ...]:
+    globs = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    if not all(isinstance(glob, str) and glob for glob in globs):
+        raise ValueError('a key or a glob, such as "*.norm.weight", or a list of them')
+    return tuple(globs)
+
+
 def _parse_path(value: Any) -> str:
     return parse_text(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
@@ -57,6 +64,8 @@ CORE_OPTIONS = (
     Option("on_resize", parse_on_resize, None, "How per-rank state loads on another world size."),
     Option("strict_keys", parse_flag, False, "A load must use every saved key, and every item of rename."),
     Option("dtype", _parse_dtype, None, "Convert floating-point tensors in a save, read or convert."),
+    Option("keep_dtype", _parse_globs, (), "Globs of the keys that the option dtype does not convert."),
+    Option("library_layout", parse_flag, True, "Convert Hugging Face folders as the model's library does."),
     Option("save_id", parse_text, None, "Names one attempt of a save with collective=False."),
     Option("spool_dir", _parse_path, None, "Where objects are built before an upload, when they must be."),
     Option(

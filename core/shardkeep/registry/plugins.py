@@ -280,7 +280,9 @@ def _guarded(plugin: Plugin, declaration: Backend) -> Backend:
     if isinstance(declaration, StoreBackend) and declaration.accepts:
         declaration = replace(declaration, accepts=late(declaration.accepts, asking=True))
     if isinstance(declaration, FormatBackend):
-        declaration = replace(declaration, detect=late(declaration.detect, asking=True))
+        readable = declaration.detect_readable and late(declaration.detect_readable, asking=True)
+        detect = late(declaration.detect, asking=True)
+        declaration = replace(declaration, detect=detect, detect_readable=readable)
     if isinstance(declaration, StoreBackend | FormatBackend | LayerBackend):
         return replace(declaration, factory=late(declaration.factory))
     return declaration

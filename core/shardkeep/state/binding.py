@@ -21,6 +21,7 @@ from shardkeep.planner.merge import root_in
 from shardkeep.state import module_metadata, objects, torch_composites
 from shardkeep.state.adapting import adapting_parts
 from shardkeep.state.flattening import flattens_to_nothing
+from shardkeep.state.forms import Former
 from shardkeep.state.markers import RNG
 from shardkeep.state.nesting import nest
 from shardkeep.state.refitting import refit, retype
@@ -42,7 +43,7 @@ from shardkeep.state.tree import (
 )
 from shardkeep.tensors import torch_private
 from shardkeep.tensors.memory import DTYPES, allocate
-from shardkeep.tensors.shards import CompositeTensorError, LocalPart, Sharder, is_sharded
+from shardkeep.tensors.shards import CompositeTensorError, LocalPart, Sharder, is_sharded, memory_of
 
 Put = Callable[[Any], None]
 """A callback that replaces a live object with a new one, in the container that holds it."""
@@ -59,6 +60,8 @@ class TensorRead(Struct, gc=False):
     path: Path
     leaf: SavedLeaf
     local: LocalPart
+    is_live: bool = False
+    """Whether the tensor is the state's own, and not one that the load has created."""
 
 
 class Action(Struct):
@@ -104,6 +107,9 @@ class Binding:
         self._may_miss = may_miss
         self._bind_optimizer = bind_optimizer
         self._by_memory: dict[Hashable, TensorRead] = {}
+        self._adapted: set[Hashable] = set()
+        """The memory of the tensors that a submodule's own load code fills."""
+        self._former = Former()
         self._absent: list[tuple[Path, Hashable]] = []
         self._matched_by_key: list[tuple[Path, Path]] = []
         self._refilled: set[int] = set()
@@ -115,7 +121,7 @@ class Binding:
         with _outside_inference_mode():
             self._bind(root, (), lambda _: None)
         for path, memory in self._absent:
-            covered = memory in self._by_memory and self.saved.reader.tied(path)
+            covered = (memory in self._by_memory or memory in self._adapted) and self.saved.reader.tied(path)
             (self.tied if covered else self.missing).append(path)
         if self._matched_by_key:
             # A key that matched only by its dotted form counts as missing if the saved path that it found
@@ -153,12 +159,14 @@ class Binding:
         allocator: Allocator,
         live: Mapping[Path, Node] | None = None,
         model: Any = None,
+        *,
+        as_saved: bool = True,
     ) -> Any:
         """Build the subtree saved at `found` as new objects for the state's `path`, or return NOTHING.
 
         Its tensors come from `allocator` and are added to `reads`, so they hold no data until the load reads
         them. Per-rank parts that keep their live value are taken from `live`. The classes of dataclasses,
-        enums and the like are taken from `model`.
+        enums and the like are taken from `model`. With `as_saved`, new tensors get their saved `form`.
         """
         saved = self.saved
         leaves = saved.under(found)
@@ -190,6 +198,8 @@ class Binding:
             source = (id(leaf.reader), leaf.entry.path)
             if source not in tensors:
                 tensors[source] = allocator(at[len(found) :], leaf.entry)
+                if as_saved and tensors[source] is not (live or {}).get(at[len(found) :]):
+                    tensors[source] = self._former.formed(tensors[source], leaf.entry, leaf.reader)
                 try:
                     self._fill(tensors[source], (*path, *at[len(found) :]), leaf)
                 except CompositeTensorError:
@@ -265,13 +275,15 @@ class Binding:
         try:
             if leaf is not None:
                 leaf.used = True
-                self._fill(tensor, path, leaf)
+                self._fill(tensor, path, leaf, is_live=True)
             elif local := self._sharder.split(tensor, path):
                 self._absent.append((path, local.memory))
         except CompositeTensorError:
             if leaf is None:
                 self.missing.append(path)
                 return
+            if leaf.has_gaps:
+                self.problems.append(f"{dotted(path)} is a tensor subclass, which Resize cannot pad")
             # A plain tensor was saved. The subclass converts it, as it does in `load_state_dict`.
             plain = plain_like(tensor, DTYPES[leaf.entry.dtype] if leaf.entry.dtype else tensor.dtype)
             self._fill(plain, path, leaf)
@@ -283,7 +295,15 @@ class Binding:
             self.saved, found, path, self._fill, lambda run: self.actions.append(Action(run))
         )
 
-    def _fill(self, tensor: Tensor, path: Path, leaf: SavedLeaf, outer: Tensor | None = None) -> None:
+    def _fill(
+        self,
+        tensor: Tensor,
+        path: Path,
+        leaf: SavedLeaf,
+        outer: Tensor | None = None,
+        *,
+        is_live: bool = False,
+    ) -> None:
         """Add a request to read `leaf` into `tensor`, or record why the two do not fit.
 
         `outer` is the composite tensor, if `tensor` is one of its inner tensors.
@@ -312,7 +332,7 @@ class Binding:
             self.cast.append(path)
         if leaf.path != entry.path and leaf.reader.tied(leaf.path):
             self.tied.append(path)
-        read = TensorRead(path, leaf, local)
+        read = TensorRead(path, leaf, local, is_live)
         first = read if local.memory is None else self._by_memory.setdefault(local.memory, read)
         if first is read:
             self.reads.append(read)
@@ -435,6 +455,8 @@ class Binding:
         changed = module_metadata.restore(node.live, self.saved, path)
         for prefix, stored in adapting_parts(node.live, self.saved, path, self._may_miss, changed):
             children = {name: child for name, child in children.items() if not str(name).startswith(prefix)}
+            adapted = (node.children.get(prefix + name) for name in stored)
+            self._adapted.update(memory_of(child) for child in adapted if isinstance(child, Tensor))
             replacements[prefix] = {
                 name: self.rebuild(
                     at,

@@ -1,19 +1,21 @@
 """Flattens one rank's live state into the catalog and the leaves that a save writes."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor
 
+from shardkeep.planner.casting import casts
 from shardkeep.planner.catalog import ALONE, Catalog
-from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import INNER, SUBCLASS, Path
 from shardkeep.planner.layouts import Layout
 from shardkeep.state import module_metadata, objects, subclasses
+from shardkeep.state.forms import forms_of
 from shardkeep.state.markers import share_of
+from shardkeep.state.modules import LiveModule
 from shardkeep.state.optimizer_naming import NamedOptimizer, name_parameters, saved_form
 from shardkeep.state.optimizer_tensors import entry_fields
 from shardkeep.state.tree import (
@@ -26,6 +28,7 @@ from shardkeep.state.tree import (
     Value,
     container_of,
 )
+from shardkeep.tensors import torch_private
 from shardkeep.tensors.memory import DTYPES
 from shardkeep.tensors.overflow import warn_of_overflow
 from shardkeep.tensors.shards import CompositeTensorError, Leaf, LocalPart, Shard, Sharder
@@ -37,6 +40,9 @@ class Capture:
     Run all of `steps`, the `state_dict` calls that use collectives, before reading `catalog`, `leaves` or
     `cast`: the first such read flattens the state. With `per_rank=False`, `PerRank` wrappers are ignored,
     which suits a single process that writes a format without per-rank state.
+
+    With `options`, tensors are converted as `dtype` and `keep_dtype` say. `declared` gives, for each key of a
+    module, the dtypes that its tensor must not be converted to.
     """
 
     def __init__(
@@ -45,7 +51,8 @@ class Capture:
         group_ranks: Mapping[int, int],
         *,
         allow_pickle: bool,
-        dtype: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        declared: Callable[[LiveModule], Mapping[str, tuple[str, ...]]] = lambda _: {},
         per_rank: bool = True,
     ) -> None:
         self._tree = StateTree(state, into_records=not allow_pickle)
@@ -53,7 +60,9 @@ class Capture:
         self._sharder = Sharder(group_ranks, "save")
         self._members = group_ranks.keys()
         self._allow_pickle = allow_pickle
-        self._dtype = dtype
+        self._options = options
+        self._declared = declared
+        self.modules = self._tree.modules
         self._per_rank = per_rank
         self._forms: dict[int, tuple[Branch, NamedOptimizer]] = {}
         self._fields: dict[int, dict[str, Any]] = {}
@@ -71,6 +80,10 @@ class Capture:
         self._layouts: dict[Layout, int] = {}
         self._tied: dict[Hashable, Path] = {}
         self._marked = False
+        self._records_forms = True
+        self._creatable: dict[Path, Tensor] = {}
+        """The tensors that a load may have to create: all but a module's parameters and buffers."""
+        self._keep_float32: tuple[str, ...] = ()
         self._item: tuple[int, module_metadata.Metadata | None] = 0, None
         """While an item of a module's state dict is added: the length of its path, and its metadata."""
 
@@ -104,6 +117,25 @@ class Capture:
         if not self._is_flat:
             self._add(self._tree.root, ())
             self._is_flat = True
+            self._amend({path: {"form": form} for path, form in forms_of(self._creatable).items()})
+            if self._options and self._options["dtype"]:
+                self._convert(casts([leaf.entry for leaf in self._leaves.values()], self._options))
+
+    def _convert(self, dtypes: Mapping[Path, str]) -> None:
+        self._cast = list(dtypes)
+        for path, dtype in dtypes.items():
+            data = self._leaves[path].data
+            for shard in () if isinstance(data, bytes) else data:
+                warn_of_overflow(shard.tensor, DTYPES[dtype], path)
+        self._amend({path: {"dtype": dtype} for path, dtype in dtypes.items()})
+
+    def _amend(self, fields: Mapping[Path, Mapping[str, Any]]) -> None:
+        for path, values in fields.items():
+            self._leaves[path].entry = replace(self._leaves[path].entry, **values)
+        if fields:
+            amended = (e.kind == "tensor" and e.path in fields for e in self._entries)
+            pairs = zip(self._entries, amended, strict=True)
+            self._entries = [self._leaves[entry.path].entry if is_new else entry for entry, is_new in pairs]
 
     def _take_form(self, named: NamedOptimizer, path: Path) -> None:
         self._forms[id(named.node)] = saved_form(self._tree, named, path, self._members), named
@@ -124,18 +156,23 @@ class Capture:
         elif isinstance(node, ModuleNode):
             buffers = node.live.replicated_buffers()
             notes = module_metadata.Notes(node.live.raw, node.live.unwrap, path, self._allow_pickle)
+            declared = self._declared(node.live)
             for part, child in node.children.items():
                 self._item = len(path) + 1, notes.of(str(part))
+                self._keep_float32 = declared.get(str(part), ())
+                self._records_forms = str(part).endswith(torch_private.EXTRA_STATE)
                 self._add(child, (*path, part), part in buffers)
-            self._item = 0, None
+            self._item, self._keep_float32, self._records_forms = (0, None), (), True
         elif isinstance(node, OptimizerNode):
             if id(node) not in self._forms:
                 self._take_form(name_parameters(self._tree, node), path)
             form, named = self._forms[id(node)]
             self._containers.append(Container(path, "optimizer", groups=tuple(named.sizes)))
             self._fields = entry_fields(named)
+            # FSDP1 shares one step count among parameters only in the state dict that it makes.
+            self._records_forms = not named.fsdp1_module
             self._add(form, path)
-            self._fields = {}
+            self._fields, self._records_forms = {}, True
         elif isinstance(node, OwnNode) and node.below:
             self._add(node.inner, (*path, *node.below))
         elif isinstance(node, OwnNode) and self._per_rank and not self._marked:
@@ -155,6 +192,8 @@ class Capture:
             self._add_composite(tensor, path)
         else:
             self._add_part(local, path, buffer, self._fields.get(id(tensor)))
+            if local and self._records_forms:
+                self._creatable[path] = tensor
 
     def _add_composite(self, tensor: Tensor, path: Path) -> None:
         record, inner = subclasses.describe(tensor, path)
@@ -171,14 +210,9 @@ class Capture:
         layout = 0 if local.layout is None else self._layouts.setdefault(local.layout, len(self._layouts) + 1)
         tied_to = path if local.memory is None else self._tied.setdefault(local.memory, path)
         alias = None if tied_to is path else tied_to
-        dtype = converted(tied_to, local.dtype, local.shape, self._dtype)
-        if dtype != local.dtype:
-            self._cast.append(path)
-            for shard in local.shards:
-                warn_of_overflow(shard.tensor, DTYPES[dtype], path)
         entry = Entry(
             path,
-            dtype,
+            local.dtype,
             local.shape,
             "tensor",
             local.device,
@@ -186,6 +220,7 @@ class Capture:
             buffer,
             layout,
             metadata=self._metadata(path),
+            keep_float32=self._keep_float32 if local.dtype == "float32" else (),
         )
         self._keep(replace(entry, **fields) if fields else entry, local.shards)
 

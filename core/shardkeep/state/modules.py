@@ -28,7 +28,7 @@ class LiveModule:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        named = self._named = list(module.named_modules(remove_duplicate=False))
+        named = self.submodules = list(module.named_modules(remove_duplicate=False))
         self._parts = [part for _, part in named]
         self._has_default_state_dict = torch_private.has_default_state_dict(self._parts)
         self.collective = any(map(torch_private.is_fsdp1, self._parts))
@@ -95,7 +95,7 @@ class LiveModule:
         default = torch_private.load_code(nn.Module())
         return {
             self.unwrap(f"{name}.".lstrip(".")): part
-            for name, part in self._named
+            for name, part in self.submodules
             if torch_private.load_code(part) != default
         }
 

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from shardkeep.engine.reading import Fill, Loader
 from shardkeep.interfaces.format import Reader
 from shardkeep.planner.boxes import whole
+from shardkeep.planner.casting import casts
 from shardkeep.planner.catalog import Catalog, own_holders
-from shardkeep.planner.dtypes import converted
 from shardkeep.planner.entries import Container, Entry
 from shardkeep.planner.keys import Part, Path
 from shardkeep.planner.merge import root_in
@@ -58,16 +58,24 @@ def _build(node: _Inner, path: Path, containers: Mapping[Path, Container]) -> An
 
 
 def read_leaves(
-    loader: Loader, reader: Reader, entries: Sequence[Entry], *, allow_pickle: bool, dtype: str | None = None
+    loader: Loader,
+    reader: Reader,
+    entries: Sequence[Entry],
+    *,
+    allow_pickle: bool,
+    dtypes: Mapping[Path, str] | None = None,
 ) -> list[tuple[Path, Any]]:
-    """Read tensor and value entries into new CPU objects. Tied entries share one tensor."""
+    """Read tensor and value entries into new CPU objects. Tied entries share one tensor.
+
+    `dtypes` has the dtype of each tensor that is to be converted.
+    """
     by_path = {entry.path: entry for entry in reader.catalog.entries} if any(e.alias for e in entries) else {}
     loaded: dict[Path, Any] = {}
     fills = []
     for entry in entries:
         source = by_path[entry.alias] if entry.alias else entry
         if source.kind == "tensor" and source.path not in loaded:
-            name = converted(source.path, source.dtype, source.shape, dtype)
+            name = (dtypes or {}).get(source.path, source.dtype)
             tensor = loaded[source.path] = allocate(source.shape, DTYPES[name])
             if tensor.numel():
                 fills.append(Fill(source, whole(source.shape), tensor))
@@ -94,14 +102,25 @@ def walk_own(
 
 
 def read_own(
-    loader: Loader, reader: Reader, root: Path, rank: int, *, allow_pickle: bool, dtype: str | None = None
+    loader: Loader,
+    reader: Reader,
+    root: Path,
+    rank: int,
+    *,
+    allow_pickle: bool,
+    options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Read the subtree that `rank` saved under the `own` entry at `root`, into new objects."""
+    """Read the subtree that `rank` saved under the `own` entry at `root`, into new objects.
+
+    With `options`, tensors are converted as `dtype` and `keep_dtype` say.
+    """
     own = reader.own(rank)
     if own not in _subtree_indexes:
         _subtree_indexes[own] = _SubtreeIndex(own.catalog)
     index = _subtree_indexes[own]
-    leaves = read_leaves(loader, own, index.below.get(root, ()), allow_pickle=allow_pickle, dtype=dtype)
+    entries = index.below.get(root, ())
+    dtypes = casts(entries, options) if options else None
+    leaves = read_leaves(loader, own, entries, allow_pickle=allow_pickle, dtypes=dtypes)
     return nest(leaves, index.containers, root)
 
 

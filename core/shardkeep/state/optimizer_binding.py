@@ -164,7 +164,9 @@ class _OptimizerBinding:
         else:
             at = (*self._root, GROUPS, name)
             allocate = partial(self._hyperparameter, parameter.group)
-            group = self._binding.rebuild(at, (*self._path, GROUPS, name), allocate, model=live)
+            group = self._binding.rebuild(
+                at, (*self._path, GROUPS, name), allocate, model=live, as_saved=False
+            )
             if group is NOTHING:
                 return
             group = hyperparameters(group)

@@ -49,6 +49,10 @@ class _PerRankLoad:
                 saved.opened.add(index)
         for rank, roots in self._roots.items():
             saved.add_own(rank, roots)
+        for index in () if saved.resized else self._roots.get(saved.rank, {}).values():
+            if self._has_other_keys(saved.paths[index]):
+                entry = saved.catalog.entries[index]
+                self._add_by_live_keys(index, entry, ranks.unpack(saved.catalog.holders(entry)), strict=False)
         for path, marker in self._tree.markers.items():
             share = share_of(marker)
             if share and self._add_share(path, marker, *share):
@@ -114,6 +118,20 @@ class _PerRankLoad:
     @cached_property
     def _live(self) -> dict[Path, Any]:
         return {path: object_of(n) for path, n in walk(self._tree.root, ()) if isinstance(n, Value | Branch)}
+
+    def _has_other_keys(self, path: Path) -> bool:
+        """Whether this rank saved an unmarked dict under other keys than it has now.
+
+        That happens to a data loader when the ranks are the same in number, but arranged differently.
+        """
+        leaf = self._saved.leaves.get(path)
+        if (
+            leaf is None
+            or leaf.entry.kind != "value"
+            or not isinstance(live := self._live.get(path), Mapping)
+        ):
+            return False
+        return not self._marker_of(path) and _keys_differ(self._saved.value(leaf), live)
 
     def _add_by_live_keys(self, index: int, entry: Entry, holders: Sequence[int], *, strict: bool) -> bool:
         """If the ranks saved dicts that differ only in their keys, add the items that the live dict names.
@@ -220,6 +238,15 @@ class _PerRankLoad:
 
 def _revived(copies: list[Any], marker: PerRank | None) -> Any:
     return objects.Reviver([marker and marker.value], strict=False).revive(copies)
+
+
+def _keys_differ(saved: Any, live: Any) -> bool:
+    """Whether, at some level, each of two nested dicts has a key that the other lacks."""
+    if not isinstance(saved, Mapping) or not isinstance(live, Mapping):
+        return False
+    if saved.keys() - live.keys() and live.keys() - saved.keys():
+        return True
+    return any(_keys_differ(saved[key], live[key]) for key in saved.keys() & live.keys())
 
 
 class _Conflict(Exception):

@@ -1,6 +1,6 @@
 """Indexes a checkpoint by the paths of the live state, for one rank's load."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from shardkeep.engine.reading import Loader
+from shardkeep.engine.view_reader import ViewReader
 from shardkeep.interfaces.format import Chunk, DecodedChunk, Reader
 from shardkeep.planner.boxes import Box, whole
 from shardkeep.planner.catalog import Catalog
@@ -23,6 +24,7 @@ from shardkeep.tensors.memory import DTYPE_NAMES, copy
 
 _UNREAD: Any = object()
 _TYPE = TYPE.encode()
+_VIEW = "\0view"
 
 
 class SavedLeaf(Struct, gc=False):
@@ -39,6 +41,18 @@ class SavedLeaf(Struct, gc=False):
     """Whether it is part of an `own` entry or of an expanded value, and so known only to this rank."""
     value: Any = _UNREAD
     used: bool = False
+    joined: tuple[int, ...] = ()
+    """For a view of several saved tensors, the catalog indexes of those other than `index`."""
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether this is a view that leaves some of its elements undefined."""
+        return isinstance(self.reader, ViewReader) and self.reader.views[self.entry.path].has_gaps
+
+    @property
+    def identity(self) -> Path:
+        """A path that is equal on all ranks for this leaf, and differs from that of any other leaf."""
+        return (_VIEW, *self.path) if isinstance(self.reader, ViewReader) else self.path
 
 
 class Saved:
@@ -72,6 +86,9 @@ class Saved:
         self.taken: list[Path] = []
         self.left: list[Path] = []
         """The items of merged per-rank dicts that this rank loads, and those that another rank must load."""
+        self.transformed = False
+        self.split: list[tuple[Path, SavedLeaf]] = []
+        """The leaves that a transform made from a saved tensor together with other leaves."""
         self.rank = rank
         self.resized = world_size != self.catalog.world_size
         self.world_size = world_size
@@ -184,9 +201,13 @@ class Saved:
             self.leaves = {paths.get(path, path): leaf for path, leaf in self.leaves.items()}
             self._forget_indexes()
 
+    def replace_leaves(self, old: Collection[Path], new: Mapping[Path, SavedLeaf]) -> None:
+        self.leaves = {path: leaf for path, leaf in self.leaves.items() if path not in old} | dict(new)
+        self._forget_indexes()
+
     def renamed(self) -> dict[str, str]:
-        """Return the new key for each saved key that `rename` changed."""
-        if not self._renamer.active:
+        """Return the new key for each saved key that `rename` or a transform changed."""
+        if not self._renamer.active and not self.transformed:
             return {}
         moves = [(entry.path, path) for entry, path in zip(self.catalog.entries, self.paths, strict=True)]
         moves += [(leaf.path, path) for path, leaf in self.leaves.items() if leaf.inner]

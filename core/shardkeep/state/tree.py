@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -138,13 +139,17 @@ class StateTree:
     def _module(self, module: nn.Module, path: Path) -> ModuleNode:
         node = ModuleNode(LiveModule(module))
         self.modules.append((path, node.live))
-
-        def read() -> None:
-            call_with_note(node.live.read, path)
-            node.children = self._children(node.live.state, path)
-
-        self.steps.append(read) if node.live.collective else read()
+        self.steps.append(partial(self._read, node, path)) if node.live.collective else self._read(node, path)
         return node
+
+    def _read(self, node: ModuleNode, path: Path) -> None:
+        call_with_note(node.live.read, path)
+        node.children = self._children(node.live.state, path)
+
+    def read_again(self, live: LiveModule) -> None:
+        """Take the state dict of a module again, after its tensors have changed."""
+        nodes = ((node, path) for path, node in walk(self.root, ()) if isinstance(node, ModuleNode))
+        self._read(*next((node, path) for node, path in nodes if node.live is live))
 
     def _stateful(self, live: Any, path: Path) -> Node:
         if torch_private.is_zero_redundancy(live):

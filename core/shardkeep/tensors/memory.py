@@ -131,6 +131,12 @@ def copy(target: Tensor, source: Tensor) -> None:
         target.copy_(source)
 
 
+def clear(tensor: Tensor) -> None:
+    """Set every bit of a tensor to zero, as `copy` would write to it."""
+    zero = torch.zeros(tensor.element_size(), dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
+    copy(tensor, zero.reshape(()))
+
+
 def to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the tensor as a contiguous CPU tensor of `dtype`, copying it only if it is not one already."""
     if tensor.dtype == dtype and tensor_bytes(tensor) is not None:

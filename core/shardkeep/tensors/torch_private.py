@@ -9,7 +9,8 @@ import pickle
 import secrets
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -143,7 +144,7 @@ def clone_store(store: Any) -> Any:
     if store not in _clone_prefixes:
         # A PrefixStore does not reveal its prefix, so the ranks agree on a new one by compare-and-set.
         _clone_prefixes[store] = store.compare_set("shardkeep/clones", "", secrets.token_hex(8)).decode()
-    client = dist.TCPStore(server.host, server.port, timeout=server.timeout, wait_for_workers=False)
+    client = dist.TCPStore(server.host, server.port, timeout=store.timeout, wait_for_workers=False)
     return dist.PrefixStore(_clone_prefixes[store], client)
 
 
@@ -218,7 +219,7 @@ def quantized_tensor(
 
 def module_metadata(state_dict: object) -> dict[str, Any]:
     """Return what a module's `state_dict()` notes for each submodule, such as its version, by name."""
-    return getattr(state_dict, "__dict__", {}).get("_metadata") or {}  # type: ignore[no-any-return]
+    return getattr(state_dict, "__dict__", {}).get("_metadata") or {}
 
 
 def set_module_metadata(state_dict: Any, metadata: dict[str, Any]) -> None:
@@ -229,3 +230,55 @@ def load_code(part: nn.Module) -> list[Any]:
     """Return the hooks and the method that see a module's items in a load, before its tensors change."""
     hooks = [getattr(hook, "hook", hook) for hook in part._load_state_dict_pre_hooks.values()]
     return [*hooks, type(part)._load_from_state_dict]
+
+
+def unwrapped(module: nn.Module, attributes: Sequence[str] = ()) -> nn.Module:
+    """Return the module inside any wrappers of torch, and any that keep it in one of `attributes`."""
+    parallel = ["module"] if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) else []
+    for name in (*WRAPPER_ATTRIBUTES, *parallel, *attributes):
+        if (inner := module._modules.get(name)) is not None:
+            return unwrapped(inner, attributes)
+    return module
+
+
+def without_wrappers(module: nn.Module, attributes: Sequence[str] = ()) -> nn.Module:
+    """Return a copy of a tree of modules in which each is `unwrapped`, and has its class from before FSDP2.
+
+    The copies share their parameters and other attributes with the originals.
+    """
+    module = unwrapped(module, attributes)
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    twin: nn.Module = object.__new__(
+        next(kind for kind in type(module).__mro__ if not issubclass(kind, fsdp))
+    )
+    children = {
+        name: without_wrappers(child, attributes)
+        for name, child in module._modules.items()
+        if child is not None
+    }
+    vars(twin).update(vars(module), _modules=children, _parameters={**module._parameters})
+    vars(twin).update(_buffers={**module._buffers})
+    return twin
+
+
+def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Return a module's own buffers that are not in its state dict."""
+    named = module.named_buffers(recurse=False, remove_duplicate=False)
+    return {name: buffer for name, buffer in named if name in module._non_persistent_buffers_set}
+
+
+def wrapper_tensor(kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """Return a tensor with no storage, of a subclass that defines `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
+
+
+@contextmanager
+def swappable(layers: Sequence[nn.RNNBase]) -> Iterator[None]:
+    """Drop recurrent layers' weak references to their weights in this block, as `swap_tensors` requires."""
+    for layer in layers:
+        layer._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._init_flat_weights()

@@ -32,7 +32,7 @@ def test_the_file_is_in_spool_dir_and_is_gone_afterwards(store, tmp_path):
 
 def test_the_file_is_gone_after_a_failed_upload(connect, remote, proxy, tmp_path):
     store = connect(remote.uri(), remote.at(proxy.endpoint).options)
-    proxy.inject(403)
+    proxy.inject(403, times=100)
     with pytest.raises(BackendError, match="denied"), store.put_at("a", 4, spool_dir=str(tmp_path)):
         pass
     assert open_files_in(tmp_path) == os.listdir(tmp_path) == []

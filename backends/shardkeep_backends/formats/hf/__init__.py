@@ -14,9 +14,10 @@ from shardkeep.backend import (
     hookimpl,
     parse_flag,
     parse_size,
+    parse_text,
 )
 from shardkeep_backends.formats.hf import configuration
-from shardkeep_backends.formats.hf.discovery import detect
+from shardkeep_backends.formats.hf.discovery import detect, detect_pickles
 from shardkeep_backends.formats.hf.folder import open_folder
 from shardkeep_backends.formats.hf.outputs import parse_weight_map
 from shardkeep_backends.formats.hf.rank_shards import RankShardWriter
@@ -26,7 +27,8 @@ from shardkeep_backends.formats.hf.writer import HfWriter
 
 FAMILY = "safetensors"
 
-EXPORT_OPTIONS = (
+FOLDER_OPTIONS = (
+    Option("variant", parse_text, None, "Which copy of the weights to read, such as fp16."),
     Option("max_shard_size", parse_size, None, "The most tensor bytes in one file. By default 5GB."),
     Option("weight_map", parse_weight_map, None, "The file for each tensor, by name or number."),
     Option("side_files", parse_sources, None, "Folders or files to copy the tokenizer and the like from."),
@@ -35,6 +37,7 @@ EXPORT_OPTIONS = (
 
 class HfFormat(Format):
     gathers = True
+    pretrained = True
 
     def open(self) -> Reader:
         return HfReader(open_folder(self.context))
@@ -49,4 +52,5 @@ class HfFormat(Format):
 @hookimpl
 def shardkeep_backends() -> list[Backend]:
     consolidate = Option("consolidate", parse_flag, True, "Write whole tensors, and not each rank's shards.")
-    return [FormatBackend("hf", HfFormat, detect, [*EXPORT_OPTIONS, consolidate], priority=20, family=FAMILY)]
+    options = [*FOLDER_OPTIONS, consolidate]
+    return [FormatBackend("hf", HfFormat, detect, options, 20, family=FAMILY, detect_readable=detect_pickles)]

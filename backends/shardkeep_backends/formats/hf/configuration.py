@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardkeep.backend import Entry
+from shardkeep_backends.formats.hf import names
 
 logger = logging.getLogger("shardkeep")
 
@@ -27,10 +28,10 @@ def describe(state: object) -> dict[str, Any]:
     These are what `save_pretrained` would use. The module is not modified.
     """
     model = _unwrapped(state)
-    config = _as_json(getattr(model, "config", None))
+    config = _diffusers_config(model) or _as_json(getattr(model, "config", None))
     if config is None:
         return {}
-    described: dict[str, Any] = {"config": config}
+    described: dict[str, Any] = {"config": config, "weights_stem": stem_of_config(config)}
     if hasattr(model, "can_generate"):
         # FSDP2 replaces the model's class with a subclass named FSDP<class>.
         config["architectures"] = [type(model).__name__.removeprefix("FSDP")]
@@ -40,6 +41,13 @@ def describe(state: object) -> dict[str, Any]:
     if isinstance(tied := getattr(model, "all_tied_weights_keys", None), Mapping):
         described["tied"] = list(tied)
     return described
+
+
+def stem_of_config(config: Mapping[str, Any]) -> str | None:
+    """Return what the library that wrote `config` calls its weight files, or None if it is unknown."""
+    if "_diffusers_version" in config:
+        return names.DIFFUSERS
+    return names.MODEL if "transformers_version" in config else None
 
 
 def is_quantized(tensors: Collection[Entry]) -> bool:
@@ -76,19 +84,31 @@ def adjusted_config(config: Mapping[str, Any], tensors: Collection[Entry]) -> di
     return config
 
 
+def _diffusers_config(model: Any) -> dict[str, Any] | None:
+    if not hasattr(type(model), "register_to_config") or not hasattr(model, "_internal_dict"):
+        return None
+    # `to_json_string` adds the name of the class to the config, so it runs on a copy.
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), _internal_dict=type(model.config)(model.config))
+    return {**json.loads(twin.to_json_string()), "_class_name": type(model).__name__.removeprefix("FSDP")}
+
+
 def _unwrapped(state: object) -> Any:
     """Return the module inside any DDP, FSDP1, compile or activation checkpointing wrappers.
 
-    Returns None if `state` is not a module.
+    Of a `SentenceTransformer`, that is its first stage's model. Returns None if `state` is not a module.
     """
     from torch import nn
 
     while isinstance(state, nn.Module):
         children = list(state.children())
+        if type(state).__module__.startswith("sentence_transformers.") and children:
+            state = children[0]
+            continue
         parallel = isinstance(state, nn.parallel.DistributedDataParallel | nn.DataParallel)
         # Recognize a wrapper by its own __getattr__, which forwards attributes such as `config` to its child.
         forwards = type(state).__getattr__ is not nn.Module.__getattr__ and "config" not in vars(state)
-        if len(children) != 1 or not (parallel or forwards):
+        if len(children) != 1 or hasattr(type(state), "config") or not (parallel or forwards):
             return state
         state = children[0]
     return None

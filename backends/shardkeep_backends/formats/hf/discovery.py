@@ -2,9 +2,15 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from shardkeep.backend import CheckpointNotFoundError, CorruptCheckpointError, ObjectInfo, Store
+from shardkeep.backend import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    ObjectInfo,
+    Store,
+)
 from shardkeep_backends.formats.hf import names
 from shardkeep_backends.formats.hf.documents import LFS_POINTER, damaged, read_document
 from shardkeep_backends.limits import stays_inside
@@ -15,6 +21,10 @@ logger = logging.getLogger("shardkeep")
 Listing = Mapping[str, ObjectInfo]
 
 
+class AmbiguousVariantError(CheckpointError):
+    """A folder has several variants of its weights, and no main one."""
+
+
 @dataclass(frozen=True)
 class Weights:
     """The store keys of a checkpoint's weight files."""
@@ -23,6 +33,9 @@ class Weights:
     index: str | None = None
     """The key of the index or shard list that names `files`, if there is one."""
     weight_map: Mapping[str, str] = field(default_factory=dict)
+    stem: str | None = None
+    """Which of `names.STEMS` the files are named after, if any."""
+    is_pickle: bool = False
 
 
 def list_folder(store: Store, folder: str = "") -> dict[str, ObjectInfo]:
@@ -52,28 +65,78 @@ def detect(store: Store, listing: Listing) -> bool:
     return names.SHARDED in listing and _has_rank_shards(list_folder(store, names.SHARDED))
 
 
-def find_weights(store: Store, listing: Listing) -> Weights:
+def detect_pickles(store: Store, listing: Listing) -> bool:
+    """Return whether the folder holds weights from `torch.save` under a standard name."""
+    return any(file and file.is_pickle for file in map(names.parse, listing))
+
+
+def find_weights(store: Store, listing: Listing, variant: str | None = None) -> Weights:
     """Select the weight files to load, with the same precedence as transformers.
 
     Raises if an export is unfinished, if there are no weights, or if the files may belong to two models.
     """
     if "" in listing:
-        return Weights([""])
+        if variant:
+            raise CheckpointError(f"The option variant needs a folder, and {store.uri} is one file.")
+        return Weights([""], stem=file.stem if (file := names.parse(store.uri.rpartition("/")[2])) else None)
     if names.MARKER in listing:
         raise CheckpointNotFoundError(
             f"The export at {store.uri} is incomplete: it is still running, or it failed ({names.MARKER} "
             "is there). Wait for it, or export again with overwrite=True."
         )
+    if variant:
+        return _standard_weights(store, listing, variant)
     if names.SHARDED in listing and not listing.keys() & {names.WEIGHTS, names.INDEX}:
         # Prefer the per-rank shards. With no top-level index or model.safetensors, other weight files are
         # unrelated, or come from an unfinished consolidation.
         shards = list_folder(store, names.SHARDED)
         if _has_rank_shards(shards):
             return _choose(store, names.SHARDED, shards)
+    files = {key: file for key in listing if (file := names.parse(key))}
+    main = {(file.stem, file.is_pickle) for file in files.values() if not file.variant}
+    variants = {file.variant for file in files.values() if file.variant}
+    # Other safetensors files beside an adapter, or beside a diffusers model, are not part of it.
+    owned = {(names.DIFFUSERS, False)} if names.CONFIG in listing else set()
+    owned |= {(names.ADAPTER, False)} if names.ADAPTER_CONFIG in listing else set()
+    if (names.MODEL, False) not in main and (main & owned or (main and not _has_weights(_main(listing)))):
+        return _standard_weights(store, listing, None)
+    if len(variants) > 1 and not main:
+        raise AmbiguousVariantError(
+            f"{store.uri} has only variants of its weights. Choose one with the option variant: "
+            f"{', '.join(sorted(variants))}."
+        )
+    if variants and not main and not _has_weights(_main(listing)):
+        return _standard_weights(store, listing, variants.pop())
     if _has_weights(listing):
-        return _choose(store, "", listing)
+        weights = _choose(store, "", _main(listing))
+        named = [weights.index] if weights.index else weights.files
+        stems = {files[key].stem if key in files else None for key in named}
+        return replace(weights, stem=stems.pop() if len(stems) == 1 else None)
     there = f"It holds only {_abbreviated(listing)}." if listing else "Nothing is there."
     raise CheckpointNotFoundError(f"There are no safetensors weights at {store.uri}. {there} Check the URI.")
+
+
+def _main(listing: Listing) -> Listing:
+    """Return the listing without the files of variants."""
+    return {key: info for key, info in listing.items() if not ((file := names.parse(key)) and file.variant)}
+
+
+def _standard_weights(store: Store, listing: Listing, variant: str | None) -> Weights:
+    """Select among the files with standard names: safetensors first, and one file before a series."""
+    parsed = {key: file for key in listing if (file := names.parse(key))}
+    if not (files := [file for file in parsed.values() if file.variant == variant]):
+        known = sorted({file.variant for file in parsed.values() if file.variant})
+        raise CheckpointNotFoundError(
+            f"{store.uri} has no weights of the variant {variant!r}. "
+            + (f"Its variants are: {', '.join(known)}." if known else "It has no variants.")
+        )
+    best = min(files, key=lambda file: (names.STEMS.index(file.stem), file.is_pickle))
+    keys = sorted(key for key, file in parsed.items() if file == best)
+    indexes = [key for key in keys if names.is_index(key)]
+    if whole := [key for key in keys if key not in indexes and "-of-" not in key]:
+        return Weights(whole, stem=best.stem, is_pickle=best.is_pickle)
+    weights = read_index(store, "", indexes[0]) if indexes else Weights(_unindexed(store, "", keys))
+    return replace(weights, stem=best.stem, is_pickle=best.is_pickle)
 
 
 def _starts_like_safetensors(store: Store, size: int) -> bool:

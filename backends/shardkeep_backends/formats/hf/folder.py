@@ -1,5 +1,6 @@
-"""Opens a folder of safetensors files: parses its config and headers, and locates each stored tensor."""
+"""Opens a folder of weight files: parses its config and headers, and locates each stored tensor."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from shardkeep.backend import (
     Box,
     CheckpointError,
     CheckpointNotFoundError,
+    Chunk,
     CorruptCheckpointError,
     FormatContext,
     RawChunk,
@@ -28,14 +30,16 @@ from shardkeep_backends.safetensors_header import Count
 
 T = TypeVar("T")
 
+_OF_THE_FILE = re.compile(r"format$|DCP_|shardkeep\.")
+
 
 class StoredTensor(Struct, frozen=True, gc=False):
     dtype: str
     shape: Shape
-    chunks: Sequence[RawChunk]
-    """Non-overlapping byte ranges that cover the tensor. Only per-rank shards give more than one."""
+    chunks: Sequence[Chunk]
+    """Non-overlapping chunks that cover the tensor. Only per-rank shards give more than one."""
 
-    def touching(self, box: Box) -> Sequence[RawChunk]:
+    def touching(self, box: Box) -> Sequence[Chunk]:
         """Return the chunks to read for `box`."""
         return self.chunks if len(self.chunks) == 1 else [c for c in self.chunks if c.box.intersect(box)]
 
@@ -51,6 +55,10 @@ class Folder:
     config: dict[str, Any] | None
     recorded_ties: Mapping[str, str]
     """Maps each tied name that a Shardkeep export omitted to the name of the stored tensor."""
+    stem: str | None
+    metadata: Mapping[str, str]
+    """The headers' metadata, other than what describes the files themselves."""
+    adapter_config: dict[str, Any] | None
 
 
 _Counts = Annotated[tuple[Count, ...], Meta(max_length=MAX_DIMENSIONS)]
@@ -64,12 +72,62 @@ def open_folder(context: FormatContext) -> Folder:
     """Read and validate every header. Raises one `CorruptCheckpointError` that names all damaged files."""
     store = context.store
     listing = list_folder(store)
-    weights = find_weights(store, listing)
+    weights = find_weights(store, listing, context.options["variant"])
     files = look_up(store, weights.files, listing)
+    headers: list[Header] = []
+    if weights.is_pickle:
+        _raise_problems(store, [_absent(store, weights, key) for key in weights.files if key not in files])
+        tensors = _pickled_tensors(context, weights, files)
+    else:
+        headers = _headers(context, weights, files)
+        if weights.index is None and any(SHAPES in header.metadata for header in headers):
+            raise CheckpointNotFoundError(
+                f"The per-rank shards at {store.uri} are incomplete: they are whole only together, in a "
+                f"folder with {names.SHARD_LIST}, which their export writes last."
+            )
+        tensors = _tensors(store, weights, headers)
+    ties = {n: target for h in headers for n, target in _metadata(store, h, TIED, dict[str, str]).items()}
+    metadata = {k: v for header in headers for k, v in header.metadata.items() if not _OF_THE_FILE.match(k)}
+    config = read_document(store, names.CONFIG) if names.CONFIG in listing else None
+    is_adapter = weights.stem == names.ADAPTER and names.ADAPTER_CONFIG in listing
+    adapter_config = read_document(store, names.ADAPTER_CONFIG) if is_adapter else None
+    return Folder(store, listing, files, tensors, config, ties, weights.stem, metadata, adapter_config)
+
+
+def _pickled_tensors(context: FormatContext, weights: Weights, files: Listing) -> dict[str, StoredTensor]:
+    from shardkeep_backends.formats.hf.pickles import tensors_in
+
+    store, tensors, problems = context.store, dict[str, StoredTensor](), []
+    for key in weights.files:
+        for name, dtype, chunk in tensors_in(context, key, files[key].size):
+            if name in tensors and name not in weights.weight_map:
+                problems.append(f"{name} at {store.uri} is stored more than once. Remove the stale files.")
+            if weights.weight_map.get(name, key) == key:
+                tensors[name] = StoredTensor(dtype, chunk.box.sizes, [chunk])
+    _raise_problems(
+        store, problems + [_misplaced(store, weights, n) for n in weights.weight_map if n not in tensors]
+    )
+    return tensors
+
+
+def _misplaced(store: Store, weights: Weights, name: str) -> str:
+    return (
+        f"{store.where(weights.index or '')} puts {name} in {weights.weight_map[name]}, which does not hold "
+        "it. The index and the files are from different saves."
+    )
+
+
+def _absent(store: Store, weights: Weights, key: str) -> str:
+    return f"{store.where(key)} is absent, though {weights.index} names it."
+
+
+def _headers(context: FormatContext, weights: Weights, files: Listing) -> list[Header]:
+    """Return the header of each file. Raises one error that names all the absent and damaged ones."""
+    store = context.store
 
     def attempt(key: str) -> Header | str:
         if key not in files:
-            return f"{store.where(key)} is absent, though {weights.index} names it."
+            return _absent(store, weights, key)
         try:
             return read_header(store, key, files[key].size)
         except CorruptCheckpointError as error:
@@ -77,15 +135,7 @@ def open_folder(context: FormatContext) -> Folder:
 
     results = context.workers.run([partial(attempt, key) for key in weights.files])
     _raise_problems(store, [result for result in results if isinstance(result, str)])
-    headers = [result for result in results if isinstance(result, Header)]
-    if weights.index is None and any(SHAPES in header.metadata for header in headers):
-        raise CheckpointNotFoundError(
-            f"The per-rank shards at {store.uri} are incomplete: they are whole only together, in a folder "
-            f"with {names.SHARD_LIST}, which their export writes last."
-        )
-    ties = {n: target for h in headers for n, target in _metadata(store, h, TIED, dict[str, str]).items()}
-    config = read_document(store, names.CONFIG) if names.CONFIG in listing else None
-    return Folder(store, listing, files, _tensors(store, weights, headers), config, ties)
+    return [result for result in results if isinstance(result, Header)]
 
 
 def _raise_problems(store: Store, problems: list[str]) -> None:
@@ -129,10 +179,7 @@ def _tensors(store: Store, weights: Weights, headers: Sequence[Header]) -> dict[
     tensors, problems = {}, []
     for name, found in pieces.items():
         if not found:
-            problems.append(
-                f"{store.where(weights.index or '')} puts {name} in {weights.weight_map[name]}, which does "
-                "not hold it. The index and the files are from different saves."
-            )
+            problems.append(_misplaced(store, weights, name))
         elif isinstance(tensor := _joined(found, shapes.get(name)), str):
             problems.append(f"{name} at {store.uri} {tensor}")
         else:

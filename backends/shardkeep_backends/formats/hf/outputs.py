@@ -103,7 +103,7 @@ def parse_weight_map(value: Any) -> dict[str, str | int]:
     return dict(value)
 
 
-def split_by_size(groups: Mapping[str, Sequence[Output]], limit: int) -> Files:
+def split_by_size(groups: Mapping[str, Sequence[Output]], limit: int, stem: str) -> Files:
     """Pack groups of outputs, in order, into files of at most `limit` bytes.
 
     A group is never split, so a group larger than `limit` gets a file of its own.
@@ -118,12 +118,15 @@ def split_by_size(groups: Mapping[str, Sequence[Output]], limit: int) -> Files:
         files[-1] += group
         filled += size
     if len(files) == 1:
-        return {names.WEIGHTS: files[0]}
-    return {names.numbered(number, len(files)): outputs for number, outputs in enumerate(files, 1)}
+        return {names.single(stem): files[0]}
+    return {names.numbered(number, len(files), stem): outputs for number, outputs in enumerate(files, 1)}
 
 
 def split_by_map(
-    groups: Mapping[str, Sequence[Output]], weight_map: Mapping[str, str | int], omitted: Mapping[str, str]
+    groups: Mapping[str, Sequence[Output]],
+    weight_map: Mapping[str, str | int],
+    omitted: Mapping[str, str],
+    stem: str,
 ) -> Files:
     """Assign groups of outputs to the files that the `weight_map` option gives.
 
@@ -135,14 +138,14 @@ def split_by_map(
         raise CheckpointError.listing("The option weight_map gives no file for these tensors:", absent)
     # Renumber the files from 1, so that unused numbers leave no gaps in the series.
     numbers = sorted({file for name in groups if isinstance(file := file_of[name], int)})
-    numbered = {number: names.numbered(at, len(numbers)) for at, number in enumerate(numbers, 1)}
+    numbered = {number: names.numbered(at, len(numbers), stem) for at, number in enumerate(numbers, 1)}
     files: Files = {}
     for name, group in groups.items():
         file = file_of[name]
         files.setdefault(numbered[file] if isinstance(file, int) else file, []).extend(group)
-    if names.WEIGHTS in files and len(files) > 1:
+    if names.single(stem) in files and len(files) > 1:
         raise CheckpointError(
-            f"The option weight_map puts only some tensors in {names.WEIGHTS}. transformers would read "
+            f"The option weight_map puts only some tensors in {names.single(stem)}. Its library would read "
             "that file and no other, so give it another name."
         )
     return files

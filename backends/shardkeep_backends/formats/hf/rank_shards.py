@@ -92,7 +92,7 @@ class RankShardWriter(FolderWriter):
             "DCP_VERSION": "1.0",
             SHARDING: msgspec.json.encode(offsets).decode(),
             SHAPES: msgspec.json.encode({name: item.entry.shape for name, item in shards.items()}).decode(),
-            **self._tie_metadata(list(shards)),
+            **self._metadata(list(shards)),
         }
         header, size = make_header(
             ((n, item.entry.dtype, item.box.sizes) for n, item in shards.items()), metadata

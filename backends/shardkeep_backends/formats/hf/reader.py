@@ -6,7 +6,7 @@ from typing import Any
 from shardkeep.backend import Box, Catalog, CheckpointChangedError, Chunk, Entry, KeyPath, Reader, Shape
 from shardkeep_backends.formats.hf.discovery import Listing, look_up
 from shardkeep_backends.formats.hf.folder import Folder
-from shardkeep_backends.formats.hf.side_files import side_files_of
+from shardkeep_backends.formats.hf.side_files import left_behind, side_files_of
 from shardkeep_backends.formats.hf.ties import omitted_ties
 
 
@@ -41,15 +41,24 @@ class HfReader(Reader):
         return True
 
     def attachments(self) -> Mapping[str, Any]:
+        folder = self.folder
+        side_files = side_files_of(folder.store, folder.listing)
         return {
-            "config": self.folder.config,
-            "weights": list(self.folder.files),
-            "side_files": side_files_of(self.folder.store, self.folder.listing),
+            "config": folder.config,
+            "weights": list(folder.files),
+            "weights_stem": folder.stem,
+            "header_metadata": folder.metadata,
+            "side_files": side_files,
+            "left_behind": left_behind(folder.listing, {*folder.files, *side_files}),
         }
 
     def details(self) -> Mapping[str, Any]:
         config = self.folder.config or {}
-        facts = {"model_type": config.get("model_type"), "tied": self._ties}
+        facts = {
+            "model_type": config.get("model_type"),
+            "tied": self._ties,
+            "adapter": self.folder.adapter_config,
+        }
         stored = sum(info.size for info in self.folder.files.values())
         return {"stored_bytes": stored} | {k: v for k, v in facts.items() if v}
 

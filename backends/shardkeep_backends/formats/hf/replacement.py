@@ -6,6 +6,7 @@ so the export also deletes the files that they open first (the index or model.sa
 weights, and writes those files last.
 """
 
+import logging
 import os
 import re
 import secrets
@@ -22,20 +23,37 @@ from shardkeep.backend import (
     Store,
 )
 from shardkeep_backends.formats.hf import names
-from shardkeep_backends.formats.hf.discovery import Listing, find_weights, list_folder, look_up, read_index
+from shardkeep_backends.formats.hf.discovery import (
+    AmbiguousVariantError,
+    Listing,
+    find_weights,
+    list_folder,
+    look_up,
+    read_index,
+)
 from shardkeep_backends.formats.hf.documents import read_document, write_document
+from shardkeep_backends.formats.hf.side_files import copies_of_weights
 from shardkeep_backends.limits import stays_inside
 
-_ENTRY_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json", names.INDEX, names.WEIGHTS)
-"""The files that transformers opens first, from lowest to highest precedence.
+logger = logging.getLogger("shardkeep")
 
-They are deleted in this order, so that transformers never falls back to an older model.
-"""
-_STANDARD = re.compile(
-    rf"model-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin|{names.RANK_SHARD.pattern}"
-    rf"|{re.escape(names.SHARD_LIST)}"
-)
+_RANK_SHARDS = re.compile(rf"{names.RANK_SHARD.pattern}|{re.escape(names.SHARD_LIST)}")
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{16}\.tmp")
+
+
+def _entry_files(stem: str) -> tuple[str, ...]:
+    """Return the files that a library opens first, from lowest to highest precedence.
+
+    They are deleted in this order, so that the library never falls back to an older model.
+    """
+    pickled = "pytorch_model.bin" if stem == names.MODEL else f"{stem}.bin"
+    return pickled, f"{pickled}.index.json", names.index(stem), names.single(stem)
+
+
+def _is_main(name: str, stem: str) -> bool:
+    """Whether `name` is a standard name for the weights of `stem`, and not for a variant of them."""
+    file = names.parse(name)
+    return bool(file and file.stem == stem and not file.variant)
 
 
 def identity(store: Store, key: str) -> str:
@@ -51,7 +69,10 @@ class Replacement:
     `sources` holds the `identity` of each file that a conversion reads, which must not be deleted.
     """
 
-    def __init__(self, store: Store, listing: Listing, overwrite: bool, sources: Collection[str]) -> None:
+    def __init__(
+        self, store: Store, listing: Listing, overwrite: bool, sources: Collection[str], stem: str
+    ) -> None:
+        self._stem = stem
         self._store = store
         self._listing = listing
         self._overwrite = overwrite
@@ -90,7 +111,7 @@ class Replacement:
             raise CheckpointExistsError(
                 f"Another job is exporting to {store.uri}. Choose another URI."
             ) from None
-        if not self._overwrite and list_folder(store).keys() & {names.INDEX, names.WEIGHTS}:
+        if not self._overwrite and list_folder(store).keys() & {*_entry_files(self._stem)[2:]}:
             store.delete([names.MARKER])
             raise CheckpointExistsError(f"Another job has just exported to {store.uri}. Choose another URI.")
         self._marked = True
@@ -98,14 +119,21 @@ class Replacement:
         if temporaries := [key for key in self._listing if key.startswith(f".{names.MARKER}.")]:
             store.delete(temporaries)
         self._old = [*old, *shards]
-        for key in _ENTRY_FILES:
+        entry_files = _entry_files(self._stem)
+        for key in entry_files:
             if key in old:
                 store.delete([key])
-        store.delete([key for key in old if key not in _ENTRY_FILES])
+        store.delete([key for key in old if key not in entry_files])
         if shards and not planned:
             self.remove_shards()
         self._replaced |= bool(self._old)
         self._files = [*planned, *side_files]
+        if stale := copies_of_weights(self._listing.keys() - {*self._old, *self._files}):
+            logger.warning(
+                "The export to %s leaves other weights there, which a library may load in place of the new "
+                "ones, or as an adapter on top of them: %s. Remove those that are out of date.",
+                *(store.uri, ", ".join(stale)),
+            )
 
     def require_written(self, sizes: Mapping[str, int]) -> None:
         """Check that the marker is still this export's, and that each file in `sizes` has that size."""
@@ -161,7 +189,8 @@ class Replacement:
     def _old_shards(self) -> list[str]:
         listed = list_folder(self._store, names.SHARDED) if names.SHARDED in self._listing else {}
         found = [key.removeprefix(names.SHARDED) for key in listed]
-        ours = [name for name in found if _STANDARD.fullmatch(name) or _TEMPORARY.fullmatch(name)]
+        ours = [name for name in found if _RANK_SHARDS.fullmatch(name) or _TEMPORARY.fullmatch(name)]
+        ours += [name for name in found if _is_main(name, names.MODEL) and "-of-" in name]
         ours += [names.CONFIG, names.GENERATION_CONFIG] if names.SHARD_LIST in found else []
         return [names.SHARDED + name for name in ours]
 
@@ -173,20 +202,21 @@ class Replacement:
     def _old_weights(self) -> list[str]:
         """Return the weight files to delete: those with standard names, and those that a load would read."""
         store, listing = self._store, self._listing
-        old = {key for key in listing if key in _ENTRY_FILES or _STANDARD.fullmatch(key)}
+        old = {key for key in listing if _is_main(key, self._stem) or _RANK_SHARDS.fullmatch(key)}
         named: list[object] = []
-        if names.INDEX in listing:
+        if (index := names.index(self._stem)) in listing:
             with suppress(CorruptCheckpointError):
-                named += read_index(store, "", names.INDEX).files
+                named += read_index(store, "", index).files
         if names.MARKER in listing:
             old |= set(filter(_TEMPORARY.fullmatch, listing))
             named += files if isinstance(files := self._current_marker().get("files"), list) else []
         elif any(names.is_safetensors(key) for key in listing):
-            with suppress(CorruptCheckpointError):
+            with suppress(CorruptCheckpointError, AmbiguousVariantError):
                 weights = find_weights(store, listing)
-                named += [
-                    key for key in (*weights.files, weights.index or "") if not key.startswith(names.SHARDED)
-                ]
+                # An adapter does not replace a base model, nor a base model an adapter.
+                if (weights.stem == names.ADAPTER) == (self._stem == names.ADAPTER):
+                    keys = (*weights.files, weights.index or "")
+                    named += [key for key in keys if not key.startswith(names.SHARDED)]
         # The index and the marker are untrusted input, so accept only safetensors names inside the folder.
         suffixes = (names.SUFFIX, f"{names.SUFFIX}.index.json")
         old |= {key for key in named if isinstance(key, str) and key.endswith(suffixes) and stays_inside(key)}

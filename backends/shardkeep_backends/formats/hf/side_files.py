@@ -1,10 +1,11 @@
 """Side files: the files of a model folder other than weights, such as the tokenizer, config and code."""
 
+import json
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,21 +19,31 @@ from shardkeep.backend import (
     Store,
 )
 from shardkeep_backends.formats.hf import names
-from shardkeep_backends.formats.hf.discovery import Listing, list_folder
+from shardkeep_backends.formats.hf.configuration import stem_of_config
+from shardkeep_backends.formats.hf.discovery import Listing, find_weights, list_folder
 from shardkeep_backends.formats.hf.documents import (
     encode_document,
     read_document,
     refuse_placeholder,
     write_document,
 )
-from shardkeep_backends.limits import stays_inside
+from shardkeep_backends.limits import MAX_DOCUMENT, stays_inside
 
 logger = logging.getLogger("shardkeep")
 
 _WEIGHTS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|distcp|h5|msgpack|onnx|onnx_data|gguf|ot|tflite)(\.index(\.\w+)?\.json)?"
 )
-_TEMPLATES = "additional_chat_templates/"
+_COPY_OF_WEIGHTS = re.compile(
+    r".*\.(safetensors|h5|msgpack|onnx|gguf|ot|tflite)|consolidated.*\.pth|(onnx|openvino|original|coreml)/"
+)
+_OF_TRAINING = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state).*|(runs|checkpoint-\d+|sharded)/"
+)
+_OF_PROCESSORS = re.compile(r"(additional_chat_templates|.*(tokenizer|processor|feature_extractor).*)/")
+"""The subfolders that transformers reads."""
+_MODULES = "modules.json"
+"""The file in which sentence-transformers lists the subfolders of a model's later stages."""
 _COPY_SIZE = 1 << 20
 
 Config = dict[str, Any] | None
@@ -67,18 +78,48 @@ def parse_sources(value: Any) -> tuple[str, ...]:
 def side_files_of(store: Store, listing: Listing, *, trusted: bool = False) -> dict[str, SideFile]:
     """Return a folder's side files: all except weights, hidden files and Shardkeep's own files.
 
+    Of the subfolders, those that transformers or sentence-transformers reads are included, whole.
+
     Symlinks that lead out of the folder are skipped unless `trusted`, which means that the user named the
     folder in the `side_files` option.
     """
-    found = {**listing, **(list_folder(store, _TEMPLATES) if _TEMPLATES in listing else {})}
+    found = {key: info for key, info in listing.items() if not _WEIGHTS.fullmatch(key)}
+    for folder in {*filter(_OF_PROCESSORS.fullmatch, listing), *_module_folders(store, listing)}:
+        found |= {info.key: info for info in store.list(folder) if "/." not in info.key}
     return {
         key: SideFile(store, key, info.size)
         for key, info in found.items()
         if stays_inside(key)
         and not key.startswith((".", "shardkeep"))
-        and not _WEIGHTS.fullmatch(key)
         and (trusted or _resolves_inside(store, key))
     }
+
+
+def copies_of_weights(keys: Iterable[str]) -> list[str]:
+    """Return the files and subfolders that are likely to hold a model's weights, in any format."""
+    named = (key for key in keys if names.parse(key) or _COPY_OF_WEIGHTS.fullmatch(key))
+    return sorted(key for key in named if not key.startswith(".") and not names.is_index(key))
+
+
+def left_behind(listing: Listing, taken: Collection[str]) -> list[str]:
+    """Return what a conversion does not take, other than copies of the weights and a trainer's files."""
+    folders = {key[: key.find("/") + 1] for key in taken}
+    rest = {key for key in listing if key not in taken and key not in folders and not names.is_index(key)}
+    rest = {key for key in rest if key.endswith("/") or _WEIGHTS.fullmatch(key)}
+    # A safetensors file with a name of its own, such as that of a head, is no copy.
+    copies = (key for key in copies_of_weights(rest) if names.parse(key) or not names.is_safetensors(key))
+    return sorted(key for key in rest.difference(copies) if key[0] != "." and not _OF_TRAINING.fullmatch(key))
+
+
+def _module_folders(store: Store, listing: Listing) -> set[str]:
+    if _MODULES not in listing:
+        return set()
+    data = store.read(_MODULES, limit=MAX_DOCUMENT)
+    try:
+        paths = {f"{module['path']}/" for module in json.loads(data)}
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return set()
+    return paths.intersection(listing)
 
 
 def _resolves_inside(store: Store, key: str) -> bool:
@@ -129,17 +170,29 @@ class ExportSideFiles:
     ) -> None:
         self._context = context
         self._listing = listing
-        # Ignore the source's config and side files when converting a subtree: they describe the whole model.
-        self._given = {} if attachments.get("subtree") else attachments
+        self._given = attachments
         sources = context.options["side_files"]
         self._files: dict[str, SideFile] = (
             dict(self._given.get("side_files", {}))
             if sources is None
             else open_sources(context, sources, stack)
         )
+        if sources is None and (left := attachments.get("left_behind")):
+            logger.warning(
+                "The conversion leaves behind %s. If the model needs any of that, copy it to %s.",
+                *(", ".join(left), context.store.uri),
+            )
+        self.stem: str = (
+            attachments.get("weights_stem") or self._stem_of_side_files() or self._existing_stem()
+        )
+        """The name of the weight files, by which the library that is to open them finds them."""
         self._existing_config: Config = None
         self.config: Config = self._given.get("config")
         """The first config found in: the model or source checkpoint, the side files, the destination."""
+        if self.stem == names.ADAPTER:
+            # Any config.json describes the base model, and is not adjusted to the adapter's tensors.
+            self.config = None
+            return
         file = self._files.pop(names.CONFIG, None)
         if file and not self.config:
             self.config = read_document(file.store, file.key)
@@ -153,6 +206,8 @@ class ExportSideFiles:
         """Return the JSON files that are generated rather than copied, by name."""
         generation = None if names.GENERATION_CONFIG in self._files else self._given.get("generation_config")
         made = {names.CONFIG: config, names.GENERATION_CONFIG: generation}
+        if self.stem == names.ADAPTER:
+            made = {names.ADAPTER_CONFIG: self._given.get("adapter_config")}
         return {name: document for name, document in made.items() if document is not None}
 
     def keys(self, config: Config) -> list[str]:
@@ -165,7 +220,9 @@ class ExportSideFiles:
         Unless the weights are `quantized`, quantization configs are not copied, and old ones are deleted.
         """
         store = self._context.store
-        files = {k: file for k, file in self._files.items() if quantized or k not in names.QUANTIZATION_FILES}
+        quantized |= self.stem == names.ADAPTER
+        skipped = {*self.documents(config), *(() if quantized else names.QUANTIZATION_FILES)}
+        files = {key: file for key, file in self._files.items() if key not in skipped}
         stale = [key for key in names.QUANTIZATION_FILES if key in self._listing and not quantized]
         self._context.workers.run([file.require_content for file in files.values()])
         made = [
@@ -178,3 +235,18 @@ class ExportSideFiles:
             *(partial(write_document, store, name, document) for name, document in made),
             *(partial(file.copy_to, store, key) for key, file in files.items()),
         ]
+
+    def _stem_of_side_files(self) -> str | None:
+        if config := self._files.get(names.CONFIG):
+            return stem_of_config(read_document(config.store, config.key))
+        return names.ADAPTER if names.ADAPTER_CONFIG in self._files else None
+
+    def _existing_stem(self) -> str:
+        store, listing = self._context.store, self._listing
+        with suppress(CheckpointError):
+            return find_weights(store, listing).stem or names.MODEL
+        # A failed export may have deleted the weights, but it leaves the config.
+        with suppress(CorruptCheckpointError):
+            if names.CONFIG in listing:
+                return stem_of_config(read_document(store, names.CONFIG)) or names.MODEL
+        return names.ADAPTER if names.ADAPTER_CONFIG in listing else names.MODEL

@@ -18,10 +18,18 @@ from shardkeep.backend import (
     Writer,
     hookimpl,
 )
-from shardkeep_backends.formats.hf import EXPORT_OPTIONS, FAMILY, HfFormat
+from shardkeep_backends.formats.hf import FAMILY, FOLDER_OPTIONS, HfFormat
 from shardkeep_backends.formats.hf.folder import open_folder
-from shardkeep_backends.formats.quantized.declaration import detect
-from shardkeep_backends.formats.quantized.schemes import compressed_tensors, fp8, modelopt, mxfp4
+from shardkeep_backends.formats.quantized.declaration import detect, detect_pickles
+from shardkeep_backends.formats.quantized.schemes import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+)
 from shardkeep_backends.formats.quantized.selection import embeddings_and_heads, parse_patterns
 from shardkeep_backends.formats.quantized.writer import Fp8Writer
 
@@ -43,15 +51,20 @@ class QuantizedFormat(HfFormat):
 @hookimpl
 def shardkeep_backends() -> list[Backend]:
     options = [
-        *EXPORT_OPTIONS,
+        *FOLDER_OPTIONS,
         Option("block_size", fp8.parse_block, None, "FP8 blocks: to write, or to read if no config says."),
         Option("quantize", parse_patterns, (), "More tensors for an export to quantize, as globs."),
         Option("unquantized", parse_patterns, (), "More tensors for an export to leave alone, as globs."),
     ]
     return [
-        FormatBackend("hfq", QuantizedFormat, detect, options, priority=30, family=FAMILY),
+        FormatBackend(
+            "hfq", QuantizedFormat, detect, options, 30, family=FAMILY, detect_readable=detect_pickles
+        ),
         DequantizerBackend("fp8", fp8.weights),
         DequantizerBackend("compressed-tensors", compressed_tensors.weights),
         DequantizerBackend("mxfp4", mxfp4.weights),
         DequantizerBackend("modelopt", modelopt.weights),
+        DequantizerBackend("gptq", gptq.weights),
+        DequantizerBackend("awq", awq.weights),
+        DequantizerBackend("bitsandbytes", bitsandbytes.weights),
     ]

@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardkeep.backend import Box, Shape
+from shardkeep.backend import Box, CorruptCheckpointError, Shape
 
 _E4M3_FACTOR, _E4M3_MASK = 2.0**8, 0xBF80 - 0x10000
 _E2M1_FACTOR, _E2M1_MASK = 2.0**14, 0x8E00 - 0x10000
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
+_TOP_BITS = torch.tensor(0x80008000 - (1 << 32), dtype=torch.int32, device="cpu")
+"""The top bit of both halves of an int32. Adding it flips them, and carries only into garbage."""
 _BYTES = torch.arange(256, dtype=torch.uint8, device="cpu")
 _HALF_POWERS = np.ldexp(np.float32(1), np.arange(256, dtype=np.int32) - 128)
 """2^(byte - 127) / 2 for each exponent byte. Halved because 2^128 would overflow float32."""
@@ -69,6 +71,93 @@ def transposed_mxfp4(cell: Shape, tile: Box, parts: Sequence[Tensor], out: Tenso
     _multiply(out, halves, cell, tile, 2 * _E2M1_FACTOR)
 
 
+def gptq(
+    module: str,
+    bits: int,
+    group: int,
+    is_v1: bool,
+    whole: bool,
+    tile: Box,
+    parts: Sequence[Tensor],
+    out: Tensor,
+) -> None:
+    """Compute (code - zero point) * scale. With `whole`, the parts have the scales of all groups."""
+    words, zeros, scales, *index = parts
+    (first, start), (rows, columns) = tile.offsets, tile.sizes
+    if whole:
+        zeros, scales = (
+            zeros[:, first * bits // 32 : -(-(first + rows) * bits // 32)],
+            scales[:, first : first + rows],
+        )
+    if is_v1:
+        # Version 1 stores each zero point less one. Adding to whole words also returns a borrowed one.
+        zeros = zeros + sum(1 << shift for shift in range(0, 32, bits))
+    zeros, scales = _unsigned(zeros, bits)[:, :rows].T.float(), scales.T.float()
+    out.copy_(_unsigned(_transposed(words), bits))
+    groups = index[0][:, 0] if index else None
+    if whole and groups is not None:
+        if groups.min() < 0 or groups.max() >= scales.shape[1]:
+            raise CorruptCheckpointError(f"{module}.g_idx names a group that has no scale.")
+        out.sub_(zeros[:, groups]).mul_(scales[:, groups])
+        return
+    if (
+        groups is not None
+        and not groups.eq(torch.arange(start, start + columns, device="cpu") // group).all()
+    ):
+        raise CorruptCheckpointError(f"{module}.g_idx is in activation order, but desc_act is false.")
+    _affine(out, scales, [zeros], (1, group), tile)
+
+
+def awq(group: int, tile: Box, parts: Sequence[Tensor], out: Tensor) -> None:
+    """Compute (code - zero point) * scale. A word holds eight rows: first the even ones, then the odd."""
+    words, zeros, scales = parts
+    shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32, device="cpu").view(-1, 1)
+    codes, zeros = (
+        (_transposed(grid).unsqueeze(1) >> shifts).bitwise_and_(15).flatten(0, 1) for grid in (words, zeros)
+    )
+    out.copy_(codes)
+    _affine(out, scales.T.contiguous(), [zeros], (1, group), tile)
+
+
+def blockwise(
+    width: int,
+    size: int,
+    nested_size: int | None,
+    offset: float,
+    tile: Box,
+    parts: Sequence[Tensor],
+    out: Tensor,
+) -> None:
+    """Compute table[code] * scale for bitsandbytes, whose blocks of `size` run through rows of `width`.
+
+    With `nested_size`, the scales are quantized in the same way, to bytes, after subtracting `offset`.
+    """
+    codes, table, scales, *nested = parts
+    # One look-up gives both values of a byte. The high nibble comes first.
+    pairs = torch.cartesian_prod(table, table).numpy().view(np.int64)[:, 0]
+    pairs.take(codes.contiguous().view(torch.uint8).numpy(), out=out.numpy().view(np.int64), mode="wrap")
+    rows, columns = (
+        torch.arange(at, at + n, device="cpu") for at, n in zip(tile.offsets, tile.sizes, strict=True)
+    )
+    if spans_rows := width % size != 0:
+        scales = scales[blocks := (rows[:, None] * width + columns) // size]
+    else:
+        blocks = rows[:, None] * (width // size) + (columns // size).unique_consecutive()
+    if nested_size:
+        scales = nested[0][scales.long()].mul_(nested[1][blocks // nested_size]).add_(offset)
+    _by_cell(Tensor.mul_, out, scales, (1, 1 if spans_rows else size), tile)
+
+
+def _unsigned(words: Tensor, bits: int) -> Tensor:
+    """Unpack int32 words along their last dimension, lowest bits first."""
+    fields = words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1)
+    if bits == 4:
+        return _nibbles(fields).bitwise_right_shift_(12).bitwise_and_(15)
+    return (
+        fields if bits == 8 else torch.stack([fields >> shift & 3 for shift in (0, 2, 4, 6)], -1).flatten(-2)
+    )
+
+
 def _transposed(grid: Tensor) -> Tensor:
     # Make the rows contiguous first: transposing widely strided rows causes cache conflicts.
     return torch.from_numpy(np.ascontiguousarray(np.ascontiguousarray(grid.numpy()).swapaxes(-1, -2)))
@@ -80,9 +169,13 @@ def _has_nan(codes: Tensor) -> bool:
     return bool(unsigned.max() == 0xFF or unsigned.view(np.int8).max() == 0x7F)
 
 
-def _nibbles(pairs: Tensor) -> Tensor:
-    """Unpack each byte into two int16s, low nibble first. The nibble is the top 4 bits, above garbage."""
-    spread = pairs.to(torch.int32, memory_format=torch.contiguous_format).mul_(1 << 12 | 1 << 24)
+def _nibbles(pairs: Tensor, added: Tensor | None = None) -> Tensor:
+    """Unpack each byte into two int16s, low nibble first. The nibble is the top 4 bits, above garbage.
+
+    `added` is added to each int32 that holds the two, in the same pass.
+    """
+    spread, factor = pairs.to(torch.int32, memory_format=torch.contiguous_format), 1 << 12 | 1 << 24
+    spread.mul_(factor) if added is None else torch.add(added, spread, alpha=factor, out=spread)
     return spread.view(-1).view(torch.int16).view(*pairs.shape[:-1], -1)
 
 
@@ -95,7 +188,7 @@ def _integers(words: Tensor, bits: int) -> Tensor:
     fields = words.unsqueeze(-1).view(torch.uint8).flatten(-2)
     if bits == 8:
         return (fields ^ 0x80).view(torch.int8)
-    return _nibbles(fields ^ 0x88).bitwise_right_shift_(12)
+    return _nibbles(fields, _TOP_BITS).bitwise_right_shift_(12)
 
 
 def _floats(scales: Tensor) -> Tensor:

@@ -16,10 +16,18 @@ DECLARING_FILES = (names.CONFIG, *names.QUANTIZATION_FILES)
 
 def detect(store: Store, listing: Listing) -> bool:
     """Return whether the location holds safetensors weights whose config declares quantization."""
-    if not (names.CONFIG in listing or names.MODELOPT_CONFIG in listing) or not discovery.detect(
-        store, listing
-    ):
-        return False
+    return _has_config(listing) and discovery.detect(store, listing) and _declares(store, listing)
+
+
+def detect_pickles(store: Store, listing: Listing) -> bool:
+    return _has_config(listing) and discovery.detect_pickles(store, listing) and _declares(store, listing)
+
+
+def _has_config(listing: Listing) -> bool:
+    return names.CONFIG in listing or names.MODELOPT_CONFIG in listing
+
+
+def _declares(store: Store, listing: Listing) -> bool:
     try:
         return names.MODELOPT_CONFIG in listing or bool(_in_config(read_document(store, names.CONFIG)))
     except CorruptCheckpointError:
@@ -35,6 +43,8 @@ def read_quantization_config(
     if not found and names.MODELOPT_CONFIG in listing:
         document = read_document(store, names.MODELOPT_CONFIG)
         key, found = names.MODELOPT_CONFIG, document.get("quantization", document)
+    elif not found and names.GPTQ_CONFIG in listing:
+        key, found = names.GPTQ_CONFIG, {"quant_method": "gptq"} | read_document(store, names.GPTQ_CONFIG)
     elif not found:
         return None
     if not isinstance(found, dict):

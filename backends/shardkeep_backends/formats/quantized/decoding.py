@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from shardkeep.backend import (
     ITEMSIZE,
     Box,
+    Chunk,
     CorruptCheckpointError,
     DecodedChunk,
     QuantizedWeight,
-    RawChunk,
+    Shape,
     StoredPart,
     Workers,
 )
@@ -68,7 +70,8 @@ class ShardDecoder:
             for piece in blocks.slabs(per_tile):
                 tile = region(piece, self._block, weight.shape)
                 parts = [
-                    grid[stored_box(weight, part, tile).within(grid_box)] for part, grid_box, grid in held
+                    grid if part.whole else grid[stored_box(weight, part, tile).within(grid_box)]
+                    for part, grid_box, grid in held
                 ]
                 values = scratch[: tile.numel].view(tile.sizes)
                 weight.decode(tile, parts, values)
@@ -84,7 +87,7 @@ class ShardDecoder:
         """Return a box of the part's grid that covers the weight's `box`, and the data of that grid box."""
         weight = self._weight
         for_shard = stored_box(weight, part, region(cells(self._box, self._block), self._block, weight.shape))
-        if for_shard.numel * ITEMSIZE[self._folder.tensors[part.name].dtype] > _SMALL:
+        if not part.whole and for_shard.numel * ITEMSIZE[self._folder.tensors[part.name].dtype] > _SMALL:
             needed = stored_box(weight, part, box)
             return needed, self._read(part, needed)
         with self._lock:
@@ -96,16 +99,19 @@ class ShardDecoder:
         store, dtype = self._folder.store, self._folder.tensors[part.name].dtype
         data = torch.empty((*box.sizes, ITEMSIZE[dtype]), dtype=torch.uint8, device="cpu")
         window = min(store.request_size, self._workers.slab // 2)
-        read_box(store, part.name, self._grid_chunks(part), box, data.numpy(), window)
+        read_box(store, part.name, dtype, self._grid_chunks(part), box, data.numpy(), window)
         return data.view(getattr(torch, dtype)).squeeze(-1)
 
-    def _grid_chunks(self, part: StoredPart) -> Sequence[RawChunk]:
+    def _grid_chunks(self, part: StoredPart) -> Sequence[Chunk]:
         """Return the part's stored chunks, with their boxes converted to grid coordinates."""
         stored, grid = self._folder.tensors[part.name], grid_shape(self._weight, part)
         if stored.shape == grid:
             return stored.chunks
-        chunks = []
+        chunks: list[Chunk] = []
         for chunk in stored.chunks:
+            if isinstance(chunk, DecodedChunk):
+                chunks.append(DecodedChunk(Box.whole(grid), partial(_decode_reshaped, chunk, grid)))
+                continue
             if (box := reshaped(chunk.box, stored.shape, grid)) is None:
                 raise CorruptCheckpointError(
                     f"The per-rank shards of {part.name} at {self._folder.store.uri} cut through its blocks. "
@@ -113,3 +119,10 @@ class ShardDecoder:
                 )
             chunks.append(replace(chunk, box=box))
         return chunks
+
+
+def _decode_reshaped(chunk: DecodedChunk, shape: Shape, box: Box, out: Tensor) -> None:
+    """Decode `box` of a whole tensor that is viewed with another `shape`."""
+    whole = torch.empty(chunk.box.sizes, dtype=out.dtype, device="cpu")
+    chunk.decode(chunk.box, whole)
+    out.copy_(whole.view(shape)[box.within(Box.whole(shape))])

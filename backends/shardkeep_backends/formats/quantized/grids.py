@@ -24,6 +24,8 @@ def swapped(box: Box) -> Box:
 
 def stored_box(weight: QuantizedWeight, part: StoredPart, box: Box) -> Box:
     """Return the box of a part's stored grid that is needed to decode `box` of the weight."""
+    if part.whole:
+        return Box.whole(part.shape or ())
     needed = cells(box, part.covers)
     return swapped(needed) if weight.transposed else needed
 

@@ -26,6 +26,8 @@ from shardkeep_backends.formats.quantized.roles import activation_scales, is_cod
 
 _AS_STORED = "To read the tensors as they are stored, put hf+ before the URI."
 _MOST_PROBLEMS = 20
+_REPLACEABLE = ("awq", "bitsandbytes", "gptq")
+"""The built-in dequantizers that a plugin may replace, because the first release left these to plugins."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ def _dequantizer(context: FormatContext, config: Mapping[str, Any]) -> Dequantiz
     variants = [f"{method}/{config[key]}" for key in ("format", "quant_algo") if key in config]
     for name in (*variants, str(method)):
         found = [backend for backend in known if backend.name.lower() == name.lower()]
+        if name.lower() in _REPLACEABLE:
+            found = [b for b in found if not b.weights.__module__.startswith(f"{__package__}.")] or found
         if len(found) > 1:
             owners = " and ".join(getattr(backend.weights, "__module__", "?") for backend in found)
             raise BackendError(

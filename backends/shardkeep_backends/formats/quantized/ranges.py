@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from shardkeep.backend import (
     ITEMSIZE,
     Box,
+    Chunk,
+    DecodedChunk,
     RawChunk,
     Store,
     Workers,
@@ -23,7 +25,9 @@ _MIN_GAP = 32 << 10
 """Reading and discarding a gap of this size costs less than another call, even from the page cache."""
 
 
-def read_box(store: Store, name: str, chunks: Sequence[RawChunk], box: Box, into: Bytes, window: int) -> None:
+def read_box(
+    store: Store, name: str, dtype: str, chunks: Sequence[Chunk], box: Box, into: Bytes, window: int
+) -> None:
     """Read `box` from `chunks` into `into`, shaped as the box plus a dimension for an element's bytes.
 
     Reads that include gaps go through a temporary buffer of at most `window` bytes.
@@ -32,6 +36,10 @@ def read_box(store: Store, name: str, chunks: Sequence[RawChunk], box: Box, into
     gap, most = max(store.max_gap, _MIN_GAP) // itemsize, window // itemsize
     for chunk in chunks:
         shared = chunk.box.intersect(box)
+        if isinstance(chunk, DecodedChunk):
+            if shared:
+                into[shared.within(box)] = _decoded(chunk, shared, dtype)
+            continue
         for piece in _requests(shared, chunk.box, gap, most) if shared else ():
             start, stop = piece.span(chunk.box)
             target = into[piece.within(box)]
@@ -52,13 +60,25 @@ def read_small(folder: Folder, workers: Workers, names: Sequence[str]) -> list[b
         (chunk, name, result[chunk.box.within(Box.whole(tensor.shape))])
         for name, tensor, result in zip(names, tensors, results, strict=True)
         for chunk in tensor.chunks
-        if chunk.box.numel
+        if chunk.box.numel and isinstance(chunk, RawChunk)
     ]
+    for tensor, result in zip(tensors, results, strict=True):
+        if isinstance(first := next(iter(tensor.chunks), None), DecodedChunk):
+            result[...] = _decoded(first, first.box, tensor.dtype)
     ranges = [(chunk.key, chunk.offset, target.size) for chunk, _, target in wanted]
     found = read_ranges(folder.store, workers, ranges, max_gap=0, names=[name for _, name, _ in wanted])
     for (_, _, target), data in zip(wanted, found, strict=True):
         target[...] = np.ndarray(target.shape, np.uint8, data)
     return [result.tobytes() for result in results]
+
+
+def _decoded(chunk: DecodedChunk, box: Box, dtype: str) -> Bytes:
+    """Return the bytes of a tensor that a `torch.save` file does not store in row-major order."""
+    import torch
+
+    data = torch.empty((*box.sizes, ITEMSIZE[dtype]), dtype=torch.uint8, device="cpu")
+    chunk.decode(box, data.view(getattr(torch, dtype)).squeeze(-1))
+    return data.numpy()
 
 
 def _requests(box: Box, outer: Box, gap: int, most: int) -> Iterator[Box]:

@@ -45,6 +45,7 @@ class QuantizedReader(HfReader):
     def attachments(self) -> Mapping[str, Any]:
         attachments = dict(super().attachments())
         attachments["config"] = self.folder.config and without_quantization(self.folder.config)
+        attachments["header_metadata"] = {k: v for k, v in self.folder.metadata.items() if "quant" not in k}
         attachments["side_files"] = {
             name: file for name, file in attachments["side_files"].items() if name not in DECLARING_FILES
         }

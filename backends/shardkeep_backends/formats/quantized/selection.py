@@ -1,7 +1,7 @@
 """Chooses which tensors an FP8 export quantizes."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -22,6 +22,10 @@ _UNQUANTIZED_MODULE = re.compile(
 """Matches the last name component of modules that stay unquantized by default."""
 
 
+Origins = Callable[[str], Sequence[str]]
+"""Gives, for the name of an exported tensor, the keys of the state that it is made from."""
+
+
 def parse_patterns(value: Any) -> tuple[str, ...]:
     patterns = value if isinstance(value, list | tuple | set | frozenset) else [value]
     if not all(isinstance(pattern, str) and pattern for pattern in patterns):
@@ -36,7 +40,9 @@ def embeddings_and_heads(state: object) -> list[str]:
     )
 
 
-def choose(entries: Mapping[str, Entry], special: Collection[str], options: Mapping[str, Any]) -> list[str]:
+def choose(
+    entries: Mapping[str, Entry], special: Collection[str], options: Mapping[str, Any], origins: Origins
+) -> list[str]:
     """Return the names to quantize. `special` is the union of all ranks' `embeddings_and_heads`."""
     if coded := [name for name, entry in entries.items() if is_codes(name, entry) or is_weight_scale(name)]:
         raise CheckpointError.listing(
@@ -44,13 +50,16 @@ def choose(entries: Mapping[str, Entry], special: Collection[str], options: Mapp
             "anew, convert from hfq+. These are codes or their scales:",
             coded[:20],
         )
-    forced, excluded = (_matching(entries, option, options[option]) for option in ("quantize", "unquantized"))
+    spellings = {name: {name, *origins(name)} for name in entries}
+    forced, excluded = (
+        _matching(spellings, option, options[option]) for option in ("quantize", "unquantized")
+    )
     tied = {n for name, entry in entries.items() if entry.alias for n in (name, dotted(entry.alias))}
 
     def by_default(name: str) -> bool:
-        module, _, last = name.rpartition(".")
-        plain = last == "weight" and len(entries[name].shape) == 2
-        return plain and not _excluded_by_name(module) and _unwrapped_name(module) not in special
+        modules = [key.rpartition(".")[0] for key in spellings[name]]
+        plain = name.rpartition(".")[2] == "weight" and len(entries[name].shape) == 2
+        return plain and not any(_excluded_by_name(m) or _unwrapped_name(m) in special for m in modules)
 
     chosen = {
         name
@@ -70,19 +79,28 @@ def choose(entries: Mapping[str, Entry], special: Collection[str], options: Mapp
     return names
 
 
-def unquantized_modules(entries: Mapping[str, Entry], quantized: Collection[str]) -> list[str]:
+def unquantized_modules(
+    entries: Mapping[str, Entry], quantized: Collection[str], origins: Origins
+) -> list[str]:
     """Return the config's `modules_to_not_convert`. Loaders assume that other linear layers are quantized."""
     # Loaders also skip the children of a listed module, so do not list ancestors of quantized tensors.
-    ancestors = {name[: dot.start()] for name in quantized for dot in re.finditer(r"\.", name)}
-    owners = (name.rpartition(".")[0] for name, entry in entries.items() if len(entry.shape) >= 2)
+    # Loaders differ in whether they look for the name in the files or in the model, so both are listed.
+    keys = (key for name in quantized for key in (name, *origins(name)))
+    ancestors = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}
+    matrices = (name for name, entry in entries.items() if len(entry.shape) >= 2)
+    owners = (key.rpartition(".")[0] for name in matrices for key in (name, *origins(name)))
     return sorted(set(owners) - ancestors - {""})
 
 
-def _matching(names: Collection[str], option: str, patterns: Sequence[str]) -> set[str]:
-    """Return the names that match a glob, or whose parent module does. Raises for a glob with no match."""
+def _matching(names: Mapping[str, Collection[str]], option: str, patterns: Sequence[str]) -> set[str]:
+    """Return the names of which a spelling, or its parent module, matches a glob. Each glob must match."""
     matched: set[str] = set()
     for pattern in patterns:
-        found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+        found = {
+            name
+            for name, keys in names.items()
+            if any(fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*") for key in keys)
+        }
         if not found:
             hint = "".join(f"Did you mean {name!r}? " for name in get_close_matches(pattern, names, n=1))
             raise CheckpointError(

@@ -25,7 +25,7 @@ class Fp8Writer(HfWriter):
     def __init__(self, context: FormatContext, job: SaveJob) -> None:
         super().__init__(context, job)
         self._block: tuple[int, int] = context.options["block_size"] or DEFAULT_BLOCK
-        self._special: set[str] = set(job.attachments.get("embeddings_and_heads", ()))
+        self._special: set[str] = set(self.attachments.get("embeddings_and_heads", ()))
         self._quantized: set[str] = set()
 
     def propose(self) -> bytes:
@@ -40,7 +40,9 @@ class Fp8Writer(HfWriter):
             raise CheckpointError(
                 f"{uri} names one file, but a quantized export needs a folder for its {KEY}."
             )
-        self._quantized = set(choose(self.entries, self._special, self.context.options))
+        if self.attachments.get("weights_stem") == names.ADAPTER:
+            raise CheckpointError("PEFT does not read a quantized adapter. Use hf+ in place of hfq+.")
+        self._quantized = set(choose(self.entries, self._special, self.context.options, self.origins))
         return msgspec.msgpack.encode((super().prepare(), self._quantized, self._block))
 
     def write(self, ticket: bytes) -> bytes:
@@ -55,7 +57,7 @@ class Fp8Writer(HfWriter):
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": list(self._block),
-            "modules_to_not_convert": unquantized_modules(self.entries, self._quantized),
+            "modules_to_not_convert": unquantized_modules(self.entries, self._quantized, self.origins),
         }
         config = without_quantization(config or {})
         # Record the original dtype, which readers dequantize to.

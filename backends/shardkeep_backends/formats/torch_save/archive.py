@@ -114,7 +114,10 @@ def _explain(error: Exception, where: str) -> CheckpointError:
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         if (dtype := found[1].removeprefix("torch.")) in ITEMSIZE and not hasattr(torch, dtype):
             return CheckpointError(f"{where} holds the dtype {dtype}, which needs a newer torch.")
-        return CheckpointError(f"{where} holds a {found[1]}, and unpickling that can run code. {_IF_TRUSTED}")
+        return CheckpointError(
+            f"{where} holds a {found[1]}, and unpickling that can run code. If you trust that class, pass it "
+            f"to torch.serialization.add_safe_globals. {_IF_TRUSTED}"
+        )
     if isinstance(error, UnusualPickleError):
         return CheckpointError(f"{where} cannot be read without running code: {error}. {_IF_TRUSTED}")
     if isinstance(error, pickle.UnpicklingError) and "Weights only load failed" in str(error):

@@ -80,9 +80,9 @@ class BucketStore(Store):
     """An exclusive put of up to this many bytes is sent as one request, if it fits in memory."""
 
     def __init__(self, context: StoreContext) -> None:
-        parts = [part for part in context.location.split("/") if part]
-        self.uri = f"{self.scheme}://{'/'.join(parts)}"
-        parts = self.bucket_and_path(parts)
+        given = [part for part in context.location.split("/") if part]
+        self.uri = f"{self.scheme}://{'/'.join(given)}"
+        parts = self.bucket_and_path(given)
         if not parts or {".", ".."} & set(parts):
             raise BackendError(
                 f"{self.scheme}://{context.location} is not of the form {self.scheme}://bucket/path, "

@@ -83,10 +83,13 @@ DAMAGE = {
 def test_damage_is_reported_with_its_file(tmp_path, damage):
     sk.save(tmp_path, sample(0))
     DAMAGE[damage](victim := data_file(tmp_path, "model"))
-    for call in (sk.verify, sk.read, lambda uri: sk.load(uri, sample(1))):
+    state = sample(1)
+    for call in (sk.verify, sk.read, lambda uri: sk.load(uri, state)):
         with pytest.raises(sk.CorruptCheckpointError, match=victim.name) as raised:
             call(tmp_path)
-    assert "undefined" in str(raised.value)
+    # Damage to a header is found before anything is written.
+    if "undefined" not in str(raised.value):
+        assert_same(state, sample(1))
     assert_same(sk.read(tmp_path, "optim"), {"optim": sample(0)["optim"]})
 
 

@@ -67,10 +67,10 @@ def _changed(scheme, weights=(), **changes):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "'gptq'"),
-        ({"quant_method": "awq", "version": "gemm"}, "'awq'"),
-        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
-        ({"load_in_8bit": True}, "'bitsandbytes'"),
+        ({"quant_method": "hqq"}, "'hqq'"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "'marlin'"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"load_in_8bit": True}, "bitsandbytes.*8-bit"),
         ({"bits": 4, "group_size": 64}, "does not name"),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "W4A16_AWQ"),
         (fp8_config(expert_dtype="fp4"), "fp4"),

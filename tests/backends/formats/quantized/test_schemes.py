@@ -235,3 +235,10 @@ def test_convert_dequantizes(prefix, tmp_path):
     sk.convert(source, f"{prefix}file://{tmp_path}/out", dtype=torch.float16)
     assert sk.inspect(tmp_path / "out").format == (prefix[:-1] or "native")
     assert_bits(sk.read(tmp_path / "out")[NAME], sample.oracle().half())
+
+
+def test_a_block_structure_written_as_text(tmp_path):
+    sample = SCHEMES["ct fp8 block"]((256, 384))
+    weights = sample.config["config_groups"]["group_0"]["weights"]
+    weights["block_structure"] = "x".join(map(str, weights["block_structure"]))
+    assert_bits(sk.read(sample.write(tmp_path))[sample.name], sample.oracle().bfloat16())

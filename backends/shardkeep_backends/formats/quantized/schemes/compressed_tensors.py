@@ -31,6 +31,8 @@ _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized")
 _PACKED, _NVFP4, _DENSE, _MIXED = "pack-quantized", "nvfp4-pack-quantized", "dense", "mixed-precision"
 _MOST_DIMENSIONS = 8
 _Size = Annotated[int, Meta(ge=1)]
+_Sides = Annotated[str, Meta(pattern=r"^[1-9]\d{0,8}x[1-9]\d{0,8}$")]
+"""A block's size as older versions of compressed-tensors wrote it, such as "128x128"."""
 
 
 class _Settings(Struct, frozen=True):
@@ -39,7 +41,12 @@ class _Settings(Struct, frozen=True):
     symmetric: bool = True
     strategy: str | None = None
     group_size: int | None = None
-    block_structure: tuple[_Size, _Size] | None = None
+    block_structure: tuple[_Size, _Size] | _Sides | None = None
+
+    @property
+    def block(self) -> tuple[int, ...] | None:
+        sides = self.block_structure
+        return tuple(map(int, sides.split("x"))) if isinstance(sides, str) else sides
 
 
 class _Group(Struct):
@@ -153,7 +160,7 @@ def _stored_shapes(context: DequantizerContext) -> dict[str, Shape]:
 
 def _cell(context: DequantizerContext, name: str, shape: Shape, settings: _Settings) -> tuple[str, Shape]:
     """Return a label for the scaling strategy, and the shape of the weight region that one scale covers."""
-    size, block = settings.group_size or 0, settings.block_structure
+    size, block = settings.group_size or 0, settings.block
     strategy = settings.strategy or ("group" if size > 0 else "channel" if size else "tensor")
     if strategy == "tensor":
         return strategy, per_tensor_cell(context, shape, f"{name}_scale")

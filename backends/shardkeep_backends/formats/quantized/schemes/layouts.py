@@ -1,6 +1,6 @@
 """Helpers with which the built-in dequantizers describe a weight's layout, without importing torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from math import prod
 from typing import Any
@@ -51,6 +51,15 @@ def matrix_shape(context: DequantizerContext, name: str) -> Shape:
     if len(shape) < 2:
         raise CorruptCheckpointError(f"{name} holds codes, but has the shape {shape}, which is no matrix.")
     return shape
+
+
+def packed_matrices(context: DequantizerContext) -> Iterator[tuple[str, Shape]]:
+    """Yield each module that has a `qweight`, as GPTQ and AWQ call their codes, with the shape of that."""
+    for name, entry in context.tensors.items():
+        if name.endswith(".qweight"):
+            if len(entry.shape) != 2 or not all(entry.shape):
+                raise CorruptCheckpointError(f"{name} has the shape {entry.shape}, which is no matrix.")
+            yield name.removesuffix(".qweight"), entry.shape
 
 
 def nvfp4(
