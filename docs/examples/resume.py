@@ -35,7 +35,8 @@ def train(folder, build, loss_of, steps, save_at):
     losses = {}
     while state["step"] < steps:
         loss = loss_of(model, state["step"], dist.get_rank(), dist.get_world_size())
-        loss.backward()
+        # FSDP2 asks gloo for the mean of the ranks' gradients. In torch 2.7, gloo gives their sum.
+        (loss / dist.get_world_size() if torch.__version__ < "2.8" else loss).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
