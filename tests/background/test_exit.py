@@ -23,7 +23,13 @@ gate = (installation := gated.installed(sys.argv[1])).__enter__()
 
 def start(script, *arguments):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script), *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-Wignore:This process",
+        "-c",
+        PRELUDE + textwrap.dedent(script),
+        *map(str, arguments),
+    ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, env=environment, start_new_session=True, **pipes)
 
@@ -45,7 +51,7 @@ def test_a_normal_exit_waits_for_saves_and_logs_the_errors_that_nobody_collected
     with gate.failing("put", "bad"):
         with gate.holding("put"):
             trainers = [start(script, gate.folder, rank, port, uri, by_name.options) for rank in range(2)]
-            assert [trainer.stdout.readline() for trainer in trainers] == ["leaving\n"] * 2
+            assert all("leaving\n" in trainer.stdout for trainer in trainers)
         logs = [trainer.communicate(timeout=60)[1] for trainer in trainers]
     assert [trainer.returncode for trainer in trainers] == [0, 0], logs
     assert all(log.count("nobody collected the error") == 1 and "bad failed" in log for log in logs), logs

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import shardkeep as sk
 from shardkeep.backend import StoreBackend, StoreWrapper
+from shardkeep.checkpointer import root as root_module
 from shardkeep.cli import main
 from shardkeep.registry.target import resolve
 from shardkeep_backends.formats.native.removal import stored_objects
@@ -395,3 +396,20 @@ def test_a_step_that_commits_while_restore_tries_it_is_restored(tmp_path, caplog
     with plugin(StoreBackend(["flaky"], lambda context: Flaky(FileStore(context)))):
         assert resume(f"flaky://{tmp_path}") == (2, 0)
     assert len(listings) == 2 and "later or nearer" not in caplog.text
+
+
+def test_a_save_that_begins_while_its_step_is_read_is_not_taken_for_a_users_files(tmp_path, monkeypatch):
+    sk.save(tmp_path / "step-1", state_at(1))
+    (tmp_path / "step-1/shardkeep.json").unlink()
+    [data] = (tmp_path / "step-1").iterdir()
+    data.rename(tmp_path / "aside")
+    read = root_module._read
+
+    def read_then_write(*arguments):
+        step = read(*arguments)
+        (tmp_path / "aside").rename(data)
+        return step
+
+    monkeypatch.setattr(root_module, "_read", read_then_write)
+    step = root_module.Root(tmp_path, None, 20).examine([1], (), None)[1]
+    assert (step.status, step.removable) == ("incomplete", True)

@@ -68,14 +68,16 @@ def launch(ranks):
 
         context, outcomes = multiprocessing.get_context("fork"), []
         for bodies in launches:
-            results = context.SimpleQueue()
+            results, started = context.SimpleQueue(), context.Barrier(len(bodies))
 
-            def be_rank(rank, body, results=results):
+            def be_rank(rank, body, results=results, started=started):
                 logging.disable(logging.CRITICAL)
                 # Each agent of torchrun keeps its own count.
                 os.environ["TORCHELASTIC_RESTART_COUNT"] = str(1 - rank)
                 store = dist.TCPStore("127.0.0.1", port, is_master=False)
                 dist.init_process_group("fake", store=store, rank=rank, world_size=2)
+                # A real backend connects its ranks here. The fake one waits for nobody.
+                started.wait()
                 try:
                     results.put((rank, body()))
                 except sk.CheckpointError as error:

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlan
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 
-from support.like_stock import failures, like_stock, needs, sample
+from support.like_stock import failures, keeps_the_metadata, like_stock, needs, sample
 from support.models import Net, adamw, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -205,6 +205,7 @@ def test_the_deprecated_functions(storage):
 # Metadata
 
 
+@keeps_the_metadata
 @like_stock
 def test_the_metadata_that_save_returns(storage):
     saved = storage.save(sample())
@@ -219,6 +220,7 @@ def test_the_metadata_that_is_read(storage):
 
 
 @needs(dcp.Metadata, "version")
+@keeps_the_metadata
 @like_stock
 def test_the_version_in_the_metadata(storage):
     return storage.save(sample()).version, storage.metadata().version
@@ -235,6 +237,7 @@ def test_planner_data(storage):
     return storage.metadata().planner_data, storage.load(sample(1))
 
 
+@keeps_the_metadata
 @like_stock
 def test_attributes_that_a_planner_adds_to_the_metadata(storage):
     class Noting(dcp.DefaultSavePlanner):

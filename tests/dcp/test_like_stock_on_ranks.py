@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from support.like_stock import failures, like_stock, needs, sample
+from support.like_stock import failures, keeps_the_metadata, like_stock, needs, sample
 from support.models import Net, adamw, gathered, parallelize, train
 
 
@@ -164,6 +164,7 @@ def test_no_dist_with_a_part_of_a_tensor(storage, rank):
     return storage.save({"w": spread(whole(), Shard(0))}, no_dist=True)
 
 
+@keeps_the_metadata
 @like_stock(size=2)
 def test_the_save_id_is_the_coordinators(storage, rank):
     saved = dcp.save(sample(), storage_writer=(writer := storage.Writer(storage.path)))

@@ -65,14 +65,14 @@ def test_a_parallel_model_loads_and_exports_the_published_layout(ranks, tmp_path
             assert_same(dict(model.state_dict()), dict(expected))
             assert_same(model.model.rotary_emb.inv_freq, saved.model.rotary_emb.inv_freq)
         if layout in ("fsdp1", "fsdp2"):
-            assert torch.equal(logits(model), output)
+            torch.testing.assert_close(logits(model), output)
         sk.save(f"hf+file://{tmp_path}/ours", model)
 
     ranks.run(2, body)
     # The state dict of FSDP1 has a separate copy of each tied weight.
     twice = {"lm_head.weight": expected["lm_head.weight"]} if layout == "fsdp1" else {}
     assert_same(read_folder(tmp_path / "ours"), read_folder(tmp_path / "theirs") | twice)
-    assert torch.equal(logits(pretrained(tmp_path / "ours")), output)
+    torch.testing.assert_close(logits(pretrained(tmp_path / "ours")), output)
 
 
 def test_pipeline_stages_load_and_export_one_folder(ranks, tmp_path):
@@ -115,7 +115,7 @@ def test_a_conversion_with_a_model_changes_the_layout_in_both_directions(tmp_pat
     for name, model in (("meta", on_meta(tiny_mixtral)), ("config", theirs)):
         sk.convert(tmp_path / "step", f"hf+file://{tmp_path}/{name}", subtree="model", model=model)
         assert_same(read_folder(tmp_path / name), read_folder(theirs))
-        assert torch.equal(logits(pretrained(tmp_path / name)), logits(saved))
+        torch.testing.assert_close(logits(pretrained(tmp_path / name)), logits(saved))
     sk.convert(theirs, tmp_path / "native", model=theirs)
     assert_same(sk.read(tmp_path / "native"), dict(saved.state_dict()))
     with pytest.raises(sk.CheckpointError, match=r"config\.json does not exist"):

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from shardkeep import CheckpointError
 from shardkeep.dcp import StorageReader, StorageWriter
 from support.models import assert_same
+from support.versions import not_on_torch
 
 
 @dataclass
@@ -77,6 +78,9 @@ def needs(function, parameter):
     """Skip on a torch whose `function` lacks this parameter."""
     lacking = parameter not in inspect.signature(function).parameters
     return pytest.mark.skipif(lacking, reason=f"this torch has no {parameter}")
+
+
+keeps_the_metadata = not_on_torch("2.9", "2.13", "stock DCP may complete and store a copy of the metadata")
 
 
 def failures(call, *arguments, **keywords):

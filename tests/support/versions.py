@@ -9,6 +9,11 @@ def needs_torch(version, reason):
     return pytest.mark.skipif(torch.__version__ < version, reason=f"before torch {version}, {reason}")
 
 
+def not_on_torch(first, after, reason):
+    """A mark that skips a test from torch `first` until, and not on, torch `after`."""
+    return pytest.mark.skipif(first <= torch.__version__ < after, reason=f"on this torch, {reason}")
+
+
 def let_hsdp_train_on_gloo():
     """Before torch 2.8, gloo cannot average and CPU streams have no events. FSDP2's HSDP needs both."""
     if torch.__version__ < "2.8":

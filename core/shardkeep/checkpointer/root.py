@@ -257,6 +257,12 @@ class Root:
             # A plugin may find its objects through its index, which an unfinished save lacks.
             with suppress(CheckpointNotFoundError):
                 ours = ours or bool(_stored_objects(session).leftovers)
+                if not ours:
+                    # The recorded listing may predate the first write, so the format is asked again. If the
+                    # folder changes meanwhile, that answer is unreliable too.
+                    session.store.start()
+                    found = _stored_objects(session)
+                    ours = bool(found.markers or found.leftovers) or objects != list(session.meter.list())
         size, modified = sum(info.size for info in objects), max(info.modified for info in objects)
         return Step(number, "incomplete", removable=ours, bytes=size, modified=modified)
 

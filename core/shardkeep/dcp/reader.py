@@ -1,5 +1,6 @@
 """`StorageReader`: DCP plans the load, and our engine reads it."""
 
+import logging
 import uuid
 import weakref
 from collections import deque
@@ -83,7 +84,14 @@ class StorageReader(Addressed, dcp.StorageReader):
     # asking for rank-local metadata.
     def read_metadata(self, *args: Any, **keywords: Any) -> dcp.Metadata:
         self._close()
-        return self._opened().metadata
+        try:
+            return self._opened().metadata
+        except NoCheckpointError:
+            raise
+        except CheckpointError as error:
+            # The `load` of torch 2.10 drops this error, and says only that the metadata is None.
+            logging.getLogger("shardkeep").warning("%s", error)
+            raise
 
     def set_up_storage_reader(
         self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any

@@ -67,6 +67,11 @@ def mixed_state(rank=None):
     return state | stages | {"scalar": torch.tensor(2.5), "empty": torch.empty(0, 4)}
 
 
+def shards(state):
+    """This rank's part of each tensor. Some releases of torch cannot gather every placement above."""
+    return {key: getattr(tensor, "_local_tensor", tensor) for key, tensor in state.items()}
+
+
 @pytest.mark.parametrize("options", [{}, {"max_shard_size": 700}, {"max_shard_size": "2KB"}])
 def test_any_shards_scalars_and_stages_are_consolidated(ranks, tmp_path, options):
     ranks.run(4, lambda rank: sk.save(hf(tmp_path), mixed_state(rank), options=options))
@@ -80,7 +85,7 @@ def test_per_rank_shards_load_directly_and_consolidate_later(ranks, tmp_path):
         written = sk.save(hf(folder), mixed_state(rank), options={"consolidate": False}).bytes
         state = blank(mixed_state(rank))
         sk.load(folder, state)
-        assert_same(state, mixed_state(rank))
+        assert_same(shards(state), shards(mixed_state(rank)))
         return written
 
     assert all(ranks.run(4, body))
@@ -326,7 +331,7 @@ def test_exports_to_buckets(ranks, remote, tmp_path):
             sk.save(f"hf+{uri}", mixed_state(rank), overwrite=True, options=remote.options | options)
             state = blank(mixed_state(rank))
             sk.load(uri, state, options=remote.options)
-            assert_same(state, mixed_state(rank))
+            assert_same(shards(state), shards(mixed_state(rank)))
 
     ranks.run(4, body)
     remote.filesystem().get(f"{uri}/", str(tmp_path), recursive=True)

@@ -26,6 +26,7 @@ from backends.formats.quantized.samples import (
     write_folder,
 )
 from support.hub import run_hub
+from support.versions import needs_torch
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
@@ -80,6 +81,7 @@ def test_all_256_exponents_of_an_fp8_scale(dtype, tmp_path):
     assert_bits(read(tmp_path), Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32))
 
 
+@needs_torch("2.13", "the oracle's ldexp may give NaN for zero times 2^128")
 def test_all_256_exponents_of_mxfp4(tmp_path):
     sample = mxfp4((2, 320, 200), exponents=(0, 256))
     assert len(sample.tensors[f"{sample.name}_scales"].unique()) == 256
