@@ -13,6 +13,7 @@ import shardkeep as sk
 from shardkeep.coordinator.group import coordinator_of
 from support import gated
 from support.steps import corrupt, fill, folders, resume, state_at
+from support.versions import needs_torch
 
 
 def test_damage_that_one_rank_meets_sends_all_back_with_their_objects_untouched(ranks, tmp_path):
@@ -62,6 +63,7 @@ def test_bad_input_on_one_rank_is_raised_on_all(ranks, tmp_path):
     assert ranks.run(2, body) == [[4], [4]]
 
 
+@needs_torch("2.10", "a store cannot list its keys")
 def test_ranks_with_different_clocks_save_the_same_steps_and_leave_no_verdicts(ranks, tmp_path):
     def body(rank):
         time.sleep(0.1 * rank)

@@ -22,6 +22,7 @@ from shardkeep.dcp import StorageReader, StorageWriter
 from shardkeep.tensors.torch_private import group_store
 from support.like_stock import needs
 from support.models import Net, adamw, assert_same, gathered, parallelize, train
+from support.versions import needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -51,7 +52,14 @@ def resume(model, optimizer, **source):
     return gathered(model, optimizer)
 
 
-@pytest.mark.parametrize(("format", "layout"), [("native", "fsdp2_tp"), ("dcp", "hsdp"), ("torch", "fsdp1")])
+@pytest.mark.parametrize(
+    ("format", "layout"),
+    [
+        ("native", "fsdp2_tp"),
+        ("dcp", "hsdp"),
+        pytest.param("torch", "fsdp1", marks=needs_torch("2.8", "get_state_dict fails on empty shards")),
+    ],
+)
 def test_a_sharded_job_saves_in_the_named_format_and_reshards(ranks, tmp_path, format, layout):
     path = tmp_path / "step"
 

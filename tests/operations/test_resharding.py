@@ -11,6 +11,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardkeep as sk
 from support.models import LAYOUTS, Net, adamw, assert_same, gathered, parallelize, train
+from support.versions import needs_torch
 
 
 def save_trained(rank, layout, uri):
@@ -55,6 +56,7 @@ def test_every_layout_reads_whole_in_one_process(sources):
 
 
 @pytest.mark.parametrize("rows", [5, 2, 1, 7])
+@needs_torch("2.8", "FSDP2 over tensor parallelism needs even shards")
 def test_few_rows_under_fsdp2_over_tp_reshard_exactly(ranks, tmp_path, rows):
     full = torch.arange(rows * 4.0).view(rows, 4)
 
@@ -181,6 +183,7 @@ def test_what_no_rank_holds_whole_is_refused_by_key(ranks, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@needs_torch("2.8", "LocalShardsWrapper joins its shards by column")
 def test_a_subclass_with_the_write_items_protocol(ranks, tmp_path):
     full = torch.arange(32.0).view(8, 4)
 

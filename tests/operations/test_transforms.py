@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardkeep as sk
-from backends.formats.quantized.samples import SCHEMES
 from benchmarks.harness import MIB, peak_memory
 from shardkeep.transforms import Concat, Permute, Rename, Resize, Split, Stack, Transpose, Unstack, invert
 from support.models import assert_same
@@ -138,6 +137,9 @@ def test_damage_in_a_part_is_found(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["fp8 f32", "packed int4 group", "mxfp4"])
 def test_quantized_weights_are_transformed(tmp_path, scheme):
+    pytest.importorskip("compressed_tensors")
+    from backends.formats.quantized.samples import SCHEMES
+
     sample = SCHEMES[scheme]((256, 384))
     left, right = sample.oracle().mT.chunk(2, -1)
     state = blank({"left": left, "right": right})

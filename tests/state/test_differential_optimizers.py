@@ -13,6 +13,7 @@ import shardkeep as sk
 from support.differential import assert_resumes, observed, resume_both_ways, save_both_ways, trained
 from support.models import Net, assert_same, parallelize
 from support.optimizers import OPTIMIZERS, SCHEDULERS, two_groups
+from support.versions import needs_torch
 
 BOTH = ("native", "0.pt")
 
@@ -63,9 +64,9 @@ def test_every_scheduler(ranks, tmp_path, name):
         state = job(lambda model: OPTIMIZERS["SGD"](two_groups(model)))(seed)
         return state | {"sched": SCHEDULERS[name](state["optim"])}
 
-    # Before torch 2.9, SWALR's state dict holds a method.
-    sources = ("native",) if name == "SWALR" else BOTH
-    assert_resumes(ranks, tmp_path, build, step, sources=sources)
+    if any(map(callable, build(0)["sched"].state_dict().values())) and name == "SWALR":
+        pytest.skip("on this torch, SWALR's state holds a function, which needs allow_pickle")
+    assert_resumes(ranks, tmp_path, build, step, sources=BOTH)
 
 
 class Scaled(optim.Optimizer):
@@ -234,6 +235,7 @@ def test_state_beside_fsdp2_parameters_keeps_its_kind(ranks, tmp_path):
     ranks.run(2, body)
 
 
+@needs_torch("2.10", "a device cannot be defined in Python")
 def test_offloaded_state_stays_on_the_cpu(ranks, tmp_path):
     def body(rank):
         from support.devices import on_device, to_cpu

@@ -62,11 +62,11 @@ def tiny_llama(seed=0, tied=True):
     return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=tied)).eval()
 
 
-def pretrained(folder):
+def pretrained(folder, **keywords):
     """The model as transformers loads it, which must be with every weight from the files."""
     from transformers import AutoModelForCausalLM
 
-    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **keywords)
     assert not any(info.values()), info
     return model
 

@@ -12,6 +12,7 @@ Azurite's blob server; then a skipped test is a failure.
 import base64
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -19,7 +20,7 @@ import tempfile
 import time
 import urllib.request
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -107,8 +108,10 @@ class Server:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """The port is below those that the kernel gives to clients, so no client takes it before the server."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := 20000 + secrets.randbelow(12000))):
+            return port
 
 
 @contextmanager

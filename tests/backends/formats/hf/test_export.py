@@ -23,6 +23,7 @@ from shardkeep_backends.safetensors_header import CODES
 from shardkeep_backends.stores.filesystem import FileStore
 from support.hf_folders import INDEX, blank, logits, names_in, pretrained, read_folder, tensors, tiny_llama
 from support.models import LAYOUTS, Net, assert_same, parallelize
+from support.versions import needs_torch
 
 
 def hf(folder):
@@ -57,7 +58,8 @@ PLACEMENTS = {
 
 def mixed_state(rank=None):
     """Whole, or as a rank of a 2 x 2 mesh has it, with a pipeline stage's tensor of its own."""
-    state = dict(zip(PLACEMENTS, tensors(count=6, shape=(13, 12)).values(), strict=True))
+    rows = 12 if torch.__version__ < "2.8" else 13  # Older releases refuse uneven strided shards.
+    state = dict(zip(PLACEMENTS, tensors(count=6, shape=(rows, 12)).values(), strict=True))
     if rank is not None:
         mesh = init_device_mesh("cpu", (2, 2))
         state = {
@@ -100,6 +102,7 @@ def test_per_rank_shards_load_directly_and_consolidate_later(ranks, tmp_path):
     assert names_in(folder) == ["model.safetensors"]
 
 
+@needs_torch("2.9", "DCP cannot read these shards")
 def test_dcp_reads_our_per_rank_shards(ranks, tmp_path):
     import torch.distributed.checkpoint as dcp
 
@@ -276,7 +279,7 @@ def test_dtype_converts_the_weights_and_the_config(tmp_path):
     assert "model.norm.weight" in report.cast
     assert config_in(tmp_path)["dtype"] == "bfloat16"
     expected = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
-    assert_same(pretrained(tmp_path).state_dict(), expected)
+    assert_same(pretrained(tmp_path, dtype="auto").state_dict(), expected)
 
 
 def test_a_background_export_holds_the_weights_of_its_start(tmp_path):

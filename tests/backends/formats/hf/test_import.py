@@ -16,6 +16,7 @@ import shardkeep as sk
 from shardkeep_backends.formats.hf.reader import HfReader
 from support.hf_folders import INDEX, blank, logits, tensors, tiny_llama, write_folder
 from support.models import assert_same
+from support.versions import needs_torch
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "a" * 64 + "\nsize 269060552\n"
@@ -282,6 +283,7 @@ def test_one_rank_reads_for_all(ranks, llama):
     ranks.run(2, body)
 
 
+@needs_torch("2.9", "DCP cannot write these shards")
 def test_dcps_unconsolidated_shards_load(ranks, tmp_path):
     state = tensors(count=3, shape=(7, 6)) | {"few": torch.randn(1, 4), "scalar": torch.tensor(3.0)}
     placements = [[Shard(0), Shard(1)], [Shard(1), Replicate()], [Replicate()] * 2, [Shard(0), Replicate()]]
