@@ -3,8 +3,9 @@
 import importlib
 import typing
 
-from shardkeep.api import async_save, convert, inspect, load, read, recover, save, verify
+from shardkeep.api import async_save, convert, delete, inspect, load, read, recover, save, verify, wait
 from shardkeep.checkpointer import Checkpointer, Tier
+from shardkeep.coordinator.group import ALONE
 from shardkeep.errors import (
     BackendError,
     CheckpointChangedError,
@@ -21,6 +22,7 @@ from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport, TensorInfo
 from shardkeep.state.markers import RNG, PerRank
 
 __all__ = [
+    "ALONE",
     "RNG",
     "BackendError",
     "CheckpointChangedError",
@@ -41,12 +43,14 @@ __all__ = [
     "Tier",
     "async_save",
     "convert",
+    "delete",
     "inspect",
     "load",
     "read",
     "recover",
     "save",
     "verify",
+    "wait",
 ]
 
 # Hidden from type checkers, which would otherwise accept every misspelt name.

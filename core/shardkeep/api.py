@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from shardkeep.checkpointer.naming import with_steps
+from shardkeep.coordinator.group import alone, coordinator_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -107,19 +111,21 @@ def load(
     """
     from shardkeep.operations.load import load
 
-    return load(
-        uri,
-        state,
+    call = partial(
+        load,
+        state=state,
         group=group,
         collective=collective,
         reader=reader,
         rename=rename,
-        transforms=transforms,
-        allow_missing=allow_missing,
-        allow_unexpected=allow_unexpected,
+        transforms=_listed(transforms),
+        allow_missing=_listed(allow_missing),
+        allow_unexpected=_listed(allow_unexpected),
         timeout=timeout,
         options=options,
     )
+    coordinator = partial(coordinator_of, group) if collective else alone
+    return with_steps(call, [(uri, options)], coordinator, reader=reader, timeout=timeout)
 
 
 def recover(
@@ -167,21 +173,21 @@ def read(
     """
     from shardkeep.operations.read import read
 
-    return read(uri, keys, options)
+    return with_steps(partial(read, keys=_listed(keys), options=options), [(uri, options)])
 
 
 def inspect(uri: UriLike, *, options: Mapping[str, Any] | None = None) -> CheckpointInfo:
     """Return the keys, shapes and dtypes of a checkpoint, from its index alone. No other rank takes part."""
     from shardkeep.operations.inspect import inspect
 
-    return inspect(uri, options)
+    return with_steps(partial(inspect, options=options), [(uri, options)])
 
 
 def verify(uri: UriLike, *, options: Mapping[str, Any] | None = None) -> None:
     """Read the whole checkpoint in this process. Raise `CorruptCheckpointError`, naming all damage."""
     from shardkeep.operations.verify import verify
 
-    verify(uri, options)
+    with_steps(partial(verify, options=options), [(uri, options)])
 
 
 def convert(
@@ -211,13 +217,13 @@ def convert(
     """
     from shardkeep.operations.convert import convert
 
-    return convert(
-        src,
-        dst,
-        keys=keys,
+    call = partial(
+        convert,
+        dst=dst,
+        keys=_listed(keys),
         subtree=subtree,
         dtype=dtype,
-        transforms=transforms,
+        transforms=_listed(transforms),
         model=model,
         overwrite=overwrite,
         group=group,
@@ -225,3 +231,30 @@ def convert(
         src_options=src_options,
         dst_options=dst_options,
     )
+    uris: Sequence[Any] = src if isinstance(src, list | tuple) else [src]
+    coordinator = alone if group is None else partial(coordinator_of, group)
+    named = [(uri, src_options) for uri in uris]
+    return with_steps(lambda *sources: call(sources), named, coordinator, timeout=timeout)
+
+
+def delete(uri: UriLike, *, options: Mapping[str, Any] | None = None) -> bool:
+    """Delete the checkpoint at `uri`, and any unfinished save there. Return whether there was a checkpoint.
+
+    Only objects that Shardkeep wrote are deleted. Call this in one process, while nothing saves to `uri`.
+    """
+    from shardkeep.operations.delete import delete
+
+    return delete(uri, options)
+
+
+def wait() -> None:
+    """Wait until every `async_save` of this process has ended. Raises any error not yet collected."""
+    from shardkeep.background.saver import default_saver
+
+    default_saver().drain()
+    default_saver().raise_uncollected()
+
+
+def _listed(given: Any) -> Any:
+    """Return an iterator as a list, because a call that names a step is made twice."""
+    return list(given) if isinstance(given, Iterator) else given

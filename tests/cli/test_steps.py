@@ -112,3 +112,20 @@ def test_prune_goes_on_after_a_step_that_it_cannot_delete(run, root):
         outcome = run("prune", f"faulty://{root}", "--keep-last", 2, "--yes", "--json")
     assert (outcome.code, outcome.err) == (6, "shardkeep: error: Denied.\n")
     assert (steps_with(outcome, action="failed"), steps_with(outcome, action="deleted")) == ([20], [15, 30])
+
+
+def test_a_root_names_its_latest_step(run, tmp_path):
+    with sk.Checkpointer(root := tmp_path / "run") as steps:
+        for step in (1, 2):
+            steps.save(step, {"w": torch.full((4,), float(step))}, {"loss": step})
+    assert run("inspect", root, "--json").json["uri"].endswith("step-2")
+    assert run("verify", f"{root}/min:loss", "--json").json["uri"].endswith("step-1")
+    assert run("convert", root, tmp_path / "copy", "--average", f"{root}/min:loss").code == 0
+    assert sk.read(tmp_path / "copy")["w"].tolist() == [1.5] * 4
+    assert [run("diff", f"{root}/latest", root / f"step-{n}").code for n in (1, 2)] == [1, 0]
+
+
+def test_delete(run, tmp_path):
+    sk.save(tmp_path / "one", {"step": 1})
+    assert [run("delete", tmp_path / "one").code for _ in range(2)] == [0, 3]
+    assert not (tmp_path / "one").exists()

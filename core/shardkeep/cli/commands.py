@@ -4,6 +4,7 @@ Each imports its implementation lazily, so `--help` is quick.
 """
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -150,11 +151,12 @@ def convert(
     listed = read_transforms(transforms, invert)
     src_options, dst_options = for_each(option, (src, src_option, False), (dst, dst_option, True))
     with progress_bar("Converting") as progress:
+        from shardkeep.checkpointer.naming import with_steps
         from shardkeep.operations.convert import convert
 
-        report = convert(
-            [*average, src] if average else src,
-            dst,
+        call = partial(
+            convert,
+            dst=dst,
             keys=keys or None,
             subtree=subtree,
             dtype=dtype,
@@ -167,6 +169,8 @@ def convert(
             dst_options=dst_options,
             progress=progress,
         )
+        named = [(uri, src_options) for uri in (*(average or ()), src)]
+        report = with_steps(lambda *sources: call(sources), named, timeout=timeout)
     if _FORMAT_HINT.search(dst) and "+" not in "".join(dst.split("://")[:-1]):
         complain(
             "warning",
@@ -209,6 +213,17 @@ def prune(
         pinned=pinned or (),
     )
     _finish(pruning.run(uri, option, retention, yes, delete or ()), json)
+
+
+@app.command()
+def delete(uri: Uri, option: Options = None, json: Json = False) -> None:
+    """Delete one checkpoint, and nothing that Shardkeep did not write."""
+    import shardkeep as sk
+    from shardkeep.cli.settings import options_from
+
+    if not sk.delete(uri, options=options_from(option)):
+        raise sk.CheckpointNotFoundError(f"There is no checkpoint at {uri}.")
+    _finish(Result({"deleted": uri}, [f"Deleted {uri}."]), json)
 
 
 @app.command()

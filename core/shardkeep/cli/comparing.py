@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+from shardkeep.checkpointer.naming import with_steps
 from shardkeep.cli.exits import Exit
 from shardkeep.cli.output import Result, counted, keyed, progress_bar, table
 from shardkeep.errors import CheckpointError
-from shardkeep.operations.diff import Difference, DiffInput, diff
+from shardkeep.operations.diff import Comparison, Difference, DiffInput, diff
+from shardkeep.registry.uri import UriLike
 from shardkeep.reports import TensorInfo
 
 
@@ -14,7 +17,12 @@ def run(first: DiffInput, second: DiffInput, keys: Sequence[str], tolerance: flo
     if math.isnan(tolerance):
         raise CheckpointError("--tolerance must be a number, 0 or more.")
     with progress_bar("Comparing") as progress:
-        found = diff(first, second, keys=keys, tolerance=tolerance, progress=progress)
+
+        def compare(*uris: UriLike) -> Comparison:
+            sides = replace(first, uri=uris[0]), replace(second, uri=uris[1])
+            return diff(*sides, keys=keys, tolerance=tolerance, progress=progress)
+
+        found = with_steps(compare, [(side.uri, side.options) for side in (first, second)])
     lines = table([keyed(d.key, d.rank), _described(d)] for d in found.differences)
     total = counted(found.keys, "key")
     summary = f"Different: {len(lines):,} of {total}." if lines else f"The same: {total}."

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from shardkeep.checkpointer.naming import with_steps
 from shardkeep.cli.output import Result, counted, moment, size, table
 from shardkeep.cli.settings import options_from
 from shardkeep.operations.inspect import is_implied, opened
@@ -25,7 +27,12 @@ class _Node:
 
 
 def run(uri: str, assignments: Sequence[str] | None, keys: Sequence[str], depth: int | None) -> Result:
-    with opened("inspect", uri, options_from(assignments)) as (session, reader):
+    options = options_from(assignments)
+    return with_steps(partial(_inspect, options=options, keys=keys, depth=depth), [(uri, options)])
+
+
+def _inspect(uri: str, options: dict[str, Any], keys: Sequence[str], depth: int | None) -> Result:
+    with opened("inspect", uri, options) as (session, reader):
         catalog = reader.catalog
         key_of = dict(zip((entry.path for entry in catalog.entries), catalog.keys(), strict=True))
         entries = [e for e in select(catalog, keys or None, session.store.uri) if not is_implied(reader, e)]

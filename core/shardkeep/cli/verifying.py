@@ -1,7 +1,9 @@
 """`shardkeep verify`: checks a checkpoint, and formats the findings."""
 
 from collections.abc import Sequence
+from functools import partial
 
+from shardkeep.checkpointer.naming import with_steps
 from shardkeep.cli.exits import Exit
 from shardkeep.cli.output import Result, counted, keyed, progress_bar, table
 from shardkeep.cli.settings import options_from
@@ -12,7 +14,10 @@ from shardkeep.operations.audit import Audit, audit
 def run(uri: str, assignments: Sequence[str] | None, finite: bool) -> Result:
     try:
         with progress_bar("Verifying") as progress:
-            found = audit(uri, options_from(assignments), finite=finite, progress=progress)
+            options = options_from(assignments)
+            found = with_steps(
+                partial(audit, options=options, finite=finite, progress=progress), [(uri, options)]
+            )
     except CorruptCheckpointError as error:
         found = Audit(uri, None, [str(error)], None)
     lines = list(found.damage)

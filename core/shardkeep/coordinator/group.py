@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -105,18 +106,27 @@ class Coordinator(Member):
                 return agreed
 
 
+class _Alone(Enum):
+    ALONE = "alone"
+
+
+ALONE: Any = _Alone.ALONE
+"""As the `group` of a call: this process alone, whatever process groups exist."""
+
 _coordinators: weakref.WeakKeyDictionary[Any, Coordinator] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def alone() -> Coordinator:
+def alone(global_rank: int = 0) -> Coordinator:
     """Return a coordinator whose only rank is this process."""
-    return Coordinator(None, 0, [0])
+    return Coordinator(None, 0, [global_rank])
 
 
 def coordinator_of(group: ProcessGroup | None) -> Coordinator:
     """Return `group`'s coordinator. None means the world, or this process if there is no process group."""
     dist: Any = sys.modules.get("torch.distributed")
+    if group is ALONE:
+        return alone(dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else 0)
     if group is None and not (dist and dist.is_available() and dist.is_initialized()):
         return alone()
     from shardkeep.tensors.torch_private import group_store
