@@ -50,6 +50,8 @@ def parallel(model, layout):
     ("layout", "meta"), [("ddp", 0), ("fsdp1", 0), ("fsdp2", 0), ("fsdp2", 1), ("tp", 0), ("tp", 1)]
 )
 def test_a_parallel_model_loads_and_exports_the_published_layout(ranks, tmp_path, layout, meta):
+    if meta and transformers.__version__ < "5":
+        pytest.skip("transformers 4 does not initialise the rotary frequencies")
     saved = tiny_mixtral(tie_word_embeddings=True)
     saved.save_pretrained(tmp_path / "theirs")
     expected, output = saved.state_dict(), logits(saved)
