@@ -27,6 +27,7 @@ from shardkeep.registry.plugins import registry
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 MODULES = ["shardkeep", "shardkeep.backend", "shardkeep.dcp", "shardkeep.testing", "shardkeep.transforms"]
+MODULES += [f"shardkeep.integrations.{name}" for name in ("accelerate", "lightning", "transformers")]
 INTERNAL = {
     *("Catalog.holds", "Catalog.pieces_held", "Registration.__init__", "Tier.expired"),
     *("FormatContract.subject", "LayerContract.subject", "StoreContract.open_store", "StoreContract.store"),
@@ -142,6 +143,7 @@ def json_names():
             "diff": [one, two],
             "convert": [one, f"{root}/copy"],
             "prune": [root],
+            "delete": [f"{root}/copy"],
             "backends": [],
             "backends URI": [f"peer+file://{root}"],
         }

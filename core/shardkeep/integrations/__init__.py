@@ -1,0 +1,1 @@
+"""Adapters that make a training framework checkpoint with Shardkeep. Each imports only its own framework."""
