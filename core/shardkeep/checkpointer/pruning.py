@@ -58,7 +58,9 @@ class Pruner:
         self._unfinished, owner.has_pruned = False, True
         try:
             steps = self._refresh(owner, parent)
-            if parent and self._retention.expired(steps):
+            # An older writer may have half pruned the restored step, whose data is spared while it is proven.
+            half_pruned = any(step.number == owner.proven and step.status == "incomplete" for step in steps)
+            if parent and (half_pruned or self._retention.expired(steps)):
                 owner.prove_newest(parent)
             if any(step.number == owner.proven and step.status == "committed" for step in steps):
                 self._warn_of_doubts(owner, steps)
