@@ -16,7 +16,8 @@ def run(name, *arguments):
     command = [PYTHONS[name], "-m", "matrix.checkpoints", *arguments]
     done = subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return done.stdout.split()
+    # Some builds of gloo print to stdout too.
+    return [word for word in done.stdout.split() if word in PYTHONS]
 
 
 @pytest.fixture(scope="module")
