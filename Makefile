@@ -3,11 +3,20 @@ VENV ?= .venv
 JOBS ?= 2
 PLUGINS := $(wildcard plugins/*)
 BIN := $(abspath $(VENV))/bin
+TRAINERS := $(abspath $(VENV))/trainers
+INSTALL_INTO := $(BIN)/uv pip install --python $(BIN)/python --exact --compile-bytecode --target
 
-.PHONY: test libraries architectures matrix soak lint demo bench
+.PHONY: test trainers torchtitan libraries architectures matrix soak lint demo bench
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+trainers: $(VENV)/.trainers
+	PYTHONPATH=$(TRAINERS)/usual $(BIN)/python -m pytest $(or $(ARGS),tests/trainers)
+
+torchtitan: $(VENV)/.torchtitan
+	PYTHONPATH=$(TRAINERS)/torchtitan:$(TRAINERS)/torch:$(TRAINERS)/usual \
+		$(BIN)/python -m pytest $(or $(ARGS),tests/trainers -k torchtitan)
 
 libraries: $(VENV)/.libraries
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(or $(ARGS),tests/libraries)
@@ -31,8 +40,8 @@ lint: $(VENV)/.dev
 demo: $(VENV)/.base
 	$(BIN)/python docs/examples/demo.py
 
-bench: $(VENV)/.dev
-	cd tests && $(BIN)/python -m benchmarks $(ARGS)
+bench: $(VENV)/.trainers
+	cd tests && PYTHONPATH=$(TRAINERS)/usual $(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/.base: pyproject.toml requirements-torch.txt
 	$(PYTHON) -m venv $(VENV)
@@ -47,4 +56,14 @@ $(VENV)/.dev: $(VENV)/.base $(wildcard requirements-*.txt plugins/*/pyproject.to
 $(VENV)/.libraries: $(VENV)/.dev
 	$(BIN)/pip install -r requirements-torch.txt -r requirements-dev.txt -r requirements-libraries.txt
 	$(BIN)/pip install --no-deps --no-build-isolation --upgrade --target $(VENV)/oracles -r requirements-oracles.txt
+	touch $@
+
+$(VENV)/.trainers: $(VENV)/.dev requirements-trainers.txt
+	$(INSTALL_INTO) $(TRAINERS)/usual --no-deps -r requirements-trainers.txt
+	touch $@
+
+# torchtitan 0.4 needs torch 2.15, whose build on PyPI takes 5 GB.
+$(VENV)/.torchtitan: $(VENV)/.trainers requirements-torchtitan.txt
+	$(INSTALL_INTO) $(TRAINERS)/torch torch==2.15.0
+	$(INSTALL_INTO) $(TRAINERS)/torchtitan --no-deps -r requirements-torchtitan.txt
 	touch $@

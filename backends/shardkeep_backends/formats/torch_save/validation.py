@@ -62,6 +62,9 @@ def validate_tensors(tree: Any, size: int, members: Sequence[zipfile.ZipInfo] = 
     pending = [tree]
     while pending:
         node = pending.pop()
+        if isinstance(node, Tensor) and hasattr(node, "to_local"):
+            # A DTensor has the shape of the whole tensor, and stores only its shard.
+            node = node.to_local()
         if isinstance(node, Tensor) and node.layout is not strided:
             continue
         if isinstance(node, Tensor):
