@@ -4,7 +4,7 @@ import importlib
 import typing
 
 from shardkeep.api import async_save, convert, delete, inspect, load, read, recover, save, verify, wait
-from shardkeep.checkpointer import Checkpointer, Tier
+from shardkeep.checkpointer import Checkpointer, Run, Tier
 from shardkeep.coordinator.group import ALONE
 from shardkeep.errors import (
     BackendError,
@@ -18,7 +18,7 @@ from shardkeep.errors import (
     StateMismatchError,
 )
 from shardkeep.interfaces.events import Event
-from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport, TensorInfo
+from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport, StepInfo, TensorInfo
 from shardkeep.state.markers import RNG, PerRank
 
 __all__ = [
@@ -37,8 +37,10 @@ __all__ = [
     "LoadReport",
     "PerRank",
     "RootTakenOverError",
+    "Run",
     "SaveReport",
     "StateMismatchError",
+    "StepInfo",
     "TensorInfo",
     "Tier",
     "async_save",

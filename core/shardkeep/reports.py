@@ -71,6 +71,17 @@ class CheckpointInfo:
     """What else the format knows, such as the time of the save."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepInfo:
+    """A committed step of a `Run`."""
+
+    step: int
+    uri: str
+    metrics: Mapping[str, float | None]
+    """None stands for a value that is not finite."""
+    pinned: bool
+
+
 class Stopwatch:
     """Measures the seconds of each phase, for a report."""
 

@@ -6,6 +6,7 @@ import shardkeep as sk
 from simulation import seams
 from simulation.plans import STALE_AFTER, TIMEOUT
 from simulation.record import ROOT
+from simulation.sidecars import Sidecar
 
 
 class Faults:
@@ -13,6 +14,7 @@ class Faults:
         self.enabled = True
         self._world = world
         self._replaced = []
+        self._copier = None
 
     def reach(self, point, name="", effect=None):
         """Returns how the request is to fail, if it is. A stop takes hold when the caller next blocks."""
@@ -37,6 +39,8 @@ class Faults:
             world.judge.check_newest()
         elif kind == "wake":
             self.wake_replaced()
+        elif kind == "sidecar":
+            self._start_sidecar(world.random.choice(world.plan.sidecars))
         elif kind == "prune":
             world.in_background("prune", self._prune, world.random.choice((0, 0, 1.5)))
         elif kind.endswith((" rank", " job")):
@@ -48,6 +52,12 @@ class Faults:
                 self._land_later(effect)
             return kind
         return None
+
+    def _start_sidecar(self, action):
+        # Only one copy at a time may write to a root.
+        if action != "copy" or not (self._copier and self._copier.processes[0].alive):
+            sidecar = Sidecar(self._world, action)
+            self._copier = sidecar if action == "copy" else self._copier
 
     def _stop(self, kind, job, victims, effect):
         world = self._world
@@ -61,7 +71,11 @@ class Faults:
         if kind.startswith("freeze"):
             seconds = TIMEOUT * world.random.choice((0.02, 0.7, 1.2, 1.6, 3)) * world.random.uniform(0.9, 1.1)
             world.in_background("timer", lambda: self._wake(victims), seconds)
-            if world.plan.workload == "steps" and world.random.random() < 0.3:
+            if (
+                world.plan.workload == "steps"
+                and not isinstance(job, Sidecar)
+                and world.random.random() < 0.3
+            ):
                 # Just before the wake-up, when the frozen save looks most like an abandoned one.
                 world.in_background("prune", self._prune, 0.9 * seconds)
         else:

@@ -4,7 +4,7 @@ import math
 
 import shardkeep as sk
 from simulation.plans import TIMEOUT
-from simulation.record import COPY, DURABLE, LATEST, ROOT
+from simulation.record import COPY, DURABLE, LATEST, MIRROR, ROOT
 from simulation.seams import MANIFEST
 
 NEWEST = "the newest acknowledged save loads"
@@ -14,6 +14,11 @@ UNMIXED = "no checkpoint mixes calls"
 PINNED = "pinned steps survive"
 COPIED = "a copy keeps its pin"
 BEST = "the best step survives"
+HELD = "a held step survives"
+FOLLOWED = "follow yields each step once"
+MIRRORED = "a mirror has the run's steps, with their pins and metrics"
+DROPPED = "a drop takes effect whole, and spares the newest step"
+NAMED = "the root names the step that restore loads"
 DAMAGED = "a damaged step is not deleted"
 SAVES_AGAIN = "healthy ranks save again"
 ENDS = "no call hangs"
@@ -39,6 +44,12 @@ class Judge:
         if self._world.plan.workload == "steps":
             self._check_damaged()
             self._world.observe(self._check_kept)
+            if self._world.plan.sidecars:
+                self._world.observe(self._check_sidecars)
+
+    def require_kept(self, invariant, step):
+        if (save := self._record.only_save(step)) and step not in self._damaged:
+            self._require_step(invariant, save, ROOT)
 
     def check_parts(self, save):
         """When every rank has returned from a save with collective=False."""
@@ -138,6 +149,46 @@ class Judge:
         value = state["mine"].value
         stamps = value["ranks"] if isinstance(value, dict) else [value]
         self.require_newest(None if step is None else self.identify(stamps, step), "None.")
+        if step in self._record.drops and self._is_linear and "extra" not in sk.read(f"{ROOT}/step-{step}"):
+            self._world.fail(DROPPED, f"Step {step} is the newest, and lacks a key.")
+        if self._is_over and (named := sk.inspect(ROOT).uri) != f"{ROOT}/step-{step}":
+            self._world.fail(NAMED, f"The root names {named}, and restore loads step {step}.")
+
+    @property
+    def _is_over(self):
+        """Whether the last job has committed its save, with no fault left."""
+        return self._world.healthy and not self._damaged and not self._world.pruned_early
+
+    @property
+    def _is_linear(self):
+        """A rollback, even one that is due to damage or to another job, takes steps out of the ranking."""
+        world = self._world
+        return not (self._damaged or world.overlapped or world.plan.listing_lag or world.rolled_back)
+
+    def _check_sidecars(self):
+        record = self._record
+        for step in sorted(record.pins):
+            self.require_kept(PINNED, step)
+        _, best, was_accepted = min(record.evaluations, default=(0, 0, False))
+        if was_accepted and self._is_linear:
+            self.require_kept(BEST, best)
+        if "copy" in self._world.plan.sidecars:
+            self._check_mirror()
+
+    def _check_mirror(self):
+        """Whatever interrupted copies have left, one more makes the mirror complete."""
+        world, run = self._world, sk.Run(ROOT, timeout=TIMEOUT)
+        world.call("copy", lambda: run.copy_to(MIRROR, mirror=True))
+        copies = {info.step: info for info in sk.Run(MIRROR, timeout=TIMEOUT).steps()}
+        for info in (steps := run.steps()):
+            original, copy = self._read(info.uri, info.step)[0], copies.get(info.step)
+            found = copy and self._read(copy.uri, info.step)[0]
+            if original and (
+                found is not original or (copy.metrics, copy.pinned) != (info.metrics, info.pinned)
+            ):
+                world.fail(MIRRORED, f"The run has {original} as {info}, and the mirror {found} as {copy}.")
+        if steps and self._read(steps[-1].uri, steps[-1].step)[0] and max(copies) != steps[-1].step:
+            world.fail(MIRRORED, f"The run ends at step {steps[-1].step}, and the mirror at {max(copies)}.")
 
     def _check_damaged(self):
         for step, (when, names) in self._damaged.items():
@@ -148,9 +199,7 @@ class Judge:
     def _check_kept(self):
         world, record = self._world, self._record
         kept = [(PINNED, save) for save in record.saves if save.pinned]
-        # A rollback, even one that is due to damage or to another job, takes steps out of the ranking.
-        linear = not (self._damaged or world.overlapped or world.plan.listing_lag or world.rolled_back)
-        if "metric" in world.plan.rules and linear and record.saves:
+        if "metric" in world.plan.rules and self._is_linear and record.saves and not world.plan.sidecars:
             kept.append((BEST, min(record.saves, key=lambda save: save.loss)))
         for invariant, save in kept:
             if save.kind != "step" or save.step in self._damaged or record.may_be_replaced(save):

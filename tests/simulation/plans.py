@@ -49,6 +49,8 @@ class Plan:
     listing_lag: float = 0.0
     lists_own_writes: bool = True
     copies_pins: bool = False
+    sidecars: tuple[str, ...] = ()
+    """What processes beside the jobs may do with `sk.Run`."""
     jobs: list[JobPlan] = field(default_factory=list)
 
 
@@ -68,6 +70,10 @@ def draw_plan(random):
             plan.copies_pins = random.random() < 0.3
             if random.random() < 0.15:
                 plan.rules |= {"keep_best": 1, "metric": "loss"}
+            if random.random() < 0.25:
+                plan.sidecars = tuple(random.sample(("pin", "hold", "follow", "copy", "drop"), 2))
+                if "metric" in plan.rules:
+                    plan.sidecars = ("evaluate",)
     count = random.choices((1, 2, 3), (30, 58, 12))[0]
     plan.jobs = [_draw_job(random, plan, number, number == count - 1) for number in range(count)]
     return plan
@@ -84,6 +90,8 @@ def _draw_job(random, plan, number, last):
     for kind, chance in (("check", 0.2), ("prune", 0.12 if plan.workload == "steps" else 0)):
         if random.random() < chance:
             triggers.append(draw_trigger(random, kind, len(actions)))
+    for _ in range(random.choice((1, 2, 3)) if plan.sidecars else 0):
+        triggers.append(draw_trigger(random, "sidecar", len(actions)))
     late = None
     if plan.ranks > 1 and random.random() < 0.3:
         late = random.randrange(plan.ranks), random.randrange(len(actions)), TIMEOUT * random.uniform(0.9, 3)
@@ -105,7 +113,7 @@ def _draw_actions(random, plan, number):
         return [plan.workload] * length
     weights = {"save": 10, "wait": 1, "rollback": 2, "restore": 0.5}
     if not plan.small_disk:
-        weights |= {"pin": 2, "plain save": 1, "convert": 1}
+        weights |= {"pin": 2, "plain save": 1, "convert": 1, "delete": 0.5}
     actions = ["restore"]
     if number and (draw := random.random()) < 0.4:
         actions = ["restore", "save again"] if draw < 0.25 else ["rollback", "save"]

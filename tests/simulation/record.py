@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 ROOT = "sim://run"
 DURABLE = "sim://durable"
 COPY = "sim://copy"
+MIRROR = "sim://mirror"
 LATEST = "sim://latest"
 
 
@@ -58,6 +59,12 @@ class Save:
 class SaveRecord:
     def __init__(self, scheduler):
         self.saves = []
+        self.pins = set()
+        """The steps for which `Run.annotate` has acknowledged a pin."""
+        self.evaluations = []
+        """For each metric that `Run.annotate` was given: its value, its step, and whether it was accepted."""
+        self.drops = set()
+        self.deletes = set()
         self._scheduler = scheduler
 
     def begin(self, job, call, step, kind, **facts):
@@ -83,7 +90,14 @@ class SaveRecord:
         return [save for save in self.saves if save.acknowledged < before and not save.excused]
 
     def may_be_replaced(self, save):
+        if save.step in self.deletes:
+            return True
         return any(s is not save and s.step == save.step and not s.precedes(save) for s in self.saves)
+
+    def only_save(self, step):
+        """The save at this step, if there was one only, it is acknowledged, and nobody asked to delete it."""
+        saves = [save for save in self.saves if save.step == step]
+        return saves[0] if len(saves) == 1 and ROOT in saves[0].roots and step not in self.deletes else None
 
     def next_step(self):
         return max((save.step for save in self.saves), default=0) + 1

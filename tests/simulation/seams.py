@@ -10,6 +10,7 @@ from shardkeep.checkpointer.retention import Retention
 from shardkeep.cli import pruning
 from shardkeep.coordinator import group, launch, timed_calls
 from shardkeep.registry import plugins, target, text
+from shardkeep_backends.formats.native import bundles
 from simulation import scheduler
 from simulation.substitution import per_process, product_modules, substituted
 
@@ -70,6 +71,8 @@ def product_simulated(plugin):
         (text.Text, "__repr__", lambda option: f"Text({option.text!r})"),
         # The simulated key-value store always answers, so no thread is needed to give up on it.
         (timed_calls.TimedCaller, "call", lambda _, function, *__: function()),
+        # Each subtree gets objects of its own, as a large one does.
+        (bundles, "_TINY", 0),
         (logging.getLogger("shardkeep"), "disabled", True),
     ]
     with ExitStack() as stack:

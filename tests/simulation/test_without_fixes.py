@@ -87,7 +87,7 @@ CASES = [
     ),
     without(retention.Retention, "expired", expire_damaged_steps_too, broken.DAMAGED),
     without(retention, "unranked", lambda *_: [], broken.BEST),
-    without(convert, "_COPIED_NOTES", (), broken.COPIED),
+    without(convert, "_metrics_and_pin", lambda *_: {}, broken.COPIED),
     # A full disk.
     without(Pruner, "make_room", lambda *_: None, broken.SAVES_AGAIN),
 ]

@@ -45,6 +45,8 @@ class Rank:
 
     def state(self, stamp):
         state = {"mine": sk.PerRank((*stamp, self.rank))}
+        if "drop" in self.world.plan.sidecars and stamp[0] is not None:
+            state["extra"] = {"moments": 1}
         if self.world.plan.small_disk:
             state["padding"] = sk.PerRank("x" * PADDING)
         return state
@@ -132,6 +134,8 @@ class CheckpointerRank(Rank):
                 raise JobEnded
         elif action == "wait":
             self.settle()
+        elif action == "delete":
+            self._delete_oldest()
         elif action in ("plain save", "convert"):
             self._save_beside(action)
         else:
@@ -175,9 +179,10 @@ class CheckpointerRank(Rank):
             pinned=pin,
             loss=world.random.random(),
         )
+        metrics = None if "evaluate" in world.plan.sidecars else {"loss": save.loss}
         started, error = world.call(
             f"save step {step}{', pinned' * pin}",
-            lambda: self.checkpointer.save(step, self.state(save.stamp), {"loss": save.loss}, pin=pin),
+            lambda: self.checkpointer.save(step, self.state(save.stamp), metrics, pin=pin),
         )
         if error:
             # It may be the error of an earlier save, which `wait` will not raise again.
@@ -235,4 +240,18 @@ class CheckpointerRank(Rank):
             report = None
         if report and all(other is save or other.step < step for other in world.record.saves):
             world.record.acknowledge(save, ROOT)
+        self.gather()
+
+    def _delete_oldest(self):
+        """`sk.delete` of a step that an acknowledged one has followed, while the Checkpointer is idle."""
+        world = self.world
+        self.settle()
+        self.gather()
+        steps = world.call("steps", self.checkpointer.steps)[0] if self.rank == 0 else None
+        # The call requires that nothing saves to its URI, now or when a delayed request of it arrives.
+        may_go_back = {"rollback", "restore"}.intersection(self.job.plan.actions[self.call :])
+        is_alone = self.job.last and not world.overlapped and not may_go_back
+        if steps and steps[1:] and world.record.only_save(steps[-1]) and is_alone:
+            world.record.deletes.add(steps[0])
+            world.call(f"delete step {steps[0]}", sk.delete, f"{ROOT}/step-{steps[0]}")
         self.gather()

@@ -100,7 +100,7 @@ class World:
         return self.scheduler.wait_until(condition, self._waiters, timeout)
 
     def in_background(self, name, work, delay):
-        """Run `work` in a process of its own, which meets no planned fault."""
+        """Run `work` in a process of its own, which meets no fault of a job's plan."""
         process = Process(name, self.scheduler.wall_clock())
 
         def run():
@@ -111,6 +111,7 @@ class World:
 
         self._background.append(process)
         self.scheduler.spawn(process, run)
+        return process
 
     def observe(self, check):
         """Run `check` in a new process while all others stand still, so that it sees one moment."""

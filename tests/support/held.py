@@ -81,6 +81,10 @@ def held_store():
             with control.passing("stat", self.where(key)):
                 return self.inner.stat(key)
 
+        def read(self, key, *, limit):
+            with control.passing("read", self.where(key)):
+                return self.inner.read(key, limit=limit)
+
         def read_into(self, key, offset, buffers):
             with control.passing("read", self.where(key)):
                 self.inner.read_into(key, offset, buffers)

@@ -1,6 +1,5 @@
 """Everything that a plugin may import. Importing this does not import torch."""
 
-from shardkeep.backend.checked_json import decode_checked_json, encode_checked_json
 from shardkeep.backend.committing import commit_by_put
 from shardkeep.backend.registration import Registration, register_plugin
 from shardkeep.backend.retry import Backoff
@@ -24,6 +23,7 @@ from shardkeep.errors import (
     CoordinationError,
     CorruptCheckpointError,
 )
+from shardkeep.interfaces.checked_json import decode_checked_json, encode_checked_json
 from shardkeep.interfaces.dequantizer import (
     DequantizerBackend,
     DequantizerContext,

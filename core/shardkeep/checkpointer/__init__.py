@@ -4,6 +4,7 @@ Importing this package does not import torch.
 """
 
 from shardkeep.checkpointer.checkpointer import Checkpointer
+from shardkeep.checkpointer.run import Run
 from shardkeep.checkpointer.tier import Tier
 
-__all__ = ["Checkpointer", "Tier"]
+__all__ = ["Checkpointer", "Run", "Tier"]

@@ -17,7 +17,7 @@ from shardkeep.checkpointer.restore import Candidate, Search
 from shardkeep.checkpointer.retention import Mode, Retention, require_count, step_number
 from shardkeep.checkpointer.schedule import Schedule, Sigterm, Verdict, require_seconds
 from shardkeep.checkpointer.tier import Tier, options_of
-from shardkeep.checkpointer.tier_state import Run, StepWatcher, TierState
+from shardkeep.checkpointer.tier_state import RunState, StepWatcher, TierState
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, CheckpointExistsError
@@ -120,7 +120,7 @@ class Checkpointer:
         self._every_steps = every_steps
         self._every_call = every_steps is None and every_seconds is None
         self._durable_every = durable.every_steps if durable else None
-        self._run: Run | None = None
+        self._run: RunState | None = None
         """None until the roots have been listed, by `restore` or by the first `save`."""
         self._name = ""
         """A random name for this Checkpointer, the same on every rank. Its claims on the roots carry it."""
@@ -365,7 +365,7 @@ class Checkpointer:
         if restored:
             timeline = timeline.going_on_from(restored.number, discovery.everything)
         base = restored.number if restored else max(discovery.numbers(), default=-1)
-        self._run, self._resumed = Run(timeline, base), restored
+        self._run, self._resumed = RunState(timeline, base), restored
         # The restored step may be saved again, as a loop that saves before it trains will do.
         self._newest = base - 1 if restored else base
         self._previous = restored.number if restored else None

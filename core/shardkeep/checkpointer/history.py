@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from shardkeep.errors import CheckpointError
+from shardkeep.operations.marks import Marks, save_name, with_marks
 
 
 class Rollback(Struct, frozen=True, array_like=True):
@@ -46,6 +47,10 @@ class Notes(Struct, frozen=True, omit_defaults=True):
     """The epoch of the writer: see `operations/fence.py`."""
     repeated: bool = False
     """Whether this step number was used before. An older writer's put or delete may then still arrive."""
+    origin: str = ""
+    """For a step that `Run.copy_to` wrote: the root that it was copied from."""
+    created: float | None = None
+    """For such a step: the time of the original's commit, by which rollbacks may name it."""
 
 
 class Step(Struct, frozen=True, omit_defaults=True):
@@ -64,6 +69,8 @@ class Step(Struct, frozen=True, omit_defaults=True):
     modified: float = 0.0
     """The time of the commit, or else of the last write, in seconds since the epoch."""
     notes: Notes = Notes()
+    """Its metrics and its pin include those of `marks`."""
+    marks: Marks = Marks()
     problem: str = ""
     """Why it is damaged or unreadable."""
 
@@ -74,6 +81,15 @@ class Step(Struct, frozen=True, omit_defaults=True):
         It is empty if none was recorded, as by `sk.save`, or if the folder was renamed to another number.
         """
         return self.notes.run if self.notes.step == self.number else ""
+
+    @property
+    def save(self) -> str:
+        """The name of the save that the folder holds. Its copies in other roots have the same name."""
+        return save_name(self.notes.attempt, self.modified)
+
+    def marked(self, marks: Marks) -> "Step":
+        merged = with_marks({"metrics": self.notes.metrics, "pinned": self.notes.pinned}, marks)
+        return replace(self, notes=replace(self.notes, **merged), marks=marks)
 
     def set_aside(self) -> "Step":
         """Return a copy that retention neither deletes nor counts. The step's rollbacks still apply."""

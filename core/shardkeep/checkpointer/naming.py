@@ -11,6 +11,7 @@ import msgspec
 
 from shardkeep.checkpointer.history import Step, Timeline, union
 from shardkeep.checkpointer.listing import list_steps
+from shardkeep.checkpointer.retention import ranked
 from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.group import Coordinator, alone
 from shardkeep.coordinator.operation import Operation
@@ -74,12 +75,10 @@ def _decide(leader: int, messages: list[bytes]) -> bytes:
 
 
 def _best(steps: list[Step], mode: str, metric: str, place: str) -> Step:
-    """Of two steps with equal scores the earlier is the better one, as in retention."""
-    scores = [(score, step) for step in steps if (score := step.notes.metrics.get(metric)) is not None]
-    if not scores:
+    if not (best := ranked(steps, metric, mode)):
         known = {name for step in steps for name in step.notes.metrics}
         raise CheckpointNotFoundError(
             f"No step in {place} has a value for the metric {metric!r}. {nearest(metric, known)}"
             f"They have: {', '.join(sorted(known)) or 'none'}."
         )
-    return (min if mode == "min" else max)(scores, key=lambda pair: pair[0])[1]
+    return best[0]

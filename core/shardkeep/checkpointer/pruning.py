@@ -20,6 +20,7 @@ STALE_AFTER = 24 * 3600.0
 """The default for the `stale_after` option, for a format that does not declare it."""
 _LEADERS = 3
 """How many of the newest and of the best steps are checked, once in a job, before others are deleted."""
+_MAX_ROUNDS = 4
 
 Report = Callable[[int | None, int, float, CheckpointError | None], None]
 """Takes the step, its bytes, the seconds spent, and the error if it could not be deleted."""
@@ -64,14 +65,23 @@ class Pruner:
                 owner.prove_newest(parent)
             if any(step.number == owner.proven and step.status == "committed" for step in steps):
                 self._warn_of_doubts(owner, steps)
-                for step in self._expired(owner, steps):
-                    self._attempt(step, partial(self._remove, owner, step, parent))
+                self._remove_expired(owner, steps, parent)
             for step in steps:
                 if step.number in owner.steps and self._has_leftovers(owner, step):
                     self._clear(owner, step, owner.proven, parent)
         except CheckpointError as error:
             self._unfinished = True
             self._report(None, 0, 0.0, error)
+
+    def _remove_expired(self, owner: Owner, steps: list[Step], parent: Operation | None) -> None:
+        """A delete may find new marks on its step. The rules are then applied again, with those marks."""
+        for _ in range(_MAX_ROUNDS):
+            expired = self._expired(owner, steps)
+            for step in expired:
+                self._attempt(step, partial(self._remove, owner, step, parent))
+            if not any(step.number in owner.steps for step in expired):
+                return
+            steps = sorted(owner.steps.values(), key=lambda step: step.number)
 
     def _has_leftovers(self, owner: Owner, step: Step) -> bool:
         if step.status == "committed":
@@ -86,10 +96,13 @@ class Pruner:
     def _refresh(self, owner: Owner, parent: Operation | None) -> list[Step]:
         """Update `owner.steps` from a listing, and return them.
 
-        A manifest is read only if its step is new, incomplete or unreadable, or is one of the `leaders`.
+        A manifest is read only if its step is new, incomplete, unreadable or held, or is one of the
+        `leaders`.
         """
         listed, steps = set(owner.root.folders(parent)[0]), owner.steps
         unsettled = {n for n, s in steps.items() if s.status in ("incomplete", "unreadable") and s.removable}
+        # A held step is read again, since the hold may have been released.
+        unsettled |= {n for n, s in steps.items() if s.marks.held}
         # A known step that is not listed is looked up by name, since the listing may lag.
         unread = listed ^ steps.keys() | unsettled
         while True:
@@ -114,8 +127,12 @@ class Pruner:
         owner.abandoned.add(step.number)
         size = owner.root.remove(step.number, step, owner.fence, parent)
         if size is None:
-            # The folder no longer holds that commit, but an interrupted prune may have left its data.
-            self._clear(owner, Step(step.number, "incomplete"), -1, parent)
+            if step.is_same_save(now := owner.root.step(step.number, parent)):
+                assert now is not None
+                owner.steps[step.number] = now
+            else:
+                # The folder no longer holds that commit, but an interrupted prune may have left its data.
+                self._clear(owner, Step(step.number, "incomplete"), -1, parent)
         owner.abandoned.discard(step.number)
         return size
 

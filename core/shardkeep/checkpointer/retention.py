@@ -46,6 +46,7 @@ class Retention:
         kept = {step.number for step in (*sound[: self.keep_last or 1], *unranked(self, sound))}
         kept |= {step.number for step in sound if self.keep_every and step.number % self.keep_every == 0}
         kept |= {step.number for step in steps if step.notes.pinned or step.number in self.pinned}
+        kept |= {step.number for step in steps if step.marks.held}
         kept |= set(_best(self, sound, self.metric))
         return [s for s in steps if s.status == "committed" and s.removable and s.number not in kept]
 
@@ -80,11 +81,14 @@ def unranked(rules: Retention, steps: Sequence[Step]) -> list[Step]:
 
 
 def _best(rules: Retention, steps: Iterable[Step], metric: str | None) -> list[int]:
-    """Return the numbers of the `keep_best` best steps. Of two with equal scores, the earlier wins."""
-    sign = 1 if rules.mode == "min" else -1
-    scores = ((step.notes.metrics.get(metric or ""), step.number) for step in steps)
-    ranked = sorted((sign * score, number) for score, number in scores if score is not None)
-    return [number for _, number in ranked[: rules.keep_best or 0]]
+    return [step.number for step in ranked(steps, metric or "", rules.mode)[: rules.keep_best or 0]]
+
+
+def ranked(steps: Iterable[Step], metric: str, mode: str) -> list[Step]:
+    """Return the steps that have a value for the metric, best first. Of two equal ones, the earlier wins."""
+    sign = 1 if mode == "min" else -1
+    scores = [(score, step) for step in steps if (score := step.notes.metrics.get(metric)) is not None]
+    return [step for _, step in sorted(scores, key=lambda pair: (sign * pair[0], pair[1].number))]
 
 
 def _sound(steps: Sequence[Step]) -> list[Step]:

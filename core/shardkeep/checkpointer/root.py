@@ -16,10 +16,18 @@ from shardkeep.checkpointer.history import Notes, Step
 from shardkeep.coordinator.failure import explain
 from shardkeep.coordinator.group import alone
 from shardkeep.coordinator.operation import Operation
-from shardkeep.errors import BackendError, CheckpointNotFoundError, CorruptCheckpointError
+from shardkeep.errors import (
+    BackendError,
+    CheckpointChangedError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    RootTakenOverError,
+)
 from shardkeep.interfaces.format import StoredObjects, SupportsStoredObjects
-from shardkeep.interfaces.store import ObjectInfo, Store, StoreContext, StoreWrapper
+from shardkeep.interfaces.store import ObjectInfo, ObjectNotStoredError, Store, StoreContext, StoreWrapper
 from shardkeep.operations.fence import FOLDER, Fence
+from shardkeep.operations.marks import Marks, append_marks, log_keys, marks_among, read_marks
 from shardkeep.operations.session import Session
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import resolve
@@ -42,6 +50,7 @@ class Root:
         # Not resolved for writing, since the steps of a read-only store can be listed and restored.
         target = resolve(uri, options)
         self._target = target = target.with_format(target.format or registry().default_format())
+        self.given = options
         self.options = target.options
         self.layered = target.layer is not None
         with self._opened(alone().begin("open", timeout)) as session:
@@ -116,6 +125,43 @@ class Root:
         found = self._within(f"list the steps in {self.uri}", None, examine_all, parent)
         return dict(zip(numbers, found, strict=True))
 
+    def step(self, number: int, parent: Operation | None = None) -> Step | None:
+        """Read one step. Unlike `examine`, this raises if the store fails."""
+        action = f"read {self.uri_of(number)}"
+        return self._within(action, None, lambda session: self._look(session.operation, number, ()), parent)
+
+    def committed(self, number: int) -> Step:
+        """Read one step, and raise unless it is committed."""
+        step = self.step(number)
+        if step is None or step.status == "incomplete":
+            raise CheckpointNotFoundError(f"There is no step {number} in {self.uri}.")
+        if step.status != "committed":
+            raise CorruptCheckpointError(f"Step {number} is {step.status}: {step.problem}")
+        return step
+
+    def mark(self, step: Step, marks: Marks) -> bool:
+        """Append to the marks that `step` was read with. Return False if they have changed since."""
+        action, folder = f"mark {self.uri_of(step.number)}", f"step-{step.number}"
+        return self._within(
+            action, folder, lambda session: append_marks(session.meter, step.save, marks), None
+        )
+
+    def drop(self, step: Step, keys: Collection[str]) -> int:
+        """Call `Format.drop` on a step, if its folder still holds that save."""
+
+        def drop(session: Session) -> int:
+            if step.format != self.format:
+                raise CheckpointError(f"{uri} is in the {step.format} format, and is never changed.")
+            session.store.start()
+            if not step.is_same_save(_read(session, step.number, ())):
+                raise CheckpointChangedError(f"{uri} has just been replaced or removed.")
+            save_id = session.open().details().get("id", "")
+            session.store.stop()
+            return session.format.drop(save_id, keys)
+
+        uri = self.uri_of(step.number)
+        return self._within(f"drop keys from {uri}", f"step-{step.number}", drop, None)
+
     def format_at(self, folder: str, parent: Operation | None) -> str | None:
         """The format of the checkpoint in a folder of the root, if any. "" is the root itself."""
 
@@ -178,7 +224,8 @@ class Root:
     ) -> int | None:
         """Delete a step, committed or not: its commit first, and nothing that its format did not write.
 
-        Return its size. If the folder no longer holds the `expected` save, delete nothing and return None.
+        Return its size. If the folder no longer holds the `expected` save, or its marks have changed,
+        delete nothing and return None.
         An uncommitted save that has written since `before` stays, since it may be about to commit.
         """
 
@@ -195,10 +242,16 @@ class Root:
                     return None
                 size = now.bytes
             with session.fenced(fence, self._target):
+                marks = self._close_marks(session, expected)
+                if marks is None:
+                    return None
                 session.layer.remove()
                 found = _stored_objects(session)
                 session.store.delete(found.markers)
-                session.store.delete([*found.data, *_ended_saves(found, before)])
+                # Marks are stored with no layer, so through one they need a request of their own.
+                own, apart = ([], marks) if self.layered else (marks, [])
+                session.store.delete([*found.data, *_ended_saves(found, before), *own])
+                session.meter.delete(apart)
             return size
 
         return self._within(f"prune {self.uri_of(number)}", f"step-{number}", remove, parent)
@@ -220,8 +273,14 @@ class Root:
                         return False
                     session.layer.remove()
                 session.store.start()
-                keys = _ended_saves(_stored_objects(session), before)
+                # Marks that were listed before the step was found to have no commit belong to a deleted save.
+                marks = _listed_marks(session) if step.status == "incomplete" else []
+                found = _stored_objects(session)
+                keys = _ended_saves(found, before)
                 session.store.delete(keys)
+                if not found.markers:
+                    session.meter.delete(marks)
+                    keys += marks
             if self.layered and step.status == "incomplete":
                 return not any(True for _ in session.meter.list())
             return bool(keys)
@@ -239,11 +298,28 @@ class Root:
 
         self.run("prune", remove, parent)
 
+    def _close_marks(self, session: Session, expected: Step | None) -> list[str] | None:
+        """Refuse further marks on a step, and return the keys of its marks. None if it has unread ones."""
+        if expected is None:
+            return _listed_marks(session)
+        marks = expected.marks
+        if not self.shared or marks.deleting:
+            return log_keys(expected.save, marks.count)
+        try:
+            closed = append_marks(session.meter, expected.save, msgspec.structs.replace(marks, deleting=True))
+        except RootTakenOverError:
+            raise
+        except ObjectNotStoredError:
+            # A full disk must not keep a prune from freeing space.
+            closed = read_marks(session.meter, expected.save).count == marks.count
+        return log_keys(expected.save, marks.count + 1) if closed else None
+
     def _look(self, operation: Operation, number: int, cancelled: Collection[str]) -> Step | None:
         with self._opened(operation, f"step-{number}") as session:
             session.store.start()
             if step := _read(session, number, cancelled):
-                return step
+                can_be_marked = self.shared and step.status == "committed" and step.removable
+                return step.marked(read_marks(session.meter, step.save)) if can_be_marked else step
             if not (objects := list(session.meter.list())):
                 if (
                     (path := session.meter.local_path(""))
@@ -253,7 +329,7 @@ class Root:
                     return Step(number, "damaged", removable=False, problem=f"{path} is a dangling link.")
                 return None
             # A pruned folder that holds only the user's files is marked as not removable, so prunes skip it.
-            ours = self.layered or not self.manageable
+            ours = self.layered or not self.manageable or bool(marks_among(info.key for info in objects))
             # A plugin may find its objects through its index, which an unfinished save lacks.
             with suppress(CheckpointNotFoundError):
                 ours = ours or bool(_stored_objects(session).leftovers)
@@ -333,7 +409,8 @@ def _read(session: Session, number: int, cancelled: Collection[str]) -> Step | N
         )
     except (CorruptCheckpointError, msgspec.ValidationError) as error:
         return Step(number, "damaged", name, removable, problem=str(error))
-    size, created = details.get("stored_bytes", 0), details.get("created", 0.0)
+    size = details.get("stored_bytes", 0)
+    created = details.get("created", 0.0) if notes.created is None else notes.created
     # A cancelled save counts as late only if its objects are missing. If they are there, the user had moved a
     # committed step away during the takeover.
     late = notes.attempt in cancelled and bool(reader.check())
@@ -346,6 +423,10 @@ def _dangling_links(path: str | None) -> list[str]:
         return []
     with os.scandir(path) as children:
         return [child.name for child in children if child.is_symlink() and not os.path.exists(child.path)]
+
+
+def _listed_marks(session: Session) -> list[str]:
+    return marks_among(info.key for info in session.meter.list(recursive=False))
 
 
 def _stored_objects(session: Session) -> StoredObjects:

@@ -143,6 +143,6 @@ class Schedule:
         return f"{self._name}/verdict/{call}"
 
 
-def require_seconds(value: object) -> None:
+def require_seconds(value: object, name: str = "every_seconds") -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, int | float) or not value > 0):
-        raise CheckpointError(f"every_seconds must be a number above 0, not {value!r}.")
+        raise CheckpointError(f"{name} must be a number above 0, not {value!r}.")

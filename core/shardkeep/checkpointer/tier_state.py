@@ -35,7 +35,7 @@ logger = logging.getLogger("shardkeep")
 Action = Literal["save", "restore", "prune"]
 
 
-class Run:
+class RunState:
     """The state that both roots share, from one restore until the next. `base` is the step before it."""
 
     def __init__(self, timeline: Timeline, base: int) -> None:
@@ -76,7 +76,7 @@ class TierState:
             )
         self.pruner = Pruner(retention, self._pruned)
         self.owner = Owner(self.root, 0, "", [])
-        self.run = Run(Timeline(), -1)
+        self.run = RunState(Timeline(), -1)
         self.occupied: set[int] = set()
         """The steps that were committed here before the restore. A save at such a number overwrites it."""
         self.accepted: list[int] = []
@@ -89,7 +89,7 @@ class TierState:
         """Whether this rank takes the root over and prunes it."""
         return not self.root.shared or self._rank() == 0
 
-    def start_run(self, run: Run, steps: list[Step], epoch: int, writer: str) -> None:
+    def start_run(self, run: RunState, steps: list[Step], epoch: int, writer: str) -> None:
         """Reset this root's state to what a restore, or the first save, has found in it."""
         self.run = run
         self.occupied = {step.number for step in steps if step.status != "incomplete"}

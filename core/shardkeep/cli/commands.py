@@ -31,7 +31,10 @@ Keys = Annotated[
     list[str] | None, Option("--keys", "-k", metavar="GLOB", help="Only these keys. May be repeated.")
 ]
 Subtree = Annotated[str | None, Option(metavar="KEY", help="Only what is below this key, without it.")]
+RootUri = Annotated[str, Argument(metavar="ROOT", help="The path or URI of the folder that holds step-N.")]
+StepNumber = Annotated[int, Argument(metavar="STEP", help="The number of a committed step.")]
 
+_COMMAND = "A program and its arguments, in which {uri} and {step} are filled in."
 _FORMAT_HINT = re.compile(r"^\w+\+|\.(pt|pth|bin|safetensors)$")
 """Matches a destination, such as `out.pt` or `hf+out`, that seems meant to choose a format but does not."""
 
@@ -163,7 +166,6 @@ def convert(
             transforms=listed,
             model=model,
             overwrite=overwrite,
-            group=None,
             timeout=timeout,
             src_options=src_options,
             dst_options=dst_options,
@@ -224,6 +226,83 @@ def delete(uri: Uri, option: Options = None, json: Json = False) -> None:
     if not sk.delete(uri, options=options_from(option)):
         raise sk.CheckpointNotFoundError(f"There is no checkpoint at {uri}.")
     _finish(Result({"deleted": uri}, [f"Deleted {uri}."]), json)
+
+
+@app.command()
+def annotate(
+    root: RootUri,
+    step: StepNumber,
+    metric: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
+    pin: Annotated[bool, Option("--pin", help="Keep the step for good.")] = False,
+    option: Options = None,
+    json: Json = False,
+) -> None:
+    """Add metrics or a pin to a committed step."""
+    from shardkeep.cli import running
+
+    _finish(running.annotate(root, option, step, metric or (), pin), json)
+
+
+@app.command()
+def hold(
+    root: RootUri,
+    step: StepNumber,
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help=_COMMAND)],
+    lease: Annotated[float, Option(metavar="SECONDS", help="How long a hold outlives its process.")] = 300,
+    option: Options = None,
+) -> None:
+    """Keep a step from being pruned while a command runs."""
+    from shardkeep.cli import running
+
+    raise typer.Exit(running.hold(root, option, step, lease, command))
+
+
+@app.command()
+def follow(
+    root: RootUri,
+    command: Annotated[list[str] | None, Argument(metavar="[-- COMMAND...]", help=_COMMAND)] = None,
+    after: Annotated[int | None, Option(metavar="STEP", help="Skip the steps up to this one.")] = None,
+    poll: Annotated[float, Option(metavar="SECONDS", help="How often to look.")] = 10,
+    idle: Annotated[float | None, Option(metavar="SECONDS", help="End if no step comes this long.")] = None,
+    option: Options = None,
+    json: Json = False,
+) -> None:
+    """Print each step as it commits, or hold it and run a command."""
+    from shardkeep.cli import running
+
+    raise typer.Exit(running.follow(root, option, after, poll, idle, command or (), json))
+
+
+@app.command()
+def copy(
+    src: Annotated[str, Argument(metavar="SRC", help="The root of a run.")],
+    dst: Annotated[str, Argument(metavar="DST", help="A root on any store.")],
+    mirror: Annotated[
+        bool, Option("--mirror", help="Also delete copies of steps that SRC has pruned.")
+    ] = False,
+    option: Options = None,
+    src_option: SideOptions = None,
+    dst_option: SideOptions = None,
+    json: Json = False,
+) -> None:
+    """Copy the steps that DST lacks, with pins and metrics."""
+    from shardkeep.cli import running
+
+    _finish(running.copy([(src, src_option), (dst, dst_option)], option, mirror), json)
+
+
+@app.command()
+def drop(
+    root: RootUri,
+    step: StepNumber,
+    keys: Annotated[list[str], Argument(metavar="KEY...", help="Top-level keys, such as optim.")],
+    option: Options = None,
+    json: Json = False,
+) -> None:
+    """Remove the optimizer, or other keys, from an old step."""
+    from shardkeep.cli import running
+
+    _finish(running.drop(root, option, step, keys), json)
 
 
 @app.command()

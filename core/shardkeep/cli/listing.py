@@ -57,6 +57,7 @@ def row_of(step: Step, timeline: Timeline, uri: str) -> dict[str, Any]:
         "time": step.modified or None,
         "superseded": step.status != "incomplete" and timeline.supersedes(step),
         "pinned": step.notes.pinned,
+        "held": step.marks.held,
         "metrics": step.notes.metrics,
     }
 
@@ -66,7 +67,7 @@ def problems_of(steps: Iterable[Step]) -> list[str]:
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
-    notes = [flag for flag in ("superseded", "pinned") if row[flag]]
+    notes = [flag for flag in ("superseded", "pinned", "held") if row[flag]]
     notes += [
         f"{name}={'nan' if value is None else f'{value:.6g}'}" for name, value in row["metrics"].items()
     ]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from msgspec import Struct
 
+from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.store import Buffer, ObjectInfo, Store
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog
@@ -339,6 +340,13 @@ class Format(ABC):
         if the checkpoint is incomplete. The `Checkpointer` then keeps the unfinished saves at this location.
         """
         return False
+
+    def drop(self, save_id: str, keys: Collection[str]) -> int:
+        """Atomically remove top-level keys from the save whose "id" is `save_id`. Return the bytes freed.
+
+        `Run.drop` calls this. A later save at this location must be unharmed, however late a request arrives.
+        """
+        raise CheckpointError("This format cannot drop a part of a checkpoint. Use convert with keys.")
 
     def write_part(self, job: SaveJob, save_id: str, summary: bytes) -> bool:
         """An alias of `SupportsSavePart.save_part`. A subclass may define or call either name."""

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import OwnState, Reader, WriteItem
 from shardkeep.operations.averaging import Average, Input
 from shardkeep.operations.layout import modules_of, plan_conversion, with_declared_dtypes
+from shardkeep.operations.marks import read_marks, save_name, with_marks
 from shardkeep.operations.progress import Progress
 from shardkeep.operations.save import PlannedSave, require_storable, write_save
 from shardkeep.operations.session import Session
@@ -38,26 +39,26 @@ from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
 from shardkeep.state.nesting import walk_own
 
-_COPIED_NOTES = ("metrics", "pinned")
-"""The notes that a copy keeps. It is a new save, so it leaves out the source's rollbacks and epoch."""
-
 
 def convert(
     src: UriLike | Sequence[UriLike],
     dst: UriLike,
     *,
-    keys: str | Iterable[str] | None,
-    subtree: str | None,
-    dtype: object,
+    keys: str | Iterable[str] | None = None,
+    subtree: str | None = None,
+    dtype: object = None,
     transforms: Transforms = (),
     model: object = None,
     overwrite: bool,
-    group: ProcessGroup | None,
+    group: ProcessGroup | None = None,
     timeout: float,
     src_options: Mapping[str, Any] | None,
     dst_options: Mapping[str, Any] | None,
     progress: Progress | None = None,
+    notes: Mapping[str, Any] | None = None,
+    confirm: Callable[[], None] = lambda: None,
 ) -> SaveReport:
+    """`notes` are committed in place of the source's. `confirm` may raise to cancel the commit."""
     clock = Stopwatch()
     coordinator = alone() if group is None else coordinator_of(group)
     with coordinator.begin("convert", timeout) as operation, ExitStack() as stack:
@@ -105,10 +106,10 @@ def convert(
             )
         if modules:
             job.attachments |= {"of_model": {**session.format.describe(modules[0][1].module), **attachments}}
-        job.confirm = partial(_confirm, inputs)
+        job.confirm = partial(_confirm, inputs, confirm)
         # The metrics of one checkpoint do not describe an average.
-        notes = {} if average else reader.details().get("notes", {})
-        job.notes = {name: notes[name] for name in _COPIED_NOTES if name in notes}
+        if not average and coordinator.rank == 0:
+            job.notes = notes or operation.watch(partial(_metrics_and_pin, source, reader))
         clock.lap("plan")
         cast = (e.path for e in catalog.entries if e.dtype != selection.sources[e.path].dtype)
         report = write_save(session, PlannedSave(job, tuple(map(dotted, cast)), views=views), clock)
@@ -139,9 +140,20 @@ def _open(source: Session) -> Input:
     )
 
 
-def _confirm(inputs: Sequence[Input]) -> None:
+def _confirm(inputs: Sequence[Input], also: Callable[[], None]) -> None:
     for each in inputs:
         each.reader.confirm()
+    also()
+
+
+def _metrics_and_pin(source: Session, reader: Reader) -> dict[str, Any]:
+    """Return the notes that a copy keeps. It is a new save, so it has no rollbacks and no epoch."""
+    details = reader.details()
+    if "notes" not in details:
+        return {}
+    notes = details["notes"]
+    save = save_name(notes.get("attempt", ""), notes.get("created", details.get("created", 0.0)))
+    return with_marks(notes, read_marks(source.meter, save))
 
 
 def _with(own: Mapping[str, Any] | None, other: Mapping[str, Any] | None, dtype: object) -> Any:

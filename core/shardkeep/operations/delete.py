@@ -10,6 +10,7 @@ from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CorruptCh
 from shardkeep.interfaces.format import SupportsStoredObjects
 from shardkeep.operations.fence import FOLDER
 from shardkeep.operations.inspect import LOCAL_TIMEOUT
+from shardkeep.operations.marks import marks_among
 from shardkeep.operations.session import Session
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import resolve
@@ -54,6 +55,7 @@ def _delete(session: Session) -> bool:
     # The commit goes first, so that a reader never finds a checkpoint with parts missing.
     session.store.delete(objects.markers)
     session.store.delete([*objects.data, *(info.key for save in objects.leftovers for info in save)])
+    session.store.delete(marks_among(info.key for info in session.store.list(recursive=False)))
     if path:
         with suppress(OSError):  # The folder may hold the user's own files.
             os.rmdir(path)

@@ -198,7 +198,9 @@ class Session:
         context = replace(self._context(), store=store)
         try:
             with closing(self.target.format.factory(context).open()) as current:
-                if current.details().get("id") == self._reader.details().get("id"):
+                now, then = current.details(), self._reader.details()
+                # The size differs if entries have been dropped.
+                if all(now.get(name) == then.get(name) for name in ("id", "stored_bytes")):
                     # The commit is unchanged, so the checkpoint is damaged. Later missing objects skip this
                     # check.
                     self.store.on_missing = None

@@ -3,10 +3,11 @@
 docs/format.md specifies it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from shardkeep.backend import (
     Backend,
+    CheckpointChangedError,
     Format,
     FormatBackend,
     ObjectInfo,
@@ -19,7 +20,7 @@ from shardkeep.backend import (
     hookimpl,
     parse_seconds,
 )
-from shardkeep_backends.formats.native import commit, manifest, parts, removal
+from shardkeep_backends.formats.native import commit, dropping, manifest, parts, removal
 from shardkeep_backends.formats.native.reader import NativeReader
 from shardkeep_backends.formats.native.writer import NativeWriter, missing_object
 
@@ -39,10 +40,16 @@ class NativeFormat(Format):
     def stored_objects(self) -> StoredObjects:
         return removal.stored_objects(self.context.store)
 
+    def drop(self, save_id: str, keys: Collection[str]) -> int:
+        committed = commit.read(self.context.store)
+        if committed.id != save_id:
+            raise CheckpointChangedError(f"{self.context.store.uri} has just been replaced by another save.")
+        return dropping.drop(self.context, committed, keys)
+
     def reaffirm(self, epoch: int) -> bool:
         store = self.context.store
         current = commit.read(store)
-        if missing_object(store, current):
+        if missing_object(store, current, dropping.read_dropped(store, current.id).objects):
             return False
         data = manifest.seal(current)
         store.put(commit.copy_key(current.id, epoch), [data], size=len(data))

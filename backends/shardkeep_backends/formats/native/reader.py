@@ -21,6 +21,7 @@ from shardkeep.backend import (
     dotted,
     missing_as_corrupt,
 )
+from shardkeep_backends.formats.native.dropping import read_dropped
 from shardkeep_backends.formats.native.manifest import KEY, VERSION, DataObject, Manifest, Positions, damaged
 from shardkeep_backends.formats.native.objects import Contents, read_contents
 
@@ -36,13 +37,21 @@ _BATCH = 1 << 16
 
 class NativeReader(Reader):
     def __init__(self, context: FormatContext, manifest: Manifest) -> None:
-        self.catalog = manifest.catalog
+        dropped = read_dropped(context.store, manifest.id)
+        self.catalog = catalog = manifest.catalog
+        if dropped.keys:
+            self.catalog = msgspec.structs.replace(
+                catalog,
+                entries=[entry for entry in catalog.entries if not dropped.covers(entry.path)],
+                containers=[node for node in catalog.containers if not dropped.covers(node.path)],
+            )
         self._store = context.store
         self._workers = context.workers
         self._manifest = manifest
-        self._positions = Positions(self.catalog)
+        self._positions = Positions(catalog)
         self._objects: dict[int, list[tuple[str, DataObject]]] = {}
-        for key, record in manifest.keyed():
+        self._stored = [(key, record) for key, record in manifest.keyed() if key not in dropped.objects]
+        for key, record in self._stored:
             self._objects.setdefault(record.rank, []).append((key, record))
         self._contents: dict[str, Contents | CorruptCheckpointError] = {}
         self._own: dict[int, Reader] = {}
@@ -74,12 +83,12 @@ class NativeReader(Reader):
                 return f"{self._store.where(key)} has {info.size} bytes, but was written with {record.size}."
             return None
 
-        findings = self._workers.run([partial(check_one, *pair) for pair in self._manifest.keyed()])
+        findings = self._workers.run([partial(check_one, *pair) for pair in self._stored])
         return [finding for finding in findings if finding]
 
     def details(self) -> Mapping[str, Any]:
         manifest = self._manifest
-        stored = sum(record.size for record in manifest.objects)
+        stored = sum(record.size for _, record in self._stored)
         return {
             "version": VERSION,
             "id": manifest.id,

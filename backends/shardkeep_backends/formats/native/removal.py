@@ -12,7 +12,7 @@ If the manifest names another save, the marked save has been replaced and can be
 """
 _OURS = re.compile(
     manifest.FOLDER.pattern
-    + r"(\d{5,}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|epochs/\d+\.json"
+    + r"(\d{5,}-\d+-\w+\.safetensors|parts/\d+-of-\d+\.json|epochs/\d+\.json|\d+-dropped\.json"
     + rf"|parts/committer|{_COMMITTED_MARKER}"
     + rf"|(parts/|epochs/)?\.(\d|committer|{_COMMITTED_MARKER})[\w.-]*\.tmp)"
 )

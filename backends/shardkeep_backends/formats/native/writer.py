@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import msgspec
@@ -19,7 +19,7 @@ from shardkeep.backend import (
     commit_by_put,
 )
 from shardkeep_backends.formats.common import first_missing
-from shardkeep_backends.formats.native import commit, manifest, removal
+from shardkeep_backends.formats.native import commit, dropping, manifest, removal
 from shardkeep_backends.formats.native.bundles import bundle
 from shardkeep_backends.formats.native.manifest import DataObject, Manifest
 from shardkeep_backends.formats.native.objects import write_object
@@ -77,7 +77,7 @@ class NativeWriter(Writer):
             raise BackendError(f"{missing} Nothing was committed.")
         old = commit.committed(store) if overwrite else None
         if old and old.id != new.id:
-            self._replaced = [key for key, _ in old.keyed()]
+            self._replaced = [*(key for key, _ in old.keyed()), *dropping.record_keys(store, old.id)]
         old_copies = commit.copies(store, [i.key for i in store.list(recursive=False)]) if overwrite else []
 
         data = manifest.seal(new)
@@ -120,10 +120,10 @@ class NativeWriter(Writer):
         self._store.delete(self._keys)
 
 
-def missing_object(store: Store, named: Manifest) -> str | None:
+def missing_object(store: Store, named: Manifest, dropped: Collection[str] = ()) -> str | None:
     """Return an error message for the first object that the manifest names and the store lacks, or None."""
     records = dict(named.keyed())
-    sizes = {key: record.size for key, record in records.items()}
+    sizes = {key: record.size for key, record in records.items() if key not in dropped}
     if (key := first_missing(store, store.list(manifest.folder(named.id)), sizes)) is None:
         return None
     return (
