@@ -63,7 +63,11 @@ def torchtitan(rank, folder, mode):
         titan.write_assets(folder / "assets")
     dist.barrier()
     os.environ["HF_DATASETS_CACHE"] = str(folder / "cache")
-    settings = {"interval": 1, "keep_latest_k": 2, "async_mode": "disabled" if mode in (OURS, "default") else mode}
+    settings = {
+        "interval": 1,
+        "keep_latest_k": 2,
+        "async_mode": "disabled" if mode in (OURS, "default") else mode,
+    }
     config = titan.llama(folder / "assets", folder, layers=104, **settings)
     if mode == OURS:
         from shardkeep.integrations.torchtitan import attach
@@ -100,7 +104,13 @@ def lightning(rank, folder, mode):
         quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
         plugins = [AsyncCheckpointIO()] if mode == "async" else []
         trainer = Trainer(
-            accelerator="cpu", strategy="ddp", devices=2, max_steps=1, plugins=plugins, enable_checkpointing=False, **quiet
+            accelerator="cpu",
+            strategy="ddp",
+            devices=2,
+            max_steps=1,
+            plugins=plugins,
+            enable_checkpointing=False,
+            **quiet,
         )
         return attach(trainer) if mode == OURS else trainer
 
@@ -119,7 +129,14 @@ def lightning(rank, folder, mode):
 
 def transformers(rank, folder, mode):
     start()
-    from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+    from transformers import (
+        LlamaConfig,
+        LlamaForCausalLM,
+        PrinterCallback,
+        Trainer,
+        TrainerCallback,
+        TrainingArguments,
+    )
 
     from shardkeep.integrations.transformers import attach
 
@@ -143,7 +160,9 @@ def transformers(rank, folder, mode):
 
     def make():
         steps = {"max_steps": REPEATS + 1, "save_steps": 1, "save_total_limit": 2}
-        arguments = TrainingArguments(str(folder), per_device_train_batch_size=1, use_cpu=True, report_to=[], disable_tqdm=True, **steps)
+        arguments = TrainingArguments(
+            str(folder), per_device_train_batch_size=1, use_cpu=True, report_to=[], disable_tqdm=True, **steps
+        )
         made = Trainer(model, arguments, train_dataset=data, callbacks=[Stopwatch()])
         made.remove_callback(PrinterCallback)
         return attach(made) if mode == OURS else made
@@ -209,7 +228,9 @@ def _ray_worker(settings):
 
 
 def ray_train(folder, mode):
-    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0", GLOO_SOCKET_IFNAME="lo"
+    )
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ["PYTHONPATH"]])
     import ray.train.torch
 
@@ -241,7 +262,13 @@ def main():
         results = {}
         for mode in (OURS, *others):
             with scratch() as folder:
-                results[mode] = trainer(folder, mode) if trainer is ray_train else on_ranks(2, trainer, folder, mode)
+                results[mode] = (
+                    trainer(folder, mode) if trainer is ray_train else on_ranks(2, trainer, folder, mode)
+                )
         targets = {name: target for name, target in (("default", 3), ("async", 1)) if name in others}
-        for column, (title, goals) in enumerate([("first pause", None), ("pause", targets), ("resume", None)]):
-            report(f"{trainer.__name__}: {title}", {mode: row[column] for mode, row in results.items()}, goals)
+        for column, (title, goals) in enumerate(
+            [("first pause", None), ("pause", targets), ("resume", None)]
+        ):
+            report(
+                f"{trainer.__name__}: {title}", {mode: row[column] for mode, row in results.items()}, goals
+            )

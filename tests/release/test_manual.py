@@ -25,6 +25,8 @@ RUN = {"python", "sh", "console"}
 PARSED = {"toml": tomllib.loads, "json": json.loads}
 PROSE = {"text", "promql"}
 TWO_RANKS = {"docs/peer-replication.md"}
+OWN_PACKAGES = {"docs/ray.md", "docs/torchtitan.md"}
+"""tests/trainers/test_examples.py runs these."""
 TUTORIAL = ROOT / "plugins/shardkeep-sqlite"
 
 
@@ -112,7 +114,9 @@ def run_console(text):
         assert shape(output.getvalue()) == shape(shown), f"{command} prints:\n{output.getvalue()}"
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(b.language in RUN for b in blocks_of(p))])
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p not in OWN_PACKAGES and any(b.language in RUN for b in blocks_of(p))]
+)
 def test_the_examples_run(page, ranks, hub, tmp_path, monkeypatch, request):
     # Not by the names of the fixtures, which would repeat every page against MinIO.
     servers = [request.getfixturevalue(name) for name in ("s3", "gcs")]

@@ -193,7 +193,8 @@ class Judge:
     def _check_damaged(self):
         for step, (when, names) in self._damaged.items():
             saved_again = any(save.step == step and save.started > when for save in self._record.saves)
-            if not saved_again and (gone := [n for n in names if n not in self._world.disk.objects]):
+            may_go = saved_again or step in self._record.deletes
+            if not may_go and (gone := [n for n in names if n not in self._world.disk.objects]):
                 self._world.fail(DAMAGED, f"{gone[0]} is gone.")
 
     def _check_kept(self):

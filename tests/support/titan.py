@@ -46,7 +46,7 @@ def _use_plain_attention(kernel):
 
 
 @functools.cache
-def _run_on_cpu():
+def run_on_cpu():
     # 0.4 imports its chat templates, which need OpenAI's client and are not used here.
     sys.modules.update(dict.fromkeys(("renderers", "renderers.configs"), mock.MagicMock()))
     from torchtitan.tools import utils
@@ -85,7 +85,7 @@ def write_assets(folder):
 
 def llama(assets, dump_folder, *, steps=6, tensor_parallel=1, layers=2, **checkpoint):
     """The config of a small Llama, with torchtitan's own checkpoint manager and these settings for it."""
-    _run_on_cpu()
+    run_on_cpu()
     from torchtitan.components.checkpointer import CheckpointManager
 
     config = (_llama_0_3 if IS_0_3 else _llama_0_4)(assets, tensor_parallel, layers)
@@ -164,10 +164,9 @@ def train(config):
     return trainer, losses
 
 
-def torch_checkpointing_config(**settings):
-    """The config of 0.4's other manager. Its library gathers and stages through CUDA, which is replaced."""
+def gather_on_cpu():
+    """torch-checkpointing gathers its metadata through CUDA, which this replaces."""
     from torch_checkpointing.metadata_manager import DefaultMetadataManager
-    from torchtitan.components.checkpointer import torch_checkpointing as manager
 
     def gather(self, data, process_group=None):
         gathered = [None] * torch.distributed.get_world_size(process_group)
@@ -175,6 +174,13 @@ def torch_checkpointing_config(**settings):
         return dict(enumerate(gathered))
 
     DefaultMetadataManager._all_gather_pickled_data = gather
+
+
+def torch_checkpointing_config(**settings):
+    """The config of 0.4's other manager, with blocking saves, since it stages only through CUDA."""
+    from torchtitan.components.checkpointer import torch_checkpointing as manager
+
+    gather_on_cpu()
     manager._async_save_config = manager._sync_save_config
     # Not every file system takes direct I/O.
     storage = manager.LocalFileSystemStorageConfig(use_direct_io=False)

@@ -194,18 +194,22 @@ def test_hugging_face_export_and_import(ranks, job, assets, tmp_path):
     fresh = replace(job, folder=tmp_path / "fresh", settings=settings)
     expected = ranks.run(2, loaded_weights, replace(fresh, manager="dcp"))[0]
     assert_same(ranks.run(2, loaded_weights, fresh)[0], expected)
+    # This goes to the model's own reader. Llama has none for quantized files, which 0.3 only warns of.
     quantized = replace(fresh, settings=settings | {"initial_load_in_hf_quantized": True})
-    assert_same(ranks.run(2, loaded_weights, quantized)[0], expected)
+    if titan.IS_0_3:
+        assert_same(ranks.run(2, loaded_weights, quantized)[0], expected)
+    else:
+        assert "does not support loading quantized" in ranks.run(2, refusal, quantized)[0][1]
 
 
 @only_0_4
 def test_exempt_steps_and_the_moving_average(ranks, job, tmp_path):
     def run(rank, job):
+        as_torchrun()
+        config = job.config()
         from torchtitan.components.optim import EMA
         from torchtitan.config import Function
 
-        as_torchrun()
-        config = job.config()
         config.optim.ema = EMA.Config(decays=[0.5])
         config.checkpointer.purge_exempt = Function.Config(fn=lambda step: step == 1)
         average = titan.manager_of(titan.train(config)[0]).states["ema"].state_dict()

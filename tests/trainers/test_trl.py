@@ -23,7 +23,13 @@ def fine_tune(rank, folder, ours=True, resume=None):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(64)}, unk_token="w0"))
-    steps = {"max_steps": 6, "save_steps": 1, "save_total_limit": 2, "logging_steps": 1, "learning_rate": 0.01}
+    steps = {
+        "max_steps": 6,
+        "save_steps": 1,
+        "save_total_limit": 2,
+        "logging_steps": 1,
+        "learning_rate": 0.01,
+    }
     trainer = SFTTrainer(
         LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes)),
         SFTConfig(

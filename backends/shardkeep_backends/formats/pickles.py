@@ -18,6 +18,8 @@ _CONTAINER = 64
 _Object = Any
 """A simulated object: its size in bytes, its depth, whether it may still be modified, and its `_role`."""
 _ATOM = (_WORD, 0, False, None)
+_MESH = [_WORD, 0, False, None]
+"""The class DeviceMesh, or an instance. Meshes refer to each other in cycles, and no reader walks into one."""
 _OTHER, _PUT, _FIXED, _SIZED, _EMPTY, _SKIP, _LINE, _TUPLE, _CALL, _FILL, _GLOBAL, _WRAP = range(12)
 """The kinds of opcode. `_TUPLE` and all later kinds pop objects off the stack."""
 _TO_MARK = -1
@@ -103,6 +105,9 @@ def _follow(data: bytes | bytearray, position: int) -> int:
             position += 1
             stack[-1] = [_CONTAINER, 1, True, None]
             continue
+        if code == 0x29 and data[position] == 0x81 and stack[-1] is _MESH:
+            position += 1
+            continue
         action, operand = opcodes[code]
         if action >= _TUPLE:
             cut = marks.pop() if operand == _TO_MARK else len(stack) - operand
@@ -124,6 +129,8 @@ def _follow(data: bytes | bytearray, position: int) -> int:
                 role = _role(action, [item[3] for item in items])
             if action == _FILL:
                 target = stack[-1]
+                if target is _MESH and code == op.BUILD[0]:
+                    continue
                 if not target[2]:
                     raise UnusualPickleError(f"its pickle changes a class, or has a cycle; {_HINT}")
                 target[0] += size
@@ -158,7 +165,8 @@ def _follow(data: bytes | bytearray, position: int) -> int:
             last = data.index(b"\n", first)
             module, name, position = data[position : first - 1], bytes(data[first:last]), last + 1
             allocates = module in _TORCH and name.endswith((b"Tensor", b"Storage"))
-            push((_WORD, 0, False, name) if allocates or name in _BYTES_BUILDERS else _ATOM)
+            other = _MESH if (module, name) == (b"torch.distributed.device_mesh", b"DeviceMesh") else _ATOM
+            push((_WORD, 0, False, name) if allocates or name in _BYTES_BUILDERS else other)
         elif code == op.STOP[0]:
             return position
         elif code in _VALID:
