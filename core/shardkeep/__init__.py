@@ -19,7 +19,7 @@ from shardkeep.errors import (
 )
 from shardkeep.interfaces.events import Event
 from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport, StepInfo, TensorInfo
-from shardkeep.state.markers import RNG, PerRank
+from shardkeep.state.markers import RNG, PerRank, Trainable
 
 __all__ = [
     "ALONE",
@@ -43,6 +43,7 @@ __all__ = [
     "StepInfo",
     "TensorInfo",
     "Tier",
+    "Trainable",
     "async_save",
     "convert",
     "delete",

@@ -19,16 +19,18 @@ if TYPE_CHECKING:
     from shardkeep.planner.transforms import Transforms
     from shardkeep.registry.uri import UriLike
     from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport
+    from shardkeep.state.markers import Trainable
 
 
 def save(
     uri: UriLike,
-    state: Mapping[Any, Any] | nn.Module,
+    state: Mapping[Any, Any] | nn.Module | Trainable,
     *,
     group: ProcessGroup | None = None,
     overwrite: bool = False,
     collective: bool = True,
     transforms: Transforms = (),
+    base: UriLike | None = None,
     timeout: float = 600,
     options: Mapping[str, Any] | None = None,
 ) -> SaveReport:
@@ -37,7 +39,8 @@ def save(
     `state` is one module, or a dict of modules, optimizers, tensors, Python values and other objects
     with `state_dict`. It is not changed. With `collective=False` no rank waits for another, and the
     checkpoint appears when the last has finished. `timeout` is seconds without progress. A Hugging Face
-    export undoes `transforms`, so that a `load` with the same ones restores `state`.
+    export undoes `transforms`, so that a `load` with the same ones restores `state`. With `base`, an earlier
+    checkpoint, unchanged tensors are linked or copied from there within the store, and not written.
 
     Raises `CheckpointExistsError` unless `overwrite` is set, `BackendError` when the storage fails,
     `CoordinationError` when ranks are missing or disagree, and `CheckpointError` for state that can't
@@ -55,6 +58,7 @@ def save(
         overwrite=overwrite,
         collective=collective,
         transforms=transforms,
+        base=base,
         timeout=timeout,
         options=options,
     )
@@ -62,12 +66,13 @@ def save(
 
 def async_save(
     uri: UriLike,
-    state: Mapping[Any, Any] | nn.Module,
+    state: Mapping[Any, Any] | nn.Module | Trainable,
     *,
     group: ProcessGroup | None = None,
     overwrite: bool = False,
     collective: bool = True,
     transforms: Transforms = (),
+    base: UriLike | None = None,
     timeout: float = 600,
     options: Mapping[str, Any] | None = None,
 ) -> Future[SaveReport]:
@@ -81,13 +86,13 @@ def async_save(
     """
     from shardkeep.background.saver import Destination, default_saver
 
-    destination = Destination(uri, options, overwrite, transforms=transforms)
+    destination = Destination(uri, options, overwrite, transforms=transforms, base=base)
     return default_saver().submit(state, [destination], group, timeout, collective=collective)[0]
 
 
 def load(
     uri: UriLike,
-    state: Mapping[Any, Any] | nn.Module,
+    state: Mapping[Any, Any] | nn.Module | Trainable,
     *,
     group: ProcessGroup | None = None,
     collective: bool = True,
@@ -129,7 +134,7 @@ def load(
 
 
 def recover(
-    state: Mapping[Any, Any] | nn.Module,
+    state: Mapping[Any, Any] | nn.Module | Trainable,
     *,
     source: int,
     target: int,

@@ -20,6 +20,8 @@ class SaveReport:
     """Keys that the `dtype` option converted."""
     committed: bool = True
     """False only with `collective=False`, on a rank that leaves the commit to another."""
+    reused: int = 0
+    """The bytes that this rank took from the base of an incremental save, and did not write."""
 
 
 @dataclass(frozen=True, kw_only=True)

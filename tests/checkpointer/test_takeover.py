@@ -3,7 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import torch.distributed as dist
@@ -96,6 +96,25 @@ def test_a_late_manifest_does_not_replace_the_only_step_before_the_successor_com
                 old.close()
             assert resume(root) == (10, 0)
     new.close()
+
+
+def test_a_commit_that_lands_in_the_middle_of_the_takeover_is_superseded(store, tmp_path):
+    root = f"held://{tmp_path}"
+    fill(root, [10])
+    old, new = resumed(root), sk.Checkpointer(root)
+    with store.holding("put", "shardkeep.json") as commit:
+        old.save(20, state_at(20, OLD))
+        commit.await_arrival()
+        new.restore(state_at(0))
+        with store.holding("put", "index-") as after_the_listing:
+            new.save(15, state_at(15, NEW))
+            after_the_listing.await_arrival()
+            commit.released.set()
+            assert commit.landed.wait(30)
+    new.close()
+    with suppress(sk.RootTakenOverError):
+        old.close()
+    assert resume(root) == (15, NEW)
 
 
 def test_a_delete_that_lands_after_the_takeover_spares_the_successors_step(store, tmp_path):

@@ -19,7 +19,7 @@ import torch
 import typer
 
 import shardkeep as sk
-from shardkeep.backend import FormatBackend, LayerBackend, StoreBackend
+from shardkeep.backend import BlockLayerBackend, FormatBackend, LayerBackend, StoreBackend
 from shardkeep.cli import main
 from shardkeep.cli.commands import app
 from shardkeep.cli.exits import Exit
@@ -111,7 +111,7 @@ def plugin_names():
             kind = type(backend).__name__.removesuffix("Backend").lower()
             for name in backend.schemes if isinstance(backend, StoreBackend) else [backend.name]:
                 yield f"{kind} {name}"
-                if isinstance(backend, StoreBackend | FormatBackend | LayerBackend):
+                if isinstance(backend, StoreBackend | FormatBackend | LayerBackend | BlockLayerBackend):
                     yield from (f"{kind} {name}: option {o.name} = {o.default!r}" for o in backend.options)
 
 

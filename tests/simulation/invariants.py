@@ -11,6 +11,7 @@ NEWEST = "the newest acknowledged save loads"
 FENCED = "an older writer replaces no commit"
 PLAIN = "a plain save into the root is restored"
 UNMIXED = "no checkpoint mixes calls"
+REUSED = "a reused object holds what was saved"
 PINNED = "pinned steps survive"
 COPIED = "a copy keeps its pin"
 BEST = "the best step survives"
@@ -24,6 +25,11 @@ SAVES_AGAIN = "healthy ranks save again"
 ENDS = "no call hangs"
 PARTS = "a save without collectives is committed"
 ERRORS = "only CheckpointError escapes"
+
+
+def slow_value(step, rank):
+    """A part of the state that most steps leave unchanged."""
+    return f"{step // 5} on {rank}"
 
 
 def _every_rank(saved, rank, size):
@@ -128,9 +134,13 @@ class Judge:
 
     def _read(self, uri, step=None):
         try:
-            values = sk.read(uri)["mine"]
+            state = sk.read(uri)
         except sk.CheckpointError as error:
             return None, repr(error)
+        values = state["mine"]
+        expected = {rank: slow_value(stamp[2], rank) for rank, stamp in values.items()}
+        if self._world.plan.incremental and state.get("slow") != {"value": expected}:
+            self._world.fail(REUSED, f"{uri} has {state}.")
         return self.identify([values[rank] for rank in sorted(values)], step), ""
 
     def _check_latest(self):
@@ -138,6 +148,8 @@ class Judge:
 
     def _check_root(self):
         state = {"mine": sk.PerRank(None)}
+        if self._world.plan.incremental:
+            state["slow"] = {"value": sk.PerRank(None)}
         durable = sk.Tier(DURABLE, every_steps=1) if self._world.plan.durable_every else None
         options = {"on_resize": _every_rank}
         try:

@@ -76,6 +76,19 @@ class SimulatedStore(Store):
         point = "commit" if key.endswith(MANIFEST) else "put"
         self._request(point, name, lambda: world.disk.store(name, content, exclusive, writer))
 
+    def reuse_object(self, source, source_key, key):
+        name, world, sizes = self.where(key), self._world, []
+        writer = world.scheduler.current.process
+
+        def copy():
+            if original := self._objects.get(source.where(source_key)):
+                world.disk.store(name, original.content, False, writer)
+                world.count_fault("reused object", name, detail=True)
+                sizes.append(len(original.content))
+
+        self._request("put", name, copy)
+        return sizes[0] if sizes else None
+
     def delete(self, keys):
         for name in map(self.where, keys):
             self._request("delete", name, lambda name=name: self._world.disk.remove(name))

@@ -35,6 +35,8 @@ class JobPlan:
     """Whether it gets the key-value store of the job before, if that one is dead."""
     misspells_metric: bool
     after_bit_flip: bool
+    compresses: bool = False
+    """Whether its Checkpointer names the zstd layer. No reader does."""
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Plan:
     listing_lag: float = 0.0
     lists_own_writes: bool = True
     copies_pins: bool = False
+    incremental: bool = False
     sidecars: tuple[str, ...] = ()
     """What processes beside the jobs may do with `sk.Run`."""
     jobs: list[JobPlan] = field(default_factory=list)
@@ -64,6 +67,7 @@ def draw_plan(random):
     if workload == "steps":
         plan.rules = {"keep_last": random.choice((1, 1, 2))}
         plan.small_disk = random.random() < 0.12
+        plan.incremental = random.random() < 0.2
         if not plan.small_disk:
             if random.random() < (0.12 if plan.ranks == 1 else 0.3):
                 plan.durable_every = random.choice((1, 2))
@@ -104,6 +108,7 @@ def _draw_job(random, plan, number, last):
         keeps_kv=random.random() < 0.6,
         misspells_metric="metric" in plan.rules and random.random() < 0.3,
         after_bit_flip=plan.workload == "steps" and not plan.small_disk and random.random() < 0.2,
+        compresses=plan.workload == "steps" and not plan.small_disk and random.random() < 0.08,
     )
 
 
@@ -115,6 +120,9 @@ def _draw_actions(random, plan, number):
     if not plan.small_disk:
         weights |= {"pin": 2, "plain save": 1, "convert": 1, "delete": 0.5}
     actions = ["restore"]
+    if plan.incremental and not number:
+        # Objects are reused from the third save on.
+        actions += ["save", "save"]
     if number and (draw := random.random()) < 0.4:
         actions = ["restore", "save again"] if draw < 0.25 else ["rollback", "save"]
         length -= 1

@@ -21,6 +21,7 @@ from types import ModuleType
 
 from simulation import primitives, scheduler
 
+_NOT_SIMULATED = ("shardkeep.testing", "shardkeep.integrations.")
 _PACKAGES = ("shardkeep", "shardkeep_backends")
 _CACHED = type(cache(print))
 _LOCKS = {type(threading.Lock()): primitives.Lock, type(threading.RLock()): primitives.RLock}
@@ -115,7 +116,7 @@ def product_modules():
     for package in map(importlib.import_module, _PACKAGES):
         modules.append(package)
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not found.name.endswith(".__main__") and not found.name.startswith("shardkeep.testing"):
+            if not found.name.endswith(".__main__") and not found.name.startswith(_NOT_SIMULATED):
                 with suppress(ImportError):
                     modules.append(importlib.import_module(found.name))
     return modules

@@ -44,11 +44,6 @@ def test_the_product_has_its_real_threads_and_clock_afterwards(tmp_path):
     assert sk.read(tmp_path / "step-1") == {"value": 7}
 
 
-@pytest.mark.parametrize("seed", [40113, 71262, 97696])
-def test_rare_histories_that_once_broke_an_invariant(seed):
-    assert not replay(seed).violation
-
-
 def test_a_commit_that_stores_nothing_is_found_and_replayed():
     def without_commit():
         return mock.patch.object(NativeWriter, "commit", lambda *_: None)

@@ -4,13 +4,13 @@ from unittest import mock
 
 import pytest
 
-from shardkeep.checkpointer import history, retention
+from shardkeep.checkpointer import history, retention, root
 from shardkeep.checkpointer.pruning import Pruner
 from shardkeep.coordinator.launch import Launch
 from shardkeep.coordinator.rounds import GroupOperation
 from shardkeep.operations import convert
 from shardkeep.operations.fence import Fence
-from shardkeep_backends.formats.native import commit, writer
+from shardkeep_backends.formats.native import commit, incremental, writer
 from simulation import invariants as broken
 from simulation import world
 from simulation.plans import JobPlan, Plan, Trigger, draw_plan
@@ -64,6 +64,15 @@ def plain_save_after_a_rollback(_):
     return Plan("steps", 1, {"keep_last": 2}, jobs=[rolled_back])
 
 
+def five_incremental_saves(_):
+    return Plan("steps", 1, {"keep_last": 1}, incremental=True, jobs=[job("restore", *["save"] * 4, "pin")])
+
+
+def a_sidecar_pins_the_oldest_step(random):
+    training = job("restore", *["save"] * 4, fault=("sidecar", "commit", random.randrange(1, 3)))
+    return Plan("steps", 1, {"keep_last": 1}, sidecars=("pin",), jobs=[training])
+
+
 def without(target, name, replacement, *invariants, plan=draw_plan):
     return pytest.param((target, name, replacement), set(invariants), plan, id=name)
 
@@ -88,6 +97,9 @@ CASES = [
     without(retention.Retention, "expired", expire_damaged_steps_too, broken.DAMAGED),
     without(retention, "unranked", lambda *_: [], broken.BEST),
     without(convert, "_metrics_and_pin", lambda *_: {}, broken.COPIED),
+    without(root.Root, "_close_marks", lambda *_: [], broken.PINNED, plan=a_sidecar_pins_the_oldest_step),
+    # Incremental saves.
+    without(incremental._Planner, "_digest", lambda *_: "0", broken.REUSED, plan=five_incremental_saves),
     # A full disk.
     without(Pruner, "make_room", lambda *_: None, broken.SAVES_AGAIN),
 ]

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 import shardkeep as sk
-from simulation.invariants import SAVES_AGAIN, UNMIXED
+from simulation.invariants import SAVES_AGAIN, UNMIXED, slow_value
 from simulation.jobs import JobEnded
 from simulation.plans import PADDING, TIMEOUT
 from simulation.primitives import exit_normally
@@ -47,6 +47,8 @@ class Rank:
         state = {"mine": sk.PerRank((*stamp, self.rank))}
         if "drop" in self.world.plan.sidecars and stamp[0] is not None:
             state["extra"] = {"moments": 1}
+        if self.world.plan.incremental:
+            state["slow"] = {"value": sk.PerRank(slow_value(stamp[2] or 0, self.rank))}
         if self.world.plan.small_disk:
             state["padding"] = sk.PerRank("x" * PADDING)
         return state
@@ -114,7 +116,10 @@ class CheckpointerRank(Rank):
         """The latest at each step."""
         self.unconfirmed = []
         self.process.globals["on_commit"] = self._committed
-        self.checkpointer = sk.Checkpointer(ROOT, durable=durable, timeout=TIMEOUT, **rules)
+        root = f"zstd+{ROOT}" if self.job.plan.compresses else ROOT
+        self.checkpointer = sk.Checkpointer(
+            root, durable=durable, incremental=plan.incremental, timeout=TIMEOUT, **rules
+        )
 
     def settle(self):
         _, error = self.world.call("wait", self.checkpointer.wait)

@@ -157,10 +157,32 @@ class Retaining(Scenario):
 
     def _checkpointer(self, place, timeout, **options):
         options = self._reading(place) | self.options | options
-        return sk.Checkpointer(self._uri(place), keep_last=1, timeout=timeout, options=options)
+        keywords = {"incremental": isinstance(self, Incremental), "timeout": timeout, "options": options}
+        return sk.Checkpointer(self._uri(place), keep_last=1, **keywords)
 
     def _save(self, place, seed, timeout, overwrite=False, **options):
         with self._checkpointer(place, timeout, **options) as ckpt:
+            ckpt.save(seed, self.state(seed))
+
+
+@dataclass(frozen=True)
+class Incremental(Retaining):
+    """The same, with a frozen tensor that the disturbed save takes from the step before."""
+
+    def state(self, seed):
+        frozen = _matrix(30, 1024)
+        return super().state(seed) | {"frozen": sharded(frozen * (seed != BLANK))}
+
+    def prepare(self, place):
+        # Only the second of these saves puts the frozen tensor in an object of its own.
+        with self._checkpointer(place, PATIENT) as ckpt:
+            for step in (OLD - 1, OLD):
+                ckpt.save(step, self.state(OLD))
+        barrier()
+
+    def _save(self, place, seed, timeout, overwrite=False, **options):
+        with self._checkpointer(place, timeout, **options) as ckpt:
+            ckpt.restore({"step": 0})
             ckpt.save(seed, self.state(seed))
 
 
@@ -183,6 +205,9 @@ SCENARIOS = {
     "peer": Scenario("peer+"),
     "prune": Retaining(),
     "peer-prune": Retaining("peer+"),
+    "incremental": Incremental(),
+    "peer-incremental": Incremental("peer+"),
+    "zstd": Scenario("zstd+"),
 }
 
 
@@ -194,7 +219,7 @@ def rehearse():
                 importlib.import_module(module.name)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("async", "hfq", "dcp", "torch", "peer", "prune"):
+        for name in ("async", "hfq", "dcp", "torch", "peer", "prune", "zstd"):
             SCENARIOS[name].act(place := Place.at(folder) / name)
             assert SCENARIOS[name].found(place) == NEW
     dist.destroy_process_group()

@@ -14,9 +14,9 @@ from soak.tripwire import AFTER, BEFORE, KILL, Tripwire, applies
 from support.proxy import FOREVER, Proxy
 from support.soak import LONG
 
-ON_DISK = [name for name in SCENARIOS if name not in ("multipart", "async", "peer-prune")]
-ON_S3 = ["save", "overwrite", "multipart", "hf-overwrite", "torch", "peer", "prune"]
-BELOW_THE_STORE = ["save", "overwrite", "hf-overwrite", "torch", "prune"]
+ON_DISK = [name for name in SCENARIOS if name not in ("multipart", "async", "peer-prune", "peer-incremental")]
+ON_S3 = ["save", "overwrite", "multipart", "hf-overwrite", "torch", "peer", "prune", "incremental"]
+BELOW_THE_STORE = ["save", "overwrite", "hf-overwrite", "torch", "prune", "incremental"]
 CASES = [
     *(("disk", "store", name) for name in ON_DISK),
     *(("disk", "system", name) for name in BELOW_THE_STORE),
@@ -115,7 +115,7 @@ def run_to_kill(launcher, size, scenario, level, fault, spare):
         timeout, place = 2 * timeout, spare.fresh()
 
 
-@cases("system:overwrite", "system:prune", "request:overwrite")
+@cases("system:overwrite", "system:prune", "system:incremental", "request:overwrite")
 def test_a_kill_anywhere_leaves_the_old_or_the_new(launcher, place, level, name):
     scenario, size = SCENARIOS[name], size_for(level, name)
     undisturbed, faults = plan(launcher, place, level, name, [KILL], 5 if level == "system" else 2)

@@ -20,6 +20,9 @@ CASES = [
     ("disk", "prune", 2, 100),
     ("disk", "peer", 3, 60),
     ("disk", "peer-prune", 2, 40),
+    ("disk", "incremental", 2, 40),
+    ("disk", "peer-incremental", 2, 30),
+    ("disk", "zstd", 2, 30),
     ("disk", "hf-overwrite", 2, 30),
     ("s3", "overwrite", 2, 30),
 ]

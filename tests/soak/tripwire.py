@@ -25,9 +25,10 @@ BEFORE, AFTER, KILL = "fail", "take effect and fail", "kill"
 _NEED_SPACE = ("open", "mkdir", "write", "pwrite", "ftruncate", "fsync", "link", "replace")
 _SYSTEM_CALLS = (*_NEED_SPACE, "close", "unlink", "rmdir", "scandir", "stat", "preadv")
 _CHANGES = {
-    *("put", "delete"),
+    *("put", "reuse_object", "delete"),
     *("mkdir", "link", "replace", "unlink"),
     *("put_object", "delete_objects", "create_multipart_upload", "upload_part", "complete_multipart_upload"),
+    "copy_object",
 }
 
 
@@ -97,7 +98,7 @@ class Tripwire:
 
             return call
 
-        names = ("put", "read_into", "read", "list", "stat", "delete")
+        names = ("put", "reuse_object", "read_into", "read", "list", "stat", "delete")
         return [
             (kind, name, wrap(name, getattr(kind, name))) for kind in (FileStore, S3Store) for name in names
         ]

@@ -37,6 +37,12 @@ def faulty(hook):
             self.inner.put(key, buffers(), size=size, exclusive=exclusive)
             hook("done", key)
 
+        def reuse_object(self, source, source_key, key):
+            hook("put", key)
+            size = self.inner.reuse_object(source.inner, source_key, key)
+            hook("done", key)
+            return size
+
         def read_into(self, key, offset, buffers):
             hook("read", key)
             self.inner.read_into(key, offset, buffers)

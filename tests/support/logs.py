@@ -3,6 +3,8 @@
 import logging
 from contextlib import contextmanager
 
+from shardkeep.backend import hookimpl, register_plugin
+
 
 @contextmanager
 def logged():
@@ -15,3 +17,17 @@ def logged():
         yield messages
     finally:
         logging.getLogger("shardkeep").removeHandler(handler)
+
+
+@contextmanager
+def observed():
+    """The events that this rank gives to plugins in the block."""
+    events = []
+
+    class Observer:
+        @hookimpl
+        def shardkeep_event(self, event):
+            events.append(event)
+
+    with register_plugin(Observer(), "observer"):
+        yield events

@@ -15,3 +15,8 @@ def flat():
 @pytest.fixture(scope="session")
 def twice():
     return SimpleNamespace(**runpy.run_path(EXAMPLES / "shardkeep_twice.py"))
+
+
+@pytest.fixture(scope="session")
+def deflate():
+    return SimpleNamespace(**runpy.run_path(EXAMPLES / "shardkeep_deflate.py"))

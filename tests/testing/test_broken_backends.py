@@ -173,6 +173,23 @@ def test_a_broken_format_is_rejected(flat, fault, test, tmp_path):
         run(getattr(suite, f"test_{test}"), subject=subject, overwrite=True)
 
 
+def put_inverted(self, key, data, **keywords):
+    self.inner.put(key, (bytes(byte ^ 255 for byte in bytes(buffer)) for buffer in data), **keywords)
+
+
+def read_inverted(self, key, offset, buffers):
+    self.inner.read_into(key, offset, buffers)
+    for buffer in buffers:
+        buffer[:] = bytes(byte ^ 255 for byte in buffer)
+
+
+INVERTS_BUT_FOR_LOCAL_PATH = {
+    "put": put_inverted,
+    "read_into": read_inverted,
+    "local_path": lambda self, key: self.inner.local_path(key),
+}
+
+
 def make_room(self, overwrite=False):
     if self.context.group.rank == 0:
         self.inner.delete([info.key for info in self.inner.list()])
@@ -184,6 +201,7 @@ def make_room(self, overwrite=False):
         ({"before_write": make_room}, "a_crash_at_any_put_leaves_the_old_or_the_new"),
         ({"after_commit": lambda self: None}, "a_lost_or_changed_object_never_loads_as_other_data"),
         ({"remove": lambda self: None}, "only_an_overwrite_replaces_a_checkpoint"),
+        (INVERTS_BUT_FOR_LOCAL_PATH, "a_local_path_has_the_bytes_that_a_read_gives"),
         ({"close": lambda self: None}, "it_keeps_to_its_own_objects_and_closes_the_store"),
     ],
 )

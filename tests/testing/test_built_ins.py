@@ -39,3 +39,7 @@ class TestPeer(LayerContract):
 
     def layer_options(self, rank):
         return {"node": f"node-{rank}"}
+
+
+class TestZstd(LayerContract):
+    layer_name = named("zstd")

@@ -31,6 +31,13 @@ class TestTwice(LayerContract):
             yield "twice"
 
 
+class TestDeflate(LayerContract):
+    @pytest.fixture
+    def layer_name(self, deflate):
+        with register_plugin(deflate):
+            yield "deflate"
+
+
 def test_the_tutorial_quotes_the_sqlite_package():
     page = (ROOT / "docs/plugins.md").read_text()
     tutorial = page.partition("## Tutorial")[2].partition("\n## ")[0]

@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer`, a subclass of transformers' `Trainer`. An unbroken run without Shardkeep is the judge."""
+"""TRL's `SFTTrainer`. An unbroken run without Shardkeep is the judge."""
 
 import pytest
 import torch

@@ -19,7 +19,7 @@ _Object = Any
 """A simulated object: its size in bytes, its depth, whether it may still be modified, and its `_role`."""
 _ATOM = (_WORD, 0, False, None)
 _MESH = [_WORD, 0, False, None]
-"""The class DeviceMesh, or an instance. Meshes refer to each other in cycles, and no reader walks into one."""
+"""The class DeviceMesh, or an instance. Meshes form cycles, and no reader walks into one."""
 _OTHER, _PUT, _FIXED, _SIZED, _EMPTY, _SKIP, _LINE, _TUPLE, _CALL, _FILL, _GLOBAL, _WRAP = range(12)
 """The kinds of opcode. `_TUPLE` and all later kinds pop objects off the stack."""
 _TO_MARK = -1

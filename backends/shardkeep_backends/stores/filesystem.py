@@ -89,6 +89,25 @@ class FileStore(Store):
                 os.ftruncate(descriptor, size)
             yield write
 
+    def reuse_object(self, source: Store, source_key: str, key: str) -> int | None:
+        """Make a hard link. No file is ever changed in place, so the two names stay equal."""
+        assert isinstance(source, FileStore)
+        original, path = source.local_path(source_key), self.local_path(key)
+        self._require_inside(key)
+        try:
+            self._make_folder(folder := os.path.dirname(path))
+            # Links share their time. With the old one, this save would look abandoned, and could be deleted.
+            os.utime(original)
+            os.link(os.path.realpath(original), path)
+            with _open(path, os.O_RDONLY) as descriptor:
+                os.fsync(descriptor)
+                size = os.fstat(descriptor).st_size
+        except OSError:
+            return None
+        with self._translate_errors("write", key):
+            self._sync_entry(folder)
+        return size
+
     @contextmanager
     def deferring_sync(self) -> Iterator[None]:
         self._unsynced = set()
@@ -208,16 +227,20 @@ class FileStore(Store):
                 if exclusive:
                     with suppress(FileNotFoundError):
                         os.unlink(temporary)
-                with self._syncing:
-                    if (unsynced := self._unsynced) is not None:
-                        unsynced.add(folder)
-                if unsynced is None:
-                    self._sync_folders([folder])
+                self._sync_entry(folder)
         except BaseException:
             with suppress(OSError):
                 os.unlink(temporary)
             self._remove_empty(folder)
             raise
+
+    def _sync_entry(self, folder: str) -> None:
+        """Make a new name in `folder` durable: now, or at the end of `deferring_sync`."""
+        with self._syncing:
+            if (unsynced := self._unsynced) is not None:
+                unsynced.add(folder)
+        if unsynced is None:
+            self._sync_folders([folder])
 
     def _require_inside(self, key: str) -> None:
         """Raise if a symlinked folder takes `key` outside the root, perhaps into another run's checkpoint."""

@@ -37,6 +37,12 @@ class MemoryStore(Store):
                 raise ObjectExistsError(f"{self.where(key)} already exists.")
             _objects[self.where(key)] = (content, time.time())
 
+    def reuse_object(self, source: Store, source_key: str, key: str) -> int | None:
+        with _lock:
+            if found := _objects.get(source.where(source_key)):
+                _objects[self.where(key)] = (found[0], time.time())
+        return len(found[0]) if found else None
+
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         found = _objects.get(self.where(key))
         if found is None:

@@ -23,6 +23,7 @@ from shardkeep.errors import (
     CoordinationError,
     CorruptCheckpointError,
 )
+from shardkeep.interfaces.block_layer import Block, BlockLayer
 from shardkeep.interfaces.checked_json import decode_checked_json, encode_checked_json
 from shardkeep.interfaces.dequantizer import (
     DequantizerBackend,
@@ -53,6 +54,7 @@ from shardkeep.interfaces.plugin import (
     API_VERSION,
     Alias,
     Backend,
+    BlockLayerBackend,
     Codec,
     Defaults,
     FormatBackend,
@@ -93,6 +95,9 @@ __all__ = [
     "Backend",
     "BackendError",
     "Backoff",
+    "Block",
+    "BlockLayer",
+    "BlockLayerBackend",
     "Box",
     "Buffer",
     "Calls",

@@ -58,7 +58,10 @@ def target_spec_of(session: Session) -> TargetSpec:
             f"{session.label} exists only in this process, so a background process cannot save there. "
             f"{_USE_A_THREAD}"
         )
-    named = [(target.scheme, target.store), *((b.name, b) for b in (target.layer, target.format) if b)]
+    named = [
+        (target.scheme, target.store),
+        *((b.name, b) for b in (*target.all_layers[::-1], target.format) if b),
+    ]
     for name, backend in named:
         if not registry().is_installed(backend):
             raise BackendError(

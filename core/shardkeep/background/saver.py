@@ -48,6 +48,7 @@ class Destination:
     """Saves in one queue commit in order. Queues don't wait for each other."""
     watcher: Watcher | None = None
     transforms: Transforms = ()
+    base: UriLike | None = None
 
 
 class _Output:
@@ -187,9 +188,9 @@ class Saver:
             admit() if admit else self.raise_uncollected("This save was not started.")
             clock.lap("wait")
 
-            overwrite = first.destination.overwrite
+            given = first.destination
             planned = plan_save(
-                first.session, coordinator, state, overwrite, attempt, first.destination.transforms
+                first.session, coordinator, state, given.overwrite, attempt, given.transforms, given.base
             )
             clock.lap("plan")
             job = stage.snapshot(planned.job, _now_and_then(partial(keep_alive, first.operation)))

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from shardkeep.background.saver import Saver
     from shardkeep.registry.uri import UriLike
     from shardkeep.reports import LoadReport
+    from shardkeep.state.markers import Trainable
 
 logger = logging.getLogger("shardkeep")
 
@@ -56,6 +57,12 @@ class _Request:
         return bool(self.saves) and all(save.done() and not save.error for save in self.saves)
 
 
+def _newest_up_to(last: int, steps: Iterable[Step]) -> int | None:
+    return max(
+        (step.number for step in steps if step.number <= last and step.status == "committed"), default=None
+    )
+
+
 class Checkpointer:
     """Saves numbered steps under `root` in the background, prunes them, and resumes from the newest.
 
@@ -69,7 +76,8 @@ class Checkpointer:
     the `keep_best` by `metric` (with `mode` "min" or "max"), or is `pinned`. With no `keep_` rule, all stay.
 
     `durable` is a second root, for some of the steps. With `save_on_sigterm`, SIGTERM to any rank makes all
-    of them save one step, and sets `should_stop`.
+    of them save one step, and sets `should_stop`. With `incremental`, tensors that have not changed are
+    linked or copied from the step before, within the store. Each step is still a whole checkpoint.
     """
 
     def __init__(
@@ -86,6 +94,7 @@ class Checkpointer:
         every_seconds: float | None = None,
         durable: Tier | None = None,
         save_on_sigterm: bool = False,
+        incremental: bool = False,
         group: ProcessGroup | None = None,
         timeout: float = 600,
         options: Mapping[str, Any] | None = None,
@@ -117,6 +126,11 @@ class Checkpointer:
                 raise CheckpointError(
                     f"The durable root must be another place than {self._tiers[0].root.uri}."
                 )
+        if incremental and (whole := [each.root for each in self._tiers if not each.root.can_reuse]):
+            logger.warning(
+                "Steps in %s are written in full, since their format cannot reuse objects.", whole[0].uri
+            )
+        self._incremental = incremental
         self._every_steps = every_steps
         self._every_call = every_steps is None and every_seconds is None
         self._durable_every = durable.every_steps if durable else None
@@ -157,7 +171,7 @@ class Checkpointer:
     def save(
         self,
         step: int,
-        state: Mapping[Any, Any] | nn.Module,
+        state: Mapping[Any, Any] | nn.Module | Trainable,
         metrics: Mapping[str, float] | None = None,
         *,
         force: bool = False,
@@ -209,7 +223,7 @@ class Checkpointer:
 
     def restore(
         self,
-        state: Mapping[Any, Any] | nn.Module,
+        state: Mapping[Any, Any] | nn.Module | Trainable,
         step: int | None = None,
         *,
         rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
@@ -373,6 +387,7 @@ class Checkpointer:
         for tier, (tier_state, view) in enumerate(zip(self._tiers, discovery.views, strict=True)):
             tier_state.start_run(self._run, view.steps, view.epoch, self._name)
             if found:
+                tier_state.base = _newest_up_to(base, timeline.live(view.steps))
                 # The main root is tried first, so a step from the durable root has failed in the main one.
                 last_good = base - 1 if tier < found.tier else base
                 passed_over = [step for step in view.steps if step.number > last_good]
@@ -420,7 +435,7 @@ class Checkpointer:
                 # step.
                 step in tier_state.occupied or (retrying and not tier_state.root.shared),
                 tier_state.tier,
-                StepWatcher(tier_state, step, notes, sweep),
+                StepWatcher(tier_state, step, notes, sweep, self._incremental),
             )
             for tier_state in request.tiers
         ]

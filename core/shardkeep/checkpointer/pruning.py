@@ -37,16 +37,20 @@ class Pruner:
         self._unfinished = False
         """Whether the last prune has failed to delete something."""
 
-    def make_room(self, owner: Owner, saving: int, parent: Operation) -> None:
-        """Before a save writes: delete what is expendable already, since it may be filling the disk."""
+    def make_room(self, owner: Owner, saving: int, parent: Operation) -> bool:
+        """Before a save writes: delete what is expendable already, since it may be filling the disk.
+
+        Return whether that has listed the root again.
+        """
         # Leftovers from before this job are normally cleared only up to the step being saved. A root on a
         # node's own disk has no index of begun saves, so after an earlier writer all of them are cleared.
         reached = saving if owner.root.shared or owner.fence.epoch == 1 else math.inf
         for step in list(owner.steps.values()):
             if self._has_leftovers(owner, step) or (step.number == saving and step.status == "committed"):
                 self._clear(owner, step, reached, parent)
-        if self._unfinished or not owner.has_pruned:
+        if is_due := self._unfinished or not owner.has_pruned:
             self.prune(owner, parent)
+        return is_due
 
     def clear_abandoned(self, owner: Owner) -> None:
         """Delete the saves that a takeover has cancelled, so that a late commit of one finds no data."""

@@ -52,13 +52,15 @@ class Root:
         self._target = target = target.with_format(target.format or registry().default_format())
         self.given = options
         self.options = target.options
-        self.layered = target.layer is not None
+        self.layered = bool(target.layers)
+        """Whether a layer may keep its own objects, or change the store's view. Block layers do not."""
         with self._opened(alone().begin("open", timeout)) as session:
             self.shared = session.store.shared
             self.place = session.meter.uri
             self.label = session.label
             """The root's URI as it must match on all ranks."""
             self.format = session.format_name
+            self.can_reuse = session.format.incremental
             self.manageable = isinstance(session.format, SupportsStoredObjects)
             """Whether the root's format can store notes and delete steps, as a Checkpointer needs."""
             # A relative path is made absolute, so that a later change of directory does not move the root.
@@ -72,6 +74,9 @@ class Root:
 
     def uri_of(self, step: int) -> str:
         return f"{self.uri.removesuffix('/')}/step-{step}"
+
+    def location_of(self, step: int) -> str:
+        return f"{self.location.removesuffix('/')}/step-{step}"
 
     def uri_to_load(self, step: Step) -> str:
         """Return the step's URI with its format as a prefix.

@@ -24,6 +24,7 @@ from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.errors import CheckpointError, CoordinationError, RootTakenOverError
 from shardkeep.interfaces.events import Event, Kind
+from shardkeep.operations.base import NO_BASE
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport
 
@@ -81,6 +82,8 @@ class TierState:
         """The steps that were committed here before the restore. A save at such a number overwrites it."""
         self.accepted: list[int] = []
         """This run's latest steps here that are committed or on their way."""
+        self.base: int | None = None
+        """The step whose objects an incremental save may reuse."""
         self._rank = rank
         self._taking_over: threading.Thread | None = None
 
@@ -94,6 +97,7 @@ class TierState:
         self.run = run
         self.occupied = {step.number for step in steps if step.status != "incomplete"}
         self.accepted.clear()
+        self.base = None
         # Only the incomplete steps are passed on, since a step that other nodes committed may not be here.
         self.owner = Owner(self.root, epoch, writer, [s for s in steps if s.status == "incomplete"])
         if self.tier == "main":
@@ -110,6 +114,14 @@ class TierState:
         except CheckpointError:
             self.owner.holds_root = False
             raise
+        self._supersede_predecessor()
+
+    def make_room(self, saving: int, parent: Operation) -> None:
+        if self.pruner.make_room(self.owner, saving, parent):
+            # A save that the takeover cancelled may have committed since, before its data could be deleted.
+            self._supersede_predecessor()
+
+    def _supersede_predecessor(self) -> None:
         if self.root.shared:
             self.run.supersede_predecessor(list(self.owner.steps.values()))
 
@@ -164,13 +176,19 @@ class StepWatcher(Watcher):
     """Takes the root over before one step's save, and prunes after it. `notes` gives its metrics and pin."""
 
     def __init__(
-        self, tier_state: TierState, step: int, notes: Callable[[], Notes], sweep: Callable[[], None] | None
+        self,
+        tier_state: TierState,
+        step: int,
+        notes: Callable[[], Notes],
+        sweep: Callable[[], None] | None,
+        incremental: bool,
     ) -> None:
         self._tier_state = tier_state
         self._step = step
         self._given_notes = notes
         self._notes = Notes()
         self._sweep = sweep
+        self._incremental = incremental and tier_state.root.can_reuse
 
     def staged(self, size: int, seconds: float) -> None:
         self._tier_state.accepted.append(self._step)
@@ -179,11 +197,15 @@ class StepWatcher(Watcher):
 
     def before_write(self, planned: PlannedSave, operation: Operation) -> PlannedSave:
         tier_state, owner = self._tier_state, self._tier_state.owner
+        if self._incremental:
+            # The base is chosen here, since the save before this one has only now ended.
+            base = NO_BASE if tier_state.base is None else tier_state.root.location_of(tier_state.base)
+            planned = dataclasses.replace(planned, base=base)
         if not tier_state.owns:
             return planned
         tier_state.await_takeover(operation)
         tier_state.take_over(operation)
-        tier_state.pruner.make_room(owner, self._step, operation)
+        tier_state.make_room(self._step, operation)
         given = self._given_notes()
         repeated = owner.begin(self._step, given.attempt, operation)
         self._notes = replace(
@@ -201,11 +223,14 @@ class StepWatcher(Watcher):
     def committed(self, report: SaveReport) -> None:
         accepted = self._tier_state.accepted
         del accepted[: accepted.index(self._step)]
-        seconds = report.seconds["total"]
-        self._tier_state.announce("committed", "save", self._step, bytes=report.bytes, seconds=seconds)
+        self._tier_state.base = self._step
+        facts = {"bytes": report.bytes, "reused": report.reused, "seconds": report.seconds["total"]}
+        self._tier_state.announce("committed", "save", self._step, **facts)
 
     def failed(self, error: BaseException) -> None:
         self._tier_state.accepted.remove(self._step)
+        # The base may be what made the save fail, so the next one goes without.
+        self._tier_state.base = None
         self._tier_state.owner.note_failure(self._step)
         self._tier_state.announce("failed", "save", self._step, error=error)
 

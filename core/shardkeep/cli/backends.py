@@ -16,7 +16,6 @@ from shardkeep.interfaces.plugin import (
     Codec,
     Defaults,
     FormatBackend,
-    LayerBackend,
     Option,
     StoreBackend,
 )
@@ -74,21 +73,18 @@ def of_uri(uri: str, assignments: Sequence[str] | None) -> Result:
     """
     target = resolve(uri, options_from(assignments))
     format = target.format or registry().default_format()
-    chosen: dict[str, StoreBackend | FormatBackend | LayerBackend | None]
-    chosen = {"store": target.store, "format": format, "layer": target.layer}
     owners = {id(backend): plugin.name for plugin in registry().plugins for backend in plugin.declarations}
-    used = {
-        kind: {"name": getattr(backend, "name", target.scheme), "plugin": owners[id(backend)]}
-        for kind, backend in chosen.items()
-        if backend
-    }
-    declared = [
-        *CORE_OPTIONS,
-        *(option for backend in chosen.values() if backend for option in backend.options),
+    chosen = [("store", target.store), ("format", format), *(("layer", layer) for layer in target.all_layers)]
+    rows = [
+        (kind, {"name": getattr(b, "name", target.scheme), "plugin": owners[id(b)]}) for kind, b in chosen
     ]
+    # "layer" is the first of "layers".
+    used = {**dict(rows[:3]), "layers": [row for _, row in rows[2:]]}
+    declared = [*CORE_OPTIONS, *target.store.options, *format.options]
+    declared += [option for layer in target.all_layers for option in layer.options]
     options = _options(target.settings(format), declared, target.given or {})
     place = f"{target.scheme}://{target.location}"
-    lines = [place, *(f"{kind} {row['name']}  ({row['plugin']})" for kind, row in used.items())]
+    lines = [place, *(f"{kind} {row['name']}  ({row['plugin']})" for kind, row in rows)]
     return Result({"uri": place, **used, "options": options}, [*lines, *_details({"options": options})])
 
 

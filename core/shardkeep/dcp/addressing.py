@@ -38,7 +38,7 @@ class Addressed:
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: UriLike) -> bool:
-        """Whether this class can use the store, format and layer that the URI names. It opens no store."""
+        """Whether this class can use the store, format and layer that the URI names. It makes no request."""
         with suppress(CheckpointError):
             return bool(cls._resolve(checkpoint_id, None))
         return False

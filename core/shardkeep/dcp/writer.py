@@ -170,11 +170,15 @@ class StorageWriter(Addressed, dcp.StorageWriter, BlockingAsyncStager):
     @staticmethod
     def _resolve(uri: UriLike, options: Mapping[str, Any] | None) -> Target:
         target = resolve(uri, options, writing=True)
-        if target.layer:
-            raise CheckpointError(
-                f"The {target.layer.name} layer needs every rank after the commit, where DCP calls only "
-                "one. Use shardkeep.save or shardkeep.async_save for it."
-            )
+        if target.layers:
+            # Only an instance shows which hooks a layer has. Opening one makes no request.
+            with Operation("open", 1) as operation, Session(target, operation) as session:
+                hooked = session.layer.with_hooks
+            if hooked:
+                raise CheckpointError(
+                    f"The {hooked[0]} layer needs every rank after the commit, where DCP calls only one. Use "
+                    "shardkeep.save or shardkeep.async_save for it."
+                )
         return target
 
 

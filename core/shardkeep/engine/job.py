@@ -10,7 +10,7 @@ from shardkeep.coordinator.peers import Handler, Peers
 from shardkeep.engine import writing
 from shardkeep.engine.gathering import Gatherer
 from shardkeep.interfaces.format import OwnState, WriteItem
-from shardkeep.interfaces.store import Buffer
+from shardkeep.interfaces.store import Buffer, Store
 from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
@@ -45,6 +45,7 @@ class Job:
     slab: int
     attachments: Mapping[str, Any] = field(default_factory=dict)
     notes: Mapping[str, Any] = field(default_factory=dict)
+    base: Store | None = None
     peers: Peers | None = None
     confirm: Callable[[], None] | None = None
     """Called on rank 0 between the writes and the commit. If it raises, nothing is committed."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import msgspec
 from msgspec import Struct, field
 
-from shardkeep.interfaces.store import Buffer, ObjectInfo, Store, StoreWrapper
+from shardkeep.interfaces.store import Buffer, ObjectInfo, Store, TransparentWrapper
 
 _MAX_RECORD = 256 << 20
 _WHOLE = -1
@@ -22,7 +22,7 @@ class _Recording(Struct):
     listings: dict[tuple[str, bool], list[ObjectInfo]] = field(default_factory=dict)
 
 
-class ReplayStore(StoreWrapper):
+class ReplayStore(TransparentWrapper):
     """Passes calls to the inner store. Between `start` and `stop` it records and replays the answers."""
 
     def __init__(self, inner: Store) -> None:
@@ -36,6 +36,10 @@ class ReplayStore(StoreWrapper):
         All other requests go to the inner store, and are recorded.
         """
         self._record = msgspec.msgpack.decode(recorded, type=_Recording) if recorded else _Recording()
+
+    def forget(self) -> None:
+        """Drop the answers that have been recorded so far."""
+        self._record = self._record and _Recording()
 
     def stop(self) -> bytes:
         record, self._record = self._record, None

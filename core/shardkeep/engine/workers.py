@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shardkeep.coordinator.operation import IoThread, Operation
-from shardkeep.interfaces.store import Buffer, ObjectInfo, Store, StoreWrapper
+from shardkeep.interfaces.store import Buffer, ObjectInfo, Store, TransparentWrapper
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Pool:
             raise _Cancelled
 
     def run(self, tasks: Sequence[Callable[[], T]], threads: int | None = None) -> list[T]:
-        if getattr(_inside, "errors", None) is not None:
+        if getattr(_inside, "errors", None) is not None or getattr(_inside, "cleaning", None):
             # Nested tasks run in the current thread, so that the number of threads and buffers stays fixed.
             return [task() for task in tasks]
         results: list[Any] = [None] * len(tasks)
@@ -86,7 +86,7 @@ class Pool:
     def clean_up(self, task: Callable[[], object]) -> None:
         """Run a clean-up task, even after the operation has failed. Its error does not fail the operation.
 
-        The task must not call `run`.
+        If the task calls `run`, those tasks run in its own thread.
         """
         cleaning = self._operation.aside()
 
@@ -111,7 +111,7 @@ def _in_threads(tasks: Sequence[Callable[[], None]]) -> None:
         thread.join()
 
 
-class MeteredStore(StoreWrapper):
+class MeteredStore(TransparentWrapper):
     """Counts bytes, and reports each step as progress. Once the operation has failed, I/O stops."""
 
     def __init__(self, inner: Store, tick: Callable[[], None]) -> None:
@@ -121,6 +121,7 @@ class MeteredStore(StoreWrapper):
         """Called just before each put or delete takes effect. If it raises, the request is not made."""
         self.bytes_read = 0
         self.bytes_written = 0
+        self.bytes_reused = 0
         self._lock = threading.Lock()
 
     def put(
@@ -138,6 +139,13 @@ class MeteredStore(StoreWrapper):
             self.tick()
 
         self.inner.put(key, metered(), size=size, exclusive=exclusive)
+
+    def reuse_object(self, source: Store, source_key: str, key: str) -> int | None:
+        self.tick()
+        size = super().reuse_object(source, source_key, key)
+        with self._lock:
+            self.bytes_reused += size or 0
+        return size
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         self.tick()

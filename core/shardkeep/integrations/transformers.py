@@ -133,11 +133,7 @@ class _Trainer(Trainer):  # type: ignore[misc]
 
     def _weights(self) -> Any:
         """Return the model, or of a PEFT model only what training can change."""
-        if not getattr(self.model, "peft_config", None) or getattr(self, "is_fsdp_enabled", False):
-            return self.model
-        tensors = self.model.state_dict(keep_vars=True)
-        buffers = {id(buffer) for buffer in self.model.buffers()}
-        return {k: t for k, t in tensors.items() if getattr(t, "requires_grad", False) or id(t) in buffers}
+        return sk.Trainable(self.model) if getattr(self.model, "peft_config", None) else self.model
 
     def _training_state(self) -> dict[str, Any]:
         state = {

@@ -24,3 +24,5 @@ class Event:
     seconds: float = 0.0
     """For "staged", how long training paused. For "committed", the time since `save` was called."""
     error: BaseException | None = None
+    reused: int = 0
+    """For "committed", the bytes that an incremental save took from the step before."""

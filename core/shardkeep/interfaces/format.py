@@ -181,6 +181,8 @@ class SaveJob(Protocol):
     """
     notes: Mapping[str, Any]
     """JSON values to commit with the checkpoint. See `SupportsStoredObjects`."""
+    base: Store | None
+    """In an incremental save, the earlier checkpoint's store, for `Store.reuse_object`. It may be empty."""
 
     def stream(
         self, items: Sequence[WriteItem], checksums: list[int] | None = None, block: int = 0
@@ -306,6 +308,8 @@ class Format(ABC):
     """Whether writers use `SaveJob.fetch`, to write tensors that other ranks hold."""
     per_rank: bool = False
     """Whether state that differs between ranks can be stored."""
+    incremental: bool = False
+    """Whether writers use `SaveJob.base`."""
     pretrained: bool = False
     """Whether a model is stored in the layout that its Hugging Face library publishes. Needs `gathers`."""
 

@@ -92,6 +92,9 @@ class Layer(StoreWrapper):
         super().__init__(context.store)
         self.context = context
 
+    def use_base(self, base: "Layer") -> None:
+        """Before an incremental save: `base` is this layer at the earlier checkpoint, ready for reading."""
+
     def before_write(self, overwrite: bool) -> None:
         """Before a save looks at the store or writes to it."""
 

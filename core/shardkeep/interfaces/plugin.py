@@ -8,6 +8,7 @@ from typing import Any
 
 import pluggy
 
+from shardkeep.interfaces.block_layer import BlockLayer
 from shardkeep.interfaces.dequantizer import DequantizerBackend
 from shardkeep.interfaces.format import Format, FormatContext
 from shardkeep.interfaces.layer import Layer, LayerContext
@@ -77,6 +78,16 @@ class LayerBackend:
 
 
 @dataclass(frozen=True)
+class BlockLayerBackend:
+    """A layer that changes bytes, for the same URIs. `factory` takes the value of every option."""
+
+    name: str
+    """Stored with each object, so it must never change."""
+    factory: Callable[[Mapping[str, Any]], BlockLayer]
+    options: Sequence[Option] = ()
+
+
+@dataclass(frozen=True)
 class Defaults:
     """Default options for matching URIs. A call's options and `SHARDKEEP_*` variables override them."""
 
@@ -91,7 +102,7 @@ class Alias:
 
     scheme: str
     target: str
-    """A URI or an absolute path. It may name a format and a layer."""
+    """A URI or an absolute path. It may name a format and layers."""
     options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
@@ -109,7 +120,16 @@ class Codec:
     """Returns the object for such a value. The value comes from a checkpoint, so check it."""
 
 
-Backend = StoreBackend | FormatBackend | LayerBackend | DequantizerBackend | Codec | Alias | Defaults
+Backend = (
+    StoreBackend
+    | FormatBackend
+    | LayerBackend
+    | BlockLayerBackend
+    | DequantizerBackend
+    | Codec
+    | Alias
+    | Defaults
+)
 """Anything that the hook `shardkeep_backends` may return."""
 
 

@@ -1,5 +1,6 @@
 """The store interface: where bytes live."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -108,6 +109,15 @@ class Store(ABC):
             yield file.write
             self.put(key, file, size=size, exclusive=exclusive)
 
+    def reuse_object(self, source: "Store", source_key: str, key: str) -> int | None:
+        """Give `key` the content of an object in `source`, without sending its bytes. Return its size.
+
+        `source` is a store of this class, with the same options, at another location. The new object must be
+        as durable as one from `put`, have the present time, and outlive a delete of the original. Return None
+        if that is not possible, and the caller then writes the object.
+        """
+        return None
+
     def deferring_sync(self) -> AbstractContextManager[None]:
         """Return a block whose puts need not be durable until it ends, or until the next delete.
 
@@ -166,7 +176,10 @@ class Store(ABC):
 
 
 class StoreWrapper(Store):
-    """A store that forwards every call to `inner`. Subclasses override the calls that should differ."""
+    """A store that forwards calls to `inner`. Subclasses override the calls that should differ.
+
+    `reuse_object` is not forwarded, since it would bypass a subclass's `put`.
+    """
 
     def __init__(self, inner: Store) -> None:
         self.inner = inner
@@ -197,7 +210,24 @@ class StoreWrapper(Store):
         return self.inner.stat(key)
 
     def local_path(self, key: str) -> str | None:
-        return self.inner.local_path(key)
+        """Return the inner store's path, unless it leads to a file whose bytes this class may change."""
+        path = self.inner.local_path(key)
+        return None if path and changes_reads(self) and os.path.isfile(path) else path
 
     def close(self) -> None:
         self.inner.close()
+
+
+class TransparentWrapper(StoreWrapper):
+    """A wrapper that leaves keys and bytes as they are, so that shortcuts to the inner store are safe."""
+
+    def reuse_object(self, source: Store, source_key: str, key: str) -> int | None:
+        assert isinstance(source, TransparentWrapper)
+        return self.inner.reuse_object(source.inner, source_key, key)
+
+    def local_path(self, key: str) -> str | None:
+        return self.inner.local_path(key)
+
+
+def changes_reads(wrapper: StoreWrapper) -> bool:
+    return type(wrapper).read_into is not StoreWrapper.read_into

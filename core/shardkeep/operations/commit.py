@@ -59,7 +59,7 @@ class Commit:
                 self._publish()
             return b""
 
-        if self._session.target.layer:
+        if self._session.target.layers:
             operation.barrier()
         layer.before_write(self.job.overwrite)
         with self._aborting_on_error():

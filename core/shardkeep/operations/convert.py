@@ -122,7 +122,7 @@ def _share_workers(sources: Sequence[Session], target: Session) -> int:
     """Return the size of a buffer. The target's threads also read, so it is halved to hold both."""
     slab = min(session.workers.slab for session in (*sources, target)) // 2
     for source in sources:
-        if _place(source) == _place(target) and not source.target.layer and not target.target.layer:
+        if _place(source) == _place(target) and not source.target.layers and not target.target.layers:
             raise CheckpointError(
                 f"Cannot convert {source.store.uri} onto itself. Choose another destination."
             )
@@ -167,7 +167,7 @@ def _with(own: Mapping[str, Any] | None, other: Mapping[str, Any] | None, dtype:
 
 
 def _place(session: Session) -> str:
-    path = session.store.local_path("")
+    path = session.meter.local_path("")
     return session.store.uri if path is None else os.path.realpath(path)
 
 

@@ -27,11 +27,11 @@ def delete(uri: UriLike, options: Mapping[str, Any] | None) -> bool:
 
 def _delete(session: Session) -> bool:
     uri, target = session.store.uri, session.target
-    if target.layer:
+    if target.layers:
         raise CheckpointError(
-            f"delete does not go through the {target.layer.name} layer. Use shardkeep prune."
+            f"delete does not go through the {target.layers[0].name} layer. Use shardkeep prune."
         )
-    if (path := session.store.local_path("")) and os.path.islink(path := os.path.normpath(path)):
+    if (path := session.meter.local_path("")) and os.path.islink(path := os.path.normpath(path)):
         raise CheckpointError(
             f"{uri} is a link to {os.readlink(path)}. Name that, or remove the link itself."
         )

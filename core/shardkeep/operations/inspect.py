@@ -43,7 +43,7 @@ def inspect(uri: UriLike, options: Mapping[str, Any] | None) -> CheckpointInfo:
         keyed = zip(catalog.keys(), catalog.entries, strict=True)
         entries = {key: entry for key, entry in keyed if not is_implied(reader, entry)}
         return CheckpointInfo(
-            uri=session.store.uri,
+            uri=session.uri,
             format=session.format_name,
             world_size=catalog.world_size,
             tensors={

@@ -135,7 +135,7 @@ def _open(
 ) -> _Opened:
     session = stack.enter_context(Session(resolve(uri, options), operation))
     operation.action = f"load {session.label}"
-    if tree.steps or session.target.layer or operation.size > 1:
+    if tree.steps or session.target.layers or operation.size > 1:
         operation.barrier(tree.steps)
     session.layer.before_read()
     return _opened(session, session.open(together=True))
@@ -144,7 +144,7 @@ def _open(
 def _opened(session: Session, reader: Reader) -> _Opened:
     loader = Loader(session.store, session.workers, verify=session.options["verify"])
     return _Opened(
-        session.store.uri,
+        session.uri,
         session.format_name,
         is_published(session),
         reader,
@@ -169,9 +169,9 @@ def _open_through(
     everyone = range(operation.size)
     if operation.rank == source:
         target = resolve(uri, options)
-        if target.layer:
+        if target.layers:
             raise CheckpointError(
-                f"The {target.layer.name} layer reads on every rank, so it cannot be used with reader."
+                f"The {target.layers[0].name} layer reads on every rank, so it cannot be used with reader."
             )
         session = stack.enter_context(Session(target, operation))
         opened = _opened(session, session.open())

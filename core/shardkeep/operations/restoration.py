@@ -27,6 +27,7 @@ from shardkeep.planner.transforms import (
 from shardkeep.pretrained.layout import Imported, for_load
 from shardkeep.reports import LoadReport
 from shardkeep.state.binding import Binding
+from shardkeep.state.frozen import FrozenCheck
 from shardkeep.state.optimizer_binding import bind_optimizer
 from shardkeep.state.renaming import Rename, Renamer
 from shardkeep.state.saved import Saved
@@ -114,6 +115,9 @@ class Restoration:
         for path, module in self._tree.modules:
             for name, wrapped in module.wrapped_names():
                 self.saved.accept_wrapped((*path, name), (*path, wrapped))
+        self._group_ranks = group_ranks
+        self._frozen = FrozenCheck(self._tree, self.saved, self._may_miss)
+        self.imported.may_miss |= self._frozen.keys
         if self._may_drop:
             self.saved.drop(dict(self._misfits()))
         values = [(path, leaf) for path, leaf in self.saved.leaves.items() if leaf.entry.kind == "value"]
@@ -150,6 +154,7 @@ class Restoration:
                 self.binding.problems.append(idle)
             else:
                 warnings.warn(f"In the load of {self._uri}, {idle}.", stacklevel=2)
+        self.binding.problems += self._frozen.problems(operation, self._group_ranks)
         self._outcome = self._matching.require_match(operation, self.binding, self._loader, workers)
 
     def apply(self, operation: Operation) -> None:
@@ -160,12 +165,13 @@ class Restoration:
 
     def report(self, format: str, size: int, seconds: Mapping[str, float]) -> LoadReport:
         binding = self.binding
+        missing = map(dotted, (*binding.missing, *binding.defaulted))
         return LoadReport(
             uri=self._uri,
             format=format,
             bytes=size,
             seconds=seconds,
-            missing=tuple(map(dotted, (*binding.missing, *binding.defaulted))),
+            missing=tuple(key for key in missing if key not in self._frozen.keys),
             unexpected=self._outcome.unexpected,
             skipped=self._outcome.skipped,
             cast=tuple(map(dotted, binding.cast)),

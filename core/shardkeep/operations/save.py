@@ -1,7 +1,7 @@
 """A save from start to end: `plan_save` decides what each rank writes, and `write_save` commits it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from shardkeep.engine.job import Job
 from shardkeep.engine.relayout import rearranged
 from shardkeep.errors import CheckpointError, bullets
 from shardkeep.interfaces.format import SupportsSavePart, WriteItem
+from shardkeep.operations.base import base_location, opened_base
 from shardkeep.operations.commit import Commit, commit_part
 from shardkeep.operations.fence import Fence
 from shardkeep.operations.layout import plan_export
@@ -29,6 +30,7 @@ from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
 from shardkeep.state.capture import Capture
+from shardkeep.state.frozen import replace_frozen
 from shardkeep.state.write_items import items_of, items_of_part
 from shardkeep.system.gc_pause import gc_paused
 from shardkeep.system.interrupts import interrupts_deferred
@@ -48,6 +50,8 @@ class PlannedSave:
     """Set for a step of a `Checkpointer`, on the ranks that commit it."""
     views: Views | None = None
     """What is written in place of the job's tensors, if they are rearranged."""
+    base: str | None = None
+    """For an incremental save, the location of the earlier checkpoint in the same store, or `NO_BASE`."""
 
 
 @interrupts_deferred()
@@ -60,6 +64,7 @@ def save(
     overwrite: bool,
     collective: bool,
     transforms: Transforms = (),
+    base: UriLike | None = None,
     timeout: float,
     options: Mapping[str, Any] | None,
 ) -> SaveReport:
@@ -71,7 +76,7 @@ def save(
         Session(resolve(uri, options, writing=True), operation) as session,
     ):
         operation.action = f"save {session.label}"
-        planned = plan_save(session, coordinator, state, overwrite, attempt, transforms)
+        planned = plan_save(session, coordinator, state, overwrite, attempt, transforms, base)
         clock.lap("plan")
         return counted(attempt, lambda: write_save(session, planned, clock))
 
@@ -83,6 +88,7 @@ def plan_save(
     overwrite: bool,
     attempt: Attempt | None,
     transforms: Transforms = (),
+    base: UriLike | None = None,
 ) -> PlannedSave:
     """Capture the state, and decide what this rank writes. Only this step looks at the state's objects.
 
@@ -97,6 +103,8 @@ def plan_save(
         declared=declared_float32,
         per_rank=session.format.per_rank or coordinator.size > 1,
     )
+    location = None if base is None else base_location(session, base)
+    replace_frozen(capture.tree, session.operation, coordinator.group_ranks)
     fingerprints = _fingerprints(capture) if options["compare_copies"] else None
     part = None
     if attempt is None:
@@ -127,25 +135,28 @@ def plan_save(
         rank, coordinator.size, catalog, items, own, capture.leaves, overwrite, session.workers.slab
     )
     job.attachments = {**session.format.describe(state), **attachments}
-    return PlannedSave(job, tuple(map(dotted, capture.cast)), part, views=views)
+    return PlannedSave(job, tuple(map(dotted, capture.cast)), part, views=views, base=location)
 
 
 def write_save(session: Session, planned: PlannedSave, clock: Stopwatch) -> SaveReport:
     """Write and commit a planned save. A background save calls this from its thread or process."""
     committed = True
-    if planned.part is None:
-        job = planned.job if planned.views is None else rearranged(planned.job, planned.views)
-        Commit(session, job, planned.fence).run(clock)
-    else:
-        committed = commit_part(session, planned.job, *planned.part)
-        clock.lap("write")
+    with opened_base(session, planned.base) as base:
+        job = planned.job if base is None else replace(planned.job, base=base)
+        if planned.part is None:
+            job = job if planned.views is None else rearranged(job, planned.views)
+            Commit(session, job, planned.fence).run(clock)
+        else:
+            committed = commit_part(session, job, *planned.part)
+            clock.lap("write")
     return SaveReport(
-        uri=session.store.uri,
+        uri=session.uri,
         format=session.format_name,
         bytes=session.meter.bytes_written,
         seconds=clock.seconds(),
         cast=planned.cast,
         committed=committed,
+        reused=session.meter.bytes_reused,
     )
 
 
@@ -167,7 +178,7 @@ def _needed(items: list[WriteItem], catalog: Catalog, views: Views) -> list[Writ
 
 
 def _require_parts(session: Session) -> None:
-    if not isinstance(session.format, SupportsSavePart) or session.target.layer:
+    if not isinstance(session.format, SupportsSavePart) or session.target.layers:
         raise CheckpointError(
             f"{session.label} needs collectives. Leave collective=False out, or use the native format."
         )

@@ -19,10 +19,10 @@ from shardkeep.errors import (
     CorruptCheckpointError,
 )
 from shardkeep.interfaces.format import Format, FormatContext, Reader, StoredObjects, SupportsStoredObjects
-from shardkeep.interfaces.layer import Layer, LayerContext
 from shardkeep.interfaces.plugin import FormatBackend
 from shardkeep.interfaces.store import ObjectInfo, ObjectNotFoundError, ObjectTooShortError, Store
 from shardkeep.operations.fence import Fence
+from shardkeep.operations.layers import NEEDS, LayerStack
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import Target
 from shardkeep.registry.uri import UriLike
@@ -35,9 +35,9 @@ class Session:
         bare = target.open_store(operation.timeout, lambda: self.workers.tick())
         self.workers: Pool = Pool(operation, target.options, bare.concurrency)
         self.meter = MeteredStore(bare, self.workers.tick)
-        context = LayerContext(self.meter, target.options, self.workers, operation)
-        self.layer = target.layer.factory(context) if target.layer else Layer(context)
-        self.store = _FormatStore(self.layer if target.layer else self.meter)
+        self.layer = LayerStack(target, self.meter, self.workers, operation)
+        self.store = _FormatStore(self.layer.store)
+        self._has_old_needs = False
         self._reader: Reader | None = None
         self._replaced: StoredObjects | None = None
 
@@ -66,11 +66,17 @@ class Session:
     @property
     def label(self) -> str:
         """The URI as it must match on all ranks. It omits the location if each rank may have its own."""
-        format, layer = self.target.format, self.target.layer
-        names = [
-            backend.name for backend in (None if format and format.default else format, layer) if backend
-        ]
+        format = self.target.format
+        names = [*([format.name] if format and not format.default else []), *self.layer.names]
         return "+".join([*names, self.store.uri if self.store.shared else f"{self.target.scheme}://"])
+
+    @property
+    def uri(self) -> str:
+        """The location with its layers, as reports give it."""
+        # A layer may have put its own name into the store's URI.
+        schemes, separator, location = self.store.uri.partition("://")
+        others = [scheme for scheme in schemes.split("+") if scheme not in self.layer.names]
+        return "+".join([*self.layer.names, *others]) + separator + location
 
     def leave_a_core(self) -> None:
         """For a background save: unless `threads` is set, use one thread fewer than there are cores.
@@ -96,7 +102,9 @@ class Session:
 
     def require_room(self, overwrite: bool) -> None:
         """Raise `CheckpointExistsError` if a checkpoint is here that this save may not or cannot replace."""
-        found, ours = self.detect(), self.target.format
+        listing = self._listing()
+        found, ours = self._detect(listing, reading=False), self.target.format
+        self._has_old_needs = NEEDS in listing
         assert ours is not None
         if found and not overwrite:
             raise CheckpointExistsError(
@@ -117,6 +125,8 @@ class Session:
 
     def remove_replaced(self) -> None:
         """After a commit: remove the checkpoint of another format that `require_room` found."""
+        if self._has_old_needs:
+            self.layer.forget_old_needs()
         if self._replaced:
             self.store.delete(self._replaced.markers)
             self.store.delete(self._replaced.data)
@@ -146,11 +156,12 @@ class Session:
         def record(_: list[bytes]) -> bytes:
             self.store.start()
             self.operation.watch(self._open)
-            return self.store.stop()
+            return bytes([self.layer.blocks.active]) + self.store.stop()
 
         recorded = self.operation.agree(b"", record)
         if self._reader is None:
-            self.store.start(recorded)
+            self.layer.blocks.active |= bool(recorded[0])
+            self.store.start(recorded[1:])
             self.operation.watch(self._open)
             self.store.stop()
         assert self._reader is not None
@@ -170,10 +181,32 @@ class Session:
         return next((backend for backend, test in tests if listing and test(self.store, listing)), None)
 
     def _open(self) -> Reader:
+        blocks, named = self.layer.blocks, self.target.format
+        was_active = blocks.active
+        try:
+            reader = self._open_once()
+            if blocks.active == was_active:
+                return reader
+            reader.close()
+        except CheckpointError as error:
+            if blocks.active == was_active:
+                if isinstance(error, CorruptCheckpointError):
+                    self.layer.require_needed()
+                raise
+        # The checkpoint has block layers that the URI does not name. The sizes that the format saw before
+        # that was known are those of the envelopes, so it starts again.
+        self.store.forget()
+        self.target = replace(self.target, format=named)
+        vars(self).pop("format", None)
+        return self._open_once()
+
+    def _open_once(self) -> Reader:
         if self.target.format is None:
             listing = self._listing()
             found = self._detect(listing, reading=True)
             if found is None:
+                if NEEDS in listing:
+                    self.layer.require_needed()
                 names = ", ".join(list(listing)[:5]) + (", ..." if len(listing) > 5 else "")
                 there = "It is a file of no known format." if "" in listing else f"It holds only {names}."
                 raise CheckpointNotFoundError(

@@ -6,7 +6,15 @@ from itertools import pairwise
 from typing import Any
 
 from shardkeep.errors import BackendError, CheckpointError
-from shardkeep.interfaces.plugin import Alias, Defaults, FormatBackend, LayerBackend, Option, StoreBackend
+from shardkeep.interfaces.plugin import (
+    Alias,
+    BlockLayerBackend,
+    Defaults,
+    FormatBackend,
+    LayerBackend,
+    Option,
+    StoreBackend,
+)
 from shardkeep.registry.options import CORE_OPTIONS, resolve_options, suggest
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.scopes import Scope
@@ -95,8 +103,9 @@ def settle(
 def every_option() -> set[str]:
     """Return the names of all options that core or any backend declares."""
     plugins = registry()
-    backends: list[StoreBackend | FormatBackend | LayerBackend]
+    backends: list[StoreBackend | FormatBackend | LayerBackend | BlockLayerBackend]
     backends = [*plugins.provided(StoreBackend), *plugins.formats(), *plugins.provided(LayerBackend)]
+    backends += plugins.provided(BlockLayerBackend)
     return {option.name for options in (CORE_OPTIONS, *(b.options for b in backends)) for option in options}
 
 

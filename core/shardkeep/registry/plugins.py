@@ -18,6 +18,7 @@ from shardkeep.interfaces.dequantizer import DequantizerBackend
 from shardkeep.interfaces.plugin import (
     Alias,
     Backend,
+    BlockLayerBackend,
     Codec,
     FormatBackend,
     LayerBackend,
@@ -118,11 +119,19 @@ class Registry:
             raise BackendError(f"{scheme}:// is an alias, and not a store.")
         return found
 
-    def prefix(self, prefix: str) -> FormatBackend | LayerBackend:
-        """Return the format or the layer for a URI prefix. Formats and layers share one namespace."""
-        named: list[tuple[Plugin, FormatBackend | LayerBackend]]
+    def prefix(self, prefix: str) -> FormatBackend | LayerBackend | BlockLayerBackend:
+        """Return the format or the layer for a URI prefix. Formats and layers share one namespace.
+
+        A block layer yields to another kind of the same name, whose URIs worked before block layers existed.
+        """
+        named: list[tuple[Plugin, FormatBackend | LayerBackend | BlockLayerBackend]]
         named = [*self.declared(FormatBackend), *self.declared(LayerBackend)]
+        if not any(b.name == prefix and self.may_claim(plugin, prefix) for plugin, b in named):
+            named += self.declared(BlockLayerBackend)
         return self._only([(plugin, b.name, b) for plugin, b in named], "format or layer", prefix)
+
+    def block_layer(self, name: str) -> BlockLayerBackend:
+        return self._only([(p, b.name, b) for p, b in self.declared(BlockLayerBackend)], "layer", name)
 
     def codec(self, name: str) -> Codec:
         return self._only([(plugin, c.name, c) for plugin, c in self.declared(Codec)], "codec", name)
@@ -283,7 +292,7 @@ def _guarded(plugin: Plugin, declaration: Backend) -> Backend:
         readable = declaration.detect_readable and late(declaration.detect_readable, asking=True)
         detect = late(declaration.detect, asking=True)
         declaration = replace(declaration, detect=detect, detect_readable=readable)
-    if isinstance(declaration, StoreBackend | FormatBackend | LayerBackend):
+    if isinstance(declaration, StoreBackend | FormatBackend | LayerBackend | BlockLayerBackend):
         return replace(declaration, factory=late(declaration.factory))
     return declaration
 

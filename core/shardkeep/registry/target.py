@@ -6,8 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardkeep.errors import BackendError, CheckpointError
-from shardkeep.interfaces.plugin import Alias, FormatBackend, LayerBackend, Option, StoreBackend
-from shardkeep.interfaces.store import Buffer, Store, StoreContext, StoreWrapper
+from shardkeep.interfaces.block_layer import BlockLayer
+from shardkeep.interfaces.plugin import (
+    Alias,
+    BlockLayerBackend,
+    FormatBackend,
+    LayerBackend,
+    Option,
+    StoreBackend,
+)
+from shardkeep.interfaces.store import Buffer, Store, StoreContext, TransparentWrapper
 from shardkeep.registry.configuration import Settings, Spelling, settle
 from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.plugins import registry
@@ -27,7 +35,8 @@ class Target:
     """The store's scheme. Aliases are already expanded, here and in `location`."""
     location: str
     store: StoreBackend
-    layer: LayerBackend | None
+    all_layers: Sequence[LayerBackend | BlockLayerBackend]
+    """Those of the URI, and then those of its alias."""
     format: FormatBackend | None
     """None if the URI names no format and none has been detected yet."""
     given: Mapping[str, Any] | None = field(repr=False)
@@ -39,12 +48,25 @@ class Target:
         """The alias that the URI was written with, if any. Its options apply only to URIs written with it."""
         return self.spellings[-1].alias
 
+    @property
+    def layers(self) -> list[LayerBackend]:
+        return [layer for layer in self.all_layers if isinstance(layer, LayerBackend)]
+
+    @property
+    def block_layers(self) -> list[BlockLayerBackend]:
+        return [layer for layer in self.all_layers if isinstance(layer, BlockLayerBackend)]
+
+    def block_layer(self, name: str) -> BlockLayer:
+        """Open a layer that an object names and the URI does not. It gets no options from the call."""
+        backend = registry().block_layer(name)
+        return backend.factory(settle(None, backend.options, self.spellings, [name]).values)
+
     def settings(self, format: FormatBackend | None) -> Settings:
         """Return the option values for use with `format`, or with any format if it is None."""
         formats = [format] if format else registry().formats()
         declared: list[Option] = [option for backend in formats for option in backend.options]
-        declared += [*self.store.options, *(self.layer.options if self.layer else ())]
-        prefixes = [backend.name for backend in (format, self.layer) if backend]
+        declared += [*self.store.options, *(option for layer in self.all_layers for option in layer.options)]
+        prefixes = [backend.name for backend in (format, *self.all_layers) if backend]
         return settle(self.given, declared, self.spellings, prefixes)
 
     def with_format(self, format: FormatBackend | None) -> "Target":
@@ -103,12 +125,12 @@ def _expanded(uri: Uri, options: Mapping[str, Any] | None, aliases: tuple[str, .
     if scheme in aliases:
         raise BackendError(f"The aliases go round in a circle: {' -> '.join([*aliases, scheme])}.")
     found = registry().scheme(scheme)
-    format, layer = _prefixes(uri, scheme)
+    format, layers = _prefixes(uri, scheme)
     if isinstance(found, StoreBackend):
         if not uri.location:
             raise CheckpointError(f"The {scheme}:// URI has no location after the ://.")
         spelling = Spelling({scheme, *found.schemes}, uri.location)
-        return Target(scheme, uri.location, found, layer, format, options, {}, [spelling])
+        return Target(scheme, uri.location, found, layers, format, options, {}, [spelling])
     base = parse(found.target)
     if base.location and uri.location:
         location = f"{base.location.removesuffix('/')}/{uri.location.lstrip('/')}"
@@ -116,21 +138,23 @@ def _expanded(uri: Uri, options: Mapping[str, Any] | None, aliases: tuple[str, .
         location = base.location or uri.location
     target = _expanded(replace(base, location=location), options, (*aliases, scheme))
     spellings = [*target.spellings, Spelling([scheme], uri.location, found)]
-    return replace(target, format=format or target.format, layer=layer or target.layer, spellings=spellings)
+    layers = [*(layer for layer in layers if layer not in target.all_layers), *target.all_layers]
+    return replace(target, format=format or target.format, all_layers=layers, spellings=spellings)
 
 
-def _prefixes(uri: Uri, scheme: str) -> tuple[FormatBackend | None, LayerBackend | None]:
+def _prefixes(uri: Uri, scheme: str) -> tuple[FormatBackend | None, list[LayerBackend | BlockLayerBackend]]:
     prefixes = [registry().prefix(name) for name in uri.prefixes]
-    format = next((backend for backend in prefixes if isinstance(backend, FormatBackend)), None)
-    layer = next((backend for backend in prefixes if isinstance(backend, LayerBackend)), None)
-    if prefixes != [backend for backend in (format, layer) if backend]:
+    format = prefixes[0] if prefixes and isinstance(prefixes[0], FormatBackend) else None
+    layers = [backend for backend in prefixes if not isinstance(backend, FormatBackend)]
+    if len({layer.name for layer in layers}) + bool(format) < len(prefixes):
         raise BackendError(
-            f"{'+'.join(uri.prefixes)}+{scheme}:// is not of the form [format+][layer+]store://."
+            f"{'+'.join(uri.prefixes)}+{scheme}:// is not of the form [format+][layer+]store://, with any "
+            "number of different layers."
         )
-    return format, layer
+    return format, layers
 
 
-class _SpoolingStore(StoreWrapper):
+class _SpoolingStore(TransparentWrapper):
     """Implements the `spool` option: writes each object to a local file before passing it to the store."""
 
     def __init__(self, inner: Store, context: StoreContext) -> None:

@@ -55,21 +55,21 @@ class Capture:
         declared: Callable[[LiveModule], Mapping[str, tuple[str, ...]]] = lambda _: {},
         per_rank: bool = True,
     ) -> None:
-        self._tree = StateTree(state, into_records=not allow_pickle)
-        self.steps = self._tree.steps
+        self.tree = StateTree(state, into_records=not allow_pickle)
+        self.steps = self.tree.steps
         self._sharder = Sharder(group_ranks, "save")
         self._members = group_ranks.keys()
         self._allow_pickle = allow_pickle
         self._options = options
         self._declared = declared
-        self.modules = self._tree.modules
+        self.modules = self.tree.modules
         self._per_rank = per_rank
         self._forms: dict[int, tuple[Branch, NamedOptimizer]] = {}
         self._fields: dict[int, dict[str, Any]] = {}
         """More fields for the entries of the optimizer that is being added, by tensor `id`."""
-        for path, node in self._tree.optimizers:
-            if any(module.collective for _, module in self._tree.modules):
-                named = name_parameters(self._tree, node)
+        for path, node in self.tree.optimizers:
+            if any(module.collective for _, module in self.tree.modules):
+                named = name_parameters(self.tree, node)
                 if named.fsdp1_module:
                     self.steps.append(partial(self._take_form, named, path))
         self._is_flat = False
@@ -95,8 +95,8 @@ class Capture:
         """
         self._flatten()
         shared = self._containers
-        if self._per_rank and self._tree.markers:
-            marked = {path for path, marker in self._tree.markers.items() if not share_of(marker)}
+        if self._per_rank and self.tree.markers:
+            marked = {path for path, marker in self.tree.markers.items() if not share_of(marker)}
             shared = [c for c in shared if not any(c.path[:n] in marked for n in range(1, len(c.path) + 1))]
         return Catalog(self._entries, shared, [ALONE, *self._layouts])
 
@@ -115,7 +115,7 @@ class Capture:
     def _flatten(self) -> None:
         """Walk the tree once, and record its entries, leaves, containers and layouts."""
         if not self._is_flat:
-            self._add(self._tree.root, ())
+            self._add(self.tree.root, ())
             self._is_flat = True
             self._amend({path: {"form": form} for path, form in forms_of(self._creatable).items()})
             if self._options and self._options["dtype"]:
@@ -138,7 +138,7 @@ class Capture:
             self._entries = [self._leaves[entry.path].entry if is_new else entry for entry, is_new in pairs]
 
     def _take_form(self, named: NamedOptimizer, path: Path) -> None:
-        self._forms[id(named.node)] = saved_form(self._tree, named, path, self._members), named
+        self._forms[id(named.node)] = saved_form(self.tree, named, path, self._members), named
 
     def _add(self, node: Node, path: Path, buffer: bool = False) -> None:
         if isinstance(node, Tensor):
@@ -165,7 +165,7 @@ class Capture:
             self._item, self._keep_float32, self._records_forms = (0, None), (), True
         elif isinstance(node, OptimizerNode):
             if id(node) not in self._forms:
-                self._take_form(name_parameters(self._tree, node), path)
+                self._take_form(name_parameters(self.tree, node), path)
             form, named = self._forms[id(node)]
             self._containers.append(Container(path, "optimizer", groups=tuple(named.sizes)))
             self._fields = entry_fields(named)

@@ -1,4 +1,4 @@
-"""`PerRank` and `RNG`: state that belongs to one rank."""
+"""`PerRank`, `RNG` and `Trainable`, which say how a part of the state is saved."""
 
 import random
 import warnings
@@ -61,6 +61,21 @@ def _position_in(group: Any) -> tuple[int, int]:
     for index, size in zip(coordinate, group.shape, strict=True):
         position = position * size + index
     return position, group.size()
+
+
+class Trainable:
+    """Saves only the trainable parameters and the buffers of `model`, with digests of its frozen parameters.
+
+    A load of such a checkpoint, with or without this wrapper, needs the frozen weights to be in the model
+    already. It raises `StateMismatchError`, naming those that differ. Every rank's state must have one.
+    """
+
+    def __init__(self, model: Any) -> None:
+        from torch import nn
+
+        if not isinstance(model, nn.Module):
+            raise CheckpointError(f"Trainable takes an nn.Module, not {type(model).__name__}.")
+        self.model = model
 
 
 class RNG:

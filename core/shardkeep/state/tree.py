@@ -16,7 +16,7 @@ from shardkeep.errors import CheckpointError
 from shardkeep.planner.entries import Container
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import fsdp1, objects
-from shardkeep.state.markers import RNG, PerRank, share_key, share_of
+from shardkeep.state.markers import RNG, PerRank, Trainable, share_key, share_of
 from shardkeep.state.modules import LiveModule
 from shardkeep.state.values import to_part
 from shardkeep.state.zero import ZeroShare
@@ -93,12 +93,14 @@ class StateTree:
         self.modules: list[tuple[Path, LiveModule]] = []
         self.optimizers: list[tuple[Path, OptimizerNode]] = []
         self.markers: dict[Path, PerRank] = {}
-        if not isinstance(state, Mapping | nn.Module):
+        self.trainables: list[tuple[Path, ModuleNode]] = []
+        if not isinstance(state, Mapping | nn.Module | Trainable):
             raise CheckpointError(
                 f"state must be a dict or one nn.Module, not {type(state).__name__}. Put it in a dict."
             )
         try:
-            self.root = self.node(state, ()) if isinstance(state, nn.Module) else self.branch(state, ())
+            is_model = isinstance(state, nn.Module | Trainable)
+            self.root = self.node(state, ()) if is_model else self.branch(state, ())
         except RecursionError:
             raise CheckpointError("The state contains itself, or is nested too deeply.") from None
 
@@ -107,6 +109,9 @@ class StateTree:
             return live
         if isinstance(live, nn.Module):
             return self._module(live, path)
+        if isinstance(live, Trainable):
+            self.trainables.append((path, node := self._module(live.model, path)))
+            return node
         if isinstance(live, PerRank | RNG):
             marker = self.markers[path] = live if isinstance(live, PerRank) else PerRank(live, "keep")
             below = (share_key(*share),) if (share := share_of(marker)) else ()
@@ -196,7 +201,7 @@ def holds_live(live: Any, records: set[int] | None = None) -> bool:
     """
     if type(live) in _SCALARS:
         return False
-    if isinstance(live, Tensor | PerRank) or _is_stateful(live):
+    if isinstance(live, Tensor | PerRank | Trainable) or _is_stateful(live):
         return True
     if records is not None and objects.is_record(live) and id(live) not in records:
         records.add(id(live))

@@ -1,8 +1,11 @@
 """The conformance suite for layer plugins."""
 
 import itertools
+import os
+import random
+import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,7 @@ from shardkeep.testing.plain_store import Storage, files_of, plain_store
 from shardkeep.testing.samples import blank, differences, sharded, tensors
 
 _RANKS = 2
+_MIB = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -172,6 +176,63 @@ class LayerContract:
         for rank in range(_RANKS):
             remove(rank)
         assert sorted(files_of(subject.folder)) == foreign
+
+    def test_ranges_and_sizes_are_those_of_what_was_put(self, subject: LayerUnderTest) -> None:
+        if not subject.shared:
+            pytest.skip("Outside a save, only a layer on a shared store has to take puts.")
+        with _session(subject.uri(0), subject.options(0)) as session:
+            for size in (0, 1, _MIB - 1, _MIB, 2 * _MIB + 5):
+                data = (random.Random(size).randbytes(size // 2) + bytes(size))[:size]
+                session.store.put(key := f"object-{size}", [data[:7], data[7:]], size=size)
+                assert {info.key: info.size for info in session.store.list()}[key] == size
+                assert session.store.read(key, limit=size) == data
+                for start, stop in itertools.combinations(sorted({0, 1, size // 2, _MIB + 1, size}), 2):
+                    if stop <= size:
+                        assert session.store.read_range(key, start, stop - start) == data[start:stop]
+
+    def test_a_local_path_has_the_bytes_that_a_read_gives(self, subject: LayerUnderTest) -> None:
+        def uri(rank: int) -> str:
+            return subject.uri(rank).replace("+plain://", "+file://")
+
+        def body(rank: int) -> list[str]:
+            sk.save(uri(rank), tensors(), options=subject.options(rank))
+            with _session(uri(rank), subject.options(rank)) as session:
+                session.layer.before_read(whole=False)
+                paths = {info: session.store.local_path(info.key) for info in session.store.list()}
+                return [
+                    info.key
+                    for info, path in paths.items()
+                    if path and os.path.isfile(path)
+                    if Path(path).read_bytes() != session.store.read(info.key, limit=info.size)
+                ]
+
+        assert on_ranks(_RANKS, body) == [[]] * _RANKS
+
+    def test_an_incremental_save_is_whole_without_its_base(self, subject: LayerUnderTest) -> None:
+        def body(rank: int) -> list[str]:
+            uris = [subject.uri(rank, f"step-{n}").replace("+plain://", "+file://") for n in range(3)]
+            options = subject.options(rank)
+            for base, uri in itertools.pairwise([None, *uris]):
+                assert uri is not None
+                sk.save(uri, sharded(tensors(), 0), base=base, options=options)
+            _barrier()
+            for folder in subject.folder.glob("*/step-[01]") if rank == 0 else ():
+                shutil.rmtree(folder)
+            _barrier()
+            loaded = sharded(blank(tensors()), 1)
+            sk.load(uris[-1], loaded, options=options)
+            return differences(loaded, sharded(tensors(), 1))
+
+        assert on_ranks(_RANKS, body) == [[]] * _RANKS
+
+
+@contextmanager
+def _session(uri: str, options: Mapping[str, Any]) -> Iterator[Session]:
+    with (
+        coordinator_of(None).begin("look", 60) as operation,
+        Session(resolve(uri, options), operation) as session,
+    ):
+        yield session
 
 
 def _damage_one(objects: Mapping[Path, bytes], victim: Path, lost: bool) -> None:

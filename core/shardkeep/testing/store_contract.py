@@ -273,6 +273,18 @@ class StoreContract:
         slashed.put("a", [b"x"])
         assert (plain.uri, _keys(plain)) == (slashed.uri, ["a"])
 
+    def test_a_reused_object_is_independent_of_its_original(self, open_store: OpenStore) -> None:
+        first, second = open_store("step-1"), open_store("step-2")
+        first.put("a/old", [data := _noise(70_000)])
+        assert second.reuse_object(first, "a/absent", "b/new") is None
+        size = second.reuse_object(first, "a/old", "b/new")
+        first.put("a/old", [b"other"])
+        first.delete(["a/old"])
+        if size is None:
+            assert _keys(second) == []
+        else:
+            assert (size, _keys(second), _content(second, "b/new")) == (len(data), ["b/new"], data)
+
     def test_threads_share_a_store(self, store: Store) -> None:
         def round_trip(number: int) -> bool:
             data = _noise(300_000 + number)

@@ -18,6 +18,7 @@ from shardkeep.backend import (
     StoredObjects,
     Writer,
     hookimpl,
+    parse_count,
     parse_seconds,
 )
 from shardkeep_backends.formats.native import commit, dropping, manifest, parts, removal
@@ -27,6 +28,7 @@ from shardkeep_backends.formats.native.writer import NativeWriter, missing_objec
 
 class NativeFormat(Format):
     per_rank = True
+    incremental = True
 
     def open(self) -> Reader:
         return NativeReader(self.context, commit.read(self.context.store))
@@ -68,4 +70,7 @@ def shardkeep_backends() -> list[Backend]:
         24 * 3600.0,
         "Seconds after which a save removes an abandoned one there.",
     )
-    return [FormatBackend("native", NativeFormat, _detect, [stale_after], priority=100, default=True)]
+    rewrite = Option("rewrite_every", parse_count, 50, "How many incremental saves may share one object.")
+    return [
+        FormatBackend("native", NativeFormat, _detect, [stale_after, rewrite], priority=100, default=True)
+    ]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from shardkeep.backend import (
     Catalog,
@@ -28,7 +28,7 @@ FOLDER = re.compile(r"shardkeep-[0-9a-f]{32}/")
 T = TypeVar("T")
 
 
-class DataObject(Struct, array_like=True, frozen=True, gc=False):
+class DataObject(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
     """The manifest's record of one safetensors file."""
 
     rank: Count
@@ -41,6 +41,10 @@ class DataObject(Struct, array_like=True, frozen=True, gc=False):
     first: Count
     last: Count
     """The object holds chunks only of entries at catalog positions `first` to `last`, inclusive."""
+    digest: str = ""
+    """For an object that an incremental save may reuse: the XXH3-128 of its header and its chunks."""
+    reuses: Count = 0
+    """How many saves in a row have reused the object since it was written."""
 
 
 class Manifest(Struct, frozen=True):
@@ -49,6 +53,8 @@ class Manifest(Struct, frozen=True):
     catalog: Catalog
     objects: list[DataObject]
     notes: dict[str, Any] = field(default_factory=dict)
+    unchanged: list[Count] | UnsetType = UNSET
+    """The catalog positions of the entries that an incremental save found unchanged, on any rank."""
 
     def keyed(self) -> Iterator[tuple[str, DataObject]]:
         """Yield each data object's key and record."""

@@ -82,8 +82,13 @@ def write_object(
         yield table
 
     store.put(key, content(), size=size)
+    return DataObject(rank, label, size, len(header), digest.hexdigest(), *span_of(items))
+
+
+def span_of(items: Sequence[WriteItem]) -> tuple[int, int]:
+    """Return the first and the last catalog position of the items."""
     indexes = [item.index for item in items if item.entry.path] or [0]
-    return DataObject(rank, label, size, len(header), digest.hexdigest(), min(indexes), max(indexes))
+    return min(indexes), max(indexes)
 
 
 def read_contents(store: Store, key: str, record: DataObject) -> Contents:

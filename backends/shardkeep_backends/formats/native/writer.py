@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from shardkeep.backend import (
     BackendError,
@@ -20,11 +21,11 @@ from shardkeep.backend import (
 )
 from shardkeep_backends.formats.common import first_missing
 from shardkeep_backends.formats.native import commit, dropping, manifest, removal
-from shardkeep_backends.formats.native.bundles import bundle
+from shardkeep_backends.formats.native.incremental import PlannedObject, own_saves, plan_objects
 from shardkeep_backends.formats.native.manifest import DataObject, Manifest
-from shardkeep_backends.formats.native.objects import write_object
+from shardkeep_backends.formats.native.objects import span_of, write_object
 
-_decode_receipt = msgspec.msgpack.Decoder(list[DataObject]).decode
+_decode_receipt = msgspec.msgpack.Decoder(tuple[list[DataObject], list[int]]).decode
 
 
 class NativeWriter(Writer):
@@ -54,21 +55,36 @@ class NativeWriter(Writer):
             by_rank[own.rank] = sorted(
                 [listing, *by_rank.get(own.rank, ()), *own.items], key=lambda item: item.index
             )
-        planned = [
-            (manifest.object_key(self._id, rank, number, label), rank, label, items)
-            for rank, everything in by_rank.items()
-            for number, (label, items) in enumerate(bundle(everything, workers.threads))
-        ]
-        self._keys = [key for key, *_ in planned]
-        largest_first = sorted(planned, key=lambda plan: -sum(item.nbytes for item in plan[3]))
-        records = workers.run([partial(write_object, self._store, job, *plan) for plan in largest_first])
-        by_key = {plan[0]: record for plan, record in zip(largest_first, records, strict=True)}
-        self.written = [(by_key[key], items) for key, _, _, items in planned]
-        return msgspec.msgpack.encode([record for record, _ in self.written])
+        planned = {
+            manifest.object_key(self._id, rank, number, each.label): (rank, each)
+            for rank, items in by_rank.items()
+            for number, each in enumerate(plan_objects(self._context, job, items))
+        }
+        self._keys = list(planned)
+        largest_first = sorted(planned, key=lambda key: -sum(item.nbytes for item in planned[key][1].items))
+        records = workers.run([partial(self._store_object, key, *planned[key]) for key in largest_first])
+        by_key = dict(zip(largest_first, records, strict=True))
+        self.written = [(by_key[key], each.items) for key, (_, each) in planned.items()]
+        own_saves().append(self._id)
+        unchanged = {item.index for record, items in self.written if record.digest for item in items}
+        return msgspec.msgpack.encode(([record for record, _ in self.written], unchanged))
+
+    def _store_object(self, key: str, rank: int, planned: PlannedObject) -> DataObject:
+        if planned.original and self._job.base:
+            source_key, record = planned.original
+            if self._store.reuse_object(self._job.base, source_key, key) is not None:
+                first, last = span_of(planned.items)
+                return replace(record, first=first, last=last, reuses=record.reuses + 1)
+        record = write_object(self._store, self._job, key, rank, planned.label, planned.items)
+        return replace(record, digest=planned.digest)
 
     def commit(self, receipts: Sequence[bytes]) -> None:
-        objects = [record for receipt in receipts for record in _decode_receipt(receipt)]
-        self.publish(Manifest(self._id, time.time(), self._job.catalog, objects, dict(self._job.notes)))
+        decoded = [_decode_receipt(receipt) for receipt in receipts]
+        objects = [record for records, _ in decoded for record in records]
+        unchanged = sorted({position for _, positions in decoded for position in positions}) or msgspec.UNSET
+        self.publish(
+            Manifest(self._id, time.time(), self._job.catalog, objects, dict(self._job.notes), unchanged)
+        )
 
     def publish(self, new: Manifest) -> None:
         """Put the manifest, checking before and after the put that all the objects it names exist."""

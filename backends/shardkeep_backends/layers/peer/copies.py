@@ -48,7 +48,7 @@ class Copies:
             raise ObjectTooShortError(f"{self._where(record)} is truncated: it ends at byte {record.size}.")
         if end == offset:
             return
-        table = self._table(record)
+        table = self.table(record)
         start, stop = offset // BLOCK * BLOCK, min(-(-end // BLOCK) * BLOCK, record.size)
         padded = [memoryview(bytearray(offset - start)), *buffers, memoryview(bytearray(stop - end))]
         pending = [(start, stop)]
@@ -86,7 +86,7 @@ class Copies:
         # Read in pieces, so that a false size in the index cannot cause a huge allocation.
         return b"".join(map(bytes, self.stream(record)))
 
-    def _table(self, record: ObjectRecord) -> bytes:
+    def table(self, record: ObjectRecord) -> bytes:
         if record.checksums is not None:
             return record.checksums
         if record.name not in self._tables:

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -21,6 +22,7 @@ from shardkeep.backend import (
     ObjectExistsError,
     ObjectInfo,
     ObjectNotFoundError,
+    Store,
 )
 from shardkeep_backends.layers.peer import index, placement
 from shardkeep_backends.layers.peer.checksums import BLOCK, WIDTH
@@ -45,6 +47,9 @@ _MAX_MANIFEST = 256 << 20
 """Objects written during the format's commit are copied to every node, if they are at most this size."""
 _REQUEST = 16 << 20
 """The minimum request size. Reads are padded to whole checksum blocks, so large ones waste less."""
+
+_own_saves: deque[str] = deque(maxlen=32)
+"""The ids of the latest saves that this process has committed."""
 
 _Gathered = tuple[list[ObjectRecord], dict[str, bytes]]
 """Object records, and by name the content of the objects that every node stores."""
@@ -75,6 +80,10 @@ class PeerLayer(Layer):
         """Whether `close` deletes the current save's local objects. True until this rank enters the barrier
         before the index is written, because until then the save cannot have committed.
         """
+
+    def use_base(self, base: Layer) -> None:
+        assert isinstance(base, PeerLayer)
+        self._transport.base = base.inner
 
     def before_write(self, overwrite: bool = False) -> None:
         cluster, _ = gather_cluster_state(self.context)
@@ -111,6 +120,7 @@ class PeerLayer(Layer):
             self._workers.run([self._put_index])
         self._barrier()
         self._connection.close()
+        _own_saves.append(self._index.id)
         if self._is_leader:
             # Loads use only the newest committed save, so delete all older saves, committed or not.
             self._clean_up(lambda save_id: save_id < self._index.id, "what the save replaces")
@@ -178,6 +188,23 @@ class PeerLayer(Layer):
             raise ObjectExistsError(f"{self.where(key)} already exists.")
         else:
             self._replicate(index.data_name(key), data, size)
+
+    def reuse_object(self, source: Store, source_key: str, key: str) -> int | None:
+        """Reuse only from a base that this process saved, since a format checks just one of the copies."""
+        assert isinstance(source, PeerLayer)
+        base, name = source._selected, index.data_name(key)
+        record = base.records.get(index.data_name(source_key))
+        if record is None or source._index.id not in _own_saves:
+            return None
+        try:
+            table = base.table(record)
+        except CheckpointError:
+            self._workers.tick()
+            return None
+        if not self._transport.reuse(base.folder + record.name, self._selected.folder + name, self._partners):
+            return None
+        self._record(name, record.size, table)
+        return record.size
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         if self._copies is None:
@@ -261,15 +288,17 @@ class PeerLayer(Layer):
 
     def _replicate(self, name: str, data: Iterable[Buffer], size: int | None) -> None:
         """Write an object locally and to this rank's partners, and record it for the index."""
+        hasher = self._transport.put(self._selected.folder + name, data, size, self._partners)
+        self._record(name, hasher.size, hasher.table())
+
+    def _record(self, name: str, size: int, table: bytes) -> None:
         copies = self._selected
-        hasher = self._transport.put(copies.folder + name, data, size, self._partners)
-        table = hasher.table()
         if separate := len(table) > _MAX_INLINE:
             self._replicate(index.sums_name(name), [table], len(table))
-        everywhere = self._committing and hasher.size <= _MAX_MANIFEST
+        everywhere = self._committing and size <= _MAX_MANIFEST
         copies.inventory.good[name] = [copies.location]
         copies.records[name] = ObjectRecord(
-            name, hasher.size, None if separate else table, self._group.rank, everywhere
+            name, size, None if separate else table, self._group.rank, everywhere
         )
 
     def _put_local(self, key: str, content: bytes) -> None:

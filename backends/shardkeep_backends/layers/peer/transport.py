@@ -54,7 +54,14 @@ class _Read(Struct, tag=True, array_like=True):
     sizes: list[int]
 
 
-_decode_request = msgspec.msgpack.Decoder(_Put | _Read).decode
+class _Reuse(Struct, tag=True, array_like=True):
+    """A request to reuse an object of the base. The reply is a frame header whose length is 1 on success."""
+
+    source_key: str
+    key: str
+
+
+_decode_request = msgspec.msgpack.Decoder(_Put | _Read | _Reuse).decode
 
 
 class PGTransport:
@@ -64,6 +71,8 @@ class PGTransport:
         self._store = store
         self._group = group
         self._piece = min(_MAX_PIECE, slab)
+        self.base: Store | None = None
+        """In an incremental save, this rank's store at the earlier checkpoint."""
         self._calls: Calls | None = None
         self._buffers: queue.LifoQueue[bytearray] = queue.LifoQueue()
         for _ in range(_BUFFERS):
@@ -107,6 +116,17 @@ class PGTransport:
                 _receive_header(channel)
         return hasher
 
+    def reuse(self, source_key: str, key: str, partners: Sequence[int]) -> bool:
+        """Reuse an object of the base, locally and on each partner. Return False unless all of them could."""
+        for rank in partners:
+            with self._call(rank, _Reuse(source_key, key)) as channel:
+                if not _receive_header(channel)[0]:
+                    return False
+        return self._reuse_here(source_key, key)
+
+    def _reuse_here(self, source_key: str, key: str) -> bool:
+        return self.base is not None and self._store.reuse_object(self.base, source_key, key) is not None
+
     def fetch(self, rank: int, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         """Read a byte range from the store of `rank` into `buffers`. The caller verifies the checksums."""
         messages = _messages(buffers, self._piece)
@@ -128,7 +148,7 @@ class PGTransport:
             for part in parts if len(parts) > 1 else ():
                 part[:], joined = joined[: len(part)], joined[len(part) :]
 
-    def _call(self, rank: int, request: _Put | _Read) -> AbstractContextManager[Channel]:
+    def _call(self, rank: int, request: _Put | _Read | _Reuse) -> AbstractContextManager[Channel]:
         assert self._calls is not None
         return self._calls.call(rank, msgspec.msgpack.encode(request))
 
@@ -136,6 +156,9 @@ class PGTransport:
         request = _decode_request(encoded)
         if isinstance(request, _Read):
             self._send_range(request, channel)
+            return
+        if isinstance(request, _Reuse):
+            channel.send(_FRAME.pack(self._reuse_here(request.source_key, request.key), 0))
             return
         with closing(self._incoming(rank, request.key, channel)) as pieces:
             self._store.put(request.key, pieces, size=request.size)

@@ -3,6 +3,7 @@
 adlfs's own calls buffer whole replies, and retry on a schedule that no timeout can bound.
 """
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -25,6 +26,7 @@ MAX_BLOCK = 4000 << 20
 MAX_BLOCKS = 50_000
 _BEST_BLOCK = 16 << 20
 _BLOCKS_PER_DOUBLING = 2500
+_COPY_POLL = 0.5
 _WRITER = WRITER.replace("-", "_")
 """Azure allows no hyphen in the name of a metadata field."""
 
@@ -102,6 +104,20 @@ class AzureStore(BucketStore):
         await self.requests.retry(
             lambda _: self.call(new.name, "upload_blob", data, overwrite=True, **_creation(new))
         )
+
+    async def copy(self, bucket: str, source: str, size: int, new: NewObject) -> None:
+        url = self.requests.client.fs.service_client.get_blob_client(bucket, source).url
+        reply = await self.requests.retry(
+            lambda _: self.call(new.name, "start_copy_from_url", url, **_creation(new))
+        )
+        status = reply["copy_status"]
+        while status == "pending":
+            await asyncio.sleep(_COPY_POLL)
+            status = (
+                await self.requests.retry(lambda _: self.call(new.name, "get_blob_properties"))
+            ).copy.status
+        if status != "success":
+            raise RequestFailure(Cause.OTHER, f"the copy ended as {status}")
 
     def upload(self, new: NewObject) -> Upload:
         return _Blocks(self, new)

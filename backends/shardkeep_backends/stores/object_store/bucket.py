@@ -134,6 +134,10 @@ class BucketStore(Store):
     @abstractmethod
     async def remove_one(self, name: str, retry_state: RetryState) -> None: ...
 
+    @abstractmethod
+    async def copy(self, bucket: str, source: str, size: int, new: NewObject) -> None:
+        """Have the service copy the object `source` of `bucket`, with retries."""
+
     async def remove(self, names: Sequence[str]) -> None:
         """Delete the objects concurrently, with one request for each."""
         left = iter(names)
@@ -172,6 +176,21 @@ class BucketStore(Store):
                         failure.advice = "With the option spool=True, such an upload is started again."
                     if not (dropped and repeatable) or attempt == _UPLOAD_ATTEMPTS:
                         raise
+
+    def reuse_object(self, source: Store, source_key: str, key: str) -> int | None:
+        assert isinstance(source, BucketStore)
+        new = NewObject(self._name(key), False, secrets.token_hex(16))
+        if (info := source.stat(source_key)) is None:
+            return None
+        try:
+            self.requests.run(self.copy(source.bucket, source._name(source_key), info.size, new))
+        except RequestFailure as failure:
+            # A service may lack copies, or a policy forbid them. If it is down, the put that follows fails
+            # too.
+            error = explain(failure, "copy to", self.where(key), self._given)
+            log.warning("%s The object is uploaded instead.", error)
+            return None
+        return info.size
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         name, scatter = self._name(key), Scatter(offset, buffers)

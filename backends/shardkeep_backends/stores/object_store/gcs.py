@@ -67,9 +67,9 @@ class GcsStore(BucketStore):
             raise RequestFailure(Cause.OTHER, "it is larger than the 5 TiB that GCS allows")
         return max(BLOCK, min(_BEST_CHUNK, self.pool.capacity // 12 * BLOCK))
 
-    def url(self, api: str = "", name: str = "", /, **query: str | None) -> str:
+    def url(self, api: str = "", name: str = "", /, *, bucket: str | None = None, **query: str | None) -> str:
         fs = self.requests.client.fs
-        path = f"{api}/storage/v1/b/{quote(self.bucket, safe='')}/o"
+        path = f"{api}/storage/v1/b/{quote(bucket or self.bucket, safe='')}/o"
         path += f"/{quote(name, safe='')}" if name else ""
         if payer := fs.requester_pays:
             query["userProject"] = payer if isinstance(payer, str) else fs.project
@@ -139,6 +139,21 @@ class GcsStore(BucketStore):
 
         post = partial(self.fetch_json, "POST", self.upload_url(new, "multipart"), missing=Cause.NO_BUCKET)
         await self.requests.retry(lambda retry_state: post(headers=headers, data=body(retry_state)))
+
+    async def copy(self, bucket: str, source: str, size: int, new: NewObject) -> None:
+        path = (
+            f"{quote(source, safe='')}/rewriteTo/b/{quote(self.bucket, safe='')}/o/{quote(new.name, safe='')}"
+        )
+        reply: dict[str, Any] = {}
+        # A large object takes several requests, each of which continues from the token of the one before.
+        while not reply.get("done"):
+            folder, mark, query = self.url(bucket=bucket, rewriteToken=reply.get("rewriteToken")).partition(
+                "?"
+            )
+            post = partial(self.fetch_json, "POST", f"{folder}/{path}{mark}{query}", json=_resource(new))
+            reply = await self.requests.retry(lambda _, post=post: post())  # type: ignore[misc]
+            if not reply.get("done") and not reply.get("rewriteToken"):
+                raise RequestFailure(Cause.OTHER, "the reply neither finished the copy nor continued it")
 
     def upload(self, new: NewObject) -> Upload:
         return _Resumable(self, new)

@@ -25,6 +25,8 @@ MIN_PART = 5 << 20
 MAX_PART = 5 << 30
 MAX_PARTS = 10_000
 _BEST_PART = 16 << 20
+_BEST_COPY = 1 << 30
+"""A larger object is copied in parts of this size. One request copies at most 5 GiB, with no progress."""
 _EQUAL_PARTS = 8000
 """Cloudflare R2 needs parts of equal size, so a stream of unknown size gets larger parts only after these."""
 _PARTS_PER_DOUBLING = 100
@@ -74,6 +76,13 @@ def part_size(size: int | None, number: int, memory: int) -> int:
     if size is None:
         return min(MAX_PART, best << max(0, -(-(number - _EQUAL_PARTS) // _PARTS_PER_DOUBLING)))
     return min(MAX_PART, max(best, -(-size // (MAX_PARTS * BLOCK)) * BLOCK))
+
+
+def _require_etag(reply: Mapping[str, Any]) -> None:
+    # A copy, or the completion of a multipart upload, sends status 200 first and the outcome at the end of
+    # the body. So only an ETag confirms it.
+    if "ETag" not in reply:
+        raise RequestFailure(Cause.TRANSIENT, "the reply did not confirm the object")
 
 
 class S3Store(BucketStore):
@@ -145,10 +154,7 @@ class S3Store(BucketStore):
         async def attempt(condition: Mapping[str, str], retry_state: RetryState) -> None:
             body = {"Body": PartBody(part, retry_state.record_activity) if part.size else b""} if part else {}
             reply = await self.call(method, Key=new.name, **parameters, **body, **condition)
-            if "ETag" not in reply:
-                # Completing a multipart upload sends status 200 first and the outcome at the end of the body,
-                # so only an ETag confirms it.
-                raise RequestFailure(Cause.TRANSIENT, "the reply did not confirm the object")
+            _require_etag(reply)
 
         try:
             await self.requests.retry(partial(attempt, {"IfNoneMatch": "*"} if new.exclusive else {}))
@@ -162,6 +168,19 @@ class S3Store(BucketStore):
 
     async def put_whole(self, new: NewObject, part: Part) -> None:
         await self.publish(new, "put_object", part, Metadata={WRITER: new.writer})
+
+    async def copy(self, bucket: str, source: str, size: int, new: NewObject) -> None:
+        original = {"CopySource": {"Bucket": bucket, "Key": source}}
+        if size > _BEST_COPY:
+            await _Multipart(self, new).copy(original, size)
+            return
+
+        async def attempt(retry_state: RetryState) -> None:
+            metadata = {"Metadata": {WRITER: new.writer}, "MetadataDirective": "REPLACE"}
+            reply = await self.call("copy_object", Key=new.name, **original, **metadata)
+            _require_etag(reply.get("CopyObjectResult", {}))
+
+        await self.requests.retry(attempt)
 
     def upload(self, new: NewObject) -> Upload:
         return _Multipart(self, new)
@@ -264,8 +283,33 @@ class _Multipart(Upload):
         reply = await self._store.requests.retry(
             lambda retry_state: send(PartNumber=part.number, Body=PartBody(part, retry_state.record_activity))
         )
+        self._keep_receipt(part.number, reply)
+
+    async def copy(self, original: Mapping[str, Any], size: int) -> None:
+        """Make the whole object from the parts of another."""
+        step = max(_BEST_COPY, -(-size // MAX_PARTS))
+
+        async def copy_part(number: int, start: int, retry_state: RetryState) -> None:
+            part = {"PartNumber": number, "CopySourceRange": f"bytes={start}-{min(start + step, size) - 1}"}
+            reply = await self._store.call(
+                "upload_part_copy", Key=self._new.name, UploadId=self._id, **original, **part
+            )
+            _require_etag(result := reply.get("CopyPartResult", {}))
+            self._keep_receipt(number, result)
+
+        await self.begin()
+        try:
+            for number, start in enumerate(range(0, size, step), 1):
+                await self._store.requests.retry(partial(copy_part, number, start))
+            await self.finish()
+        except RequestFailure:
+            with suppress(RequestFailure):
+                await self._store.requests.retry(self.abort)
+            raise
+
+    def _keep_receipt(self, number: int, reply: Mapping[str, Any]) -> None:
         receipt = {field: reply[field] for field in ("ETag", self._checksum) if field and field in reply}
-        self._receipts[part.number] = {"PartNumber": part.number, **receipt}
+        self._receipts[number] = {"PartNumber": number, **receipt}
 
     async def finish(self) -> None:
         parts = {"Parts": [self._receipts[number] for number in sorted(self._receipts)]}
