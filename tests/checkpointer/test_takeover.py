@@ -15,7 +15,7 @@ from shardkeep.cli import main
 from shardkeep.registry.target import resolve
 from shardkeep_backends.formats.native.removal import stored_objects
 from shardkeep_backends.stores.filesystem import FileStore
-from support.faults import plugin
+from support.faults import faulty, plugin
 from support.steps import contents, corrupt, fill, folders, resume, state_at
 
 OLD, NEW = 1, 2
@@ -432,3 +432,23 @@ def test_a_save_that_begins_while_its_step_is_read_is_not_taken_for_a_users_file
     monkeypatch.setattr(root_module, "_read", read_then_write)
     step = root_module.Root(tmp_path, None, 20).examine([1], (), None)[1]
     assert (step.status, step.removable) == ("incomplete", True)
+
+
+def test_a_restored_step_that_an_older_writer_half_pruned_is_freed_before_the_next_write(tmp_path):
+    left = []
+
+    def hook(operation, key):
+        if (operation, key) == ("done", "shardkeep.json") and not left:
+            left.append("the reply is lost")
+            raise sk.BackendError("The reply was lost.")
+        if operation == "put" and key.endswith(".safetensors") and left:
+            left.append(folders(tmp_path))
+
+    fill(tmp_path, [10])
+    with faulty(hook), resumed(f"faulty://{tmp_path}", keep_last=1) as ckpt:
+        with pytest.raises(sk.BackendError):
+            ckpt.save(20, state_at(20))
+            ckpt.wait()
+        (tmp_path / "step-10/shardkeep.json").unlink()
+        ckpt.save(30, state_at(30))
+    assert left[1] == [20]

@@ -144,6 +144,12 @@ def test_the_content_alone_decides(tmp_path, object_per_tensor, change):
     assert report.reused >= 4 * TENSOR
 
 
+def test_a_tensor_that_stops_changing_is_reused_from_its_fourth_equal_save(tmp_path):
+    reports = chain(tmp_path, range(7), lambda step: state_at(min(step, 3)))
+    assert [report.bytes < TENSOR for report in reports] == [0, 0, 0, 0, 0, 0, 1]
+    assert_holds(tmp_path / "6", 3)
+
+
 def test_equal_block_checksums_are_not_enough(tmp_path, monkeypatch):
     chain(tmp_path, range(3))
     monkeypatch.setattr(incremental._Planner, "_unchanged", lambda self, items, chunks: items)

@@ -3,15 +3,19 @@
 Items that equal the base's go into objects of their own, whose manifest rows get a 128-bit digest. A later
 save reuses such an object if its items still have that digest. The block checksums only choose what is
 grouped, so a false match of theirs costs a rewrite, and never data.
+
+Comparing an item before it is written takes one more pass over it. So that is done only for the entries that
+the base's manifest lists as unchanged, or for all if it has no list. The others are compared once written.
 """
 
 import logging
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import xxhash
+from msgspec import UNSET
 
 from shardkeep.backend import (
     Box,
@@ -48,6 +52,17 @@ class PlannedObject:
     """Set if a later save may reuse the object."""
     original: tuple[str, DataObject] | None = None
     """The key and the record of the base's object with the same content."""
+    earlier: Mapping[Place, RawChunk] | None = None
+    """The base's chunks, if the save has a base."""
+
+    def unchanged(self, checksums: Sequence[int]) -> Iterator[int]:
+        """Yield the catalog positions of the items that equal the base's, given the written checksums."""
+        used = 0
+        for item in self.items if self.earlier is not None else ():
+            own = tuple(checksums[used : (used := used + -(-item.nbytes // BLOCK))])
+            chunk = self.earlier.get((item.entry.path, item.box)) if self.earlier else None
+            if self.digest or (chunk and chunk.checksums == own):
+                yield item.index
 
 
 @cache
@@ -105,7 +120,7 @@ class _Planner:
         changed = [item for item in items if id(item) not in placed]
         fresh = [PlannedObject(*pair) for pair in bundle(changed, self._workers.threads)]
         # This order lets an object keep its number, and so its name, to which an encrypting layer binds it.
-        return [*fresh[:1], *reused, *groups, *fresh[1:]]
+        return [replace(each, earlier=chunks) for each in (*fresh[:1], *reused, *groups, *fresh[1:])]
 
     def _chunks(self, key: str, record: DataObject) -> dict[Place, RawChunk]:
         """Return an object's chunks in their stored order, or none if it cannot be read."""
@@ -169,7 +184,9 @@ class _Planner:
         found its entry unchanged. So the next save can already reuse it.
         """
         entries = self._base.catalog.entries
-        were_unchanged = {entries[n].path for n in self._base.unchanged or () if n < len(entries)}
+        if listed := self._base.unchanged is not UNSET:
+            paths = {entries[n].path for n in self._base.unchanged or () if n < len(entries)}
+            items = [item for item in items if item.entry.path in paths]
         expected = {
             id(item): [*(chunk.checksums or ())]
             for item in items
@@ -179,11 +196,7 @@ class _Planner:
         tasks = [partial(self._equal_large, i, expected[id(i)]) for i in known if i.nbytes > BLOCK]
         tasks.append(partial(self._equal_small, [item for item in known if item.nbytes <= BLOCK], expected))
         equal = {id(item) for found in self._workers.run(tasks) for item in found}
-        return [
-            item
-            for item in items
-            if id(item) in equal or (id(item) not in expected and item.entry.path in were_unchanged)
-        ]
+        return [item for item in items if id(item) in equal or (listed and id(item) not in expected)]
 
     def _equal_large(self, item: WriteItem, expected: list[int]) -> list[WriteItem]:
         checksums: list[int] = []

@@ -69,7 +69,8 @@ def header_of(items: Sequence[WriteItem]) -> tuple[bytes, int]:
 
 def write_object(
     store: Store, job: SaveJob, key: str, rank: int, label: str, items: Sequence[WriteItem]
-) -> DataObject:
+) -> tuple[DataObject, list[int]]:
+    """Return the object's record, and the checksums of its blocks."""
     header, size = header_of(items)
     checksums: list[int] = []
     digest = xxhash.xxh3_64(header)
@@ -82,7 +83,7 @@ def write_object(
         yield table
 
     store.put(key, content(), size=size)
-    return DataObject(rank, label, size, len(header), digest.hexdigest(), *span_of(items))
+    return DataObject(rank, label, size, len(header), digest.hexdigest(), *span_of(items)), checksums
 
 
 def span_of(items: Sequence[WriteItem]) -> tuple[int, int]:

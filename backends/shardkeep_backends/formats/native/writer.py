@@ -25,7 +25,7 @@ from shardkeep_backends.formats.native.incremental import PlannedObject, own_sav
 from shardkeep_backends.formats.native.manifest import DataObject, Manifest
 from shardkeep_backends.formats.native.objects import span_of, write_object
 
-_decode_receipt = msgspec.msgpack.Decoder(tuple[list[DataObject], list[int]]).decode
+_decode_receipt = msgspec.msgpack.Decoder(tuple[list[DataObject], list[int] | None]).decode
 
 
 class NativeWriter(Writer):
@@ -64,24 +64,28 @@ class NativeWriter(Writer):
         largest_first = sorted(planned, key=lambda key: -sum(item.nbytes for item in planned[key][1].items))
         records = workers.run([partial(self._store_object, key, *planned[key]) for key in largest_first])
         by_key = dict(zip(largest_first, records, strict=True))
-        self.written = [(by_key[key], each.items) for key, (_, each) in planned.items()]
+        self.written = [(by_key[key][0], each.items) for key, (_, each) in planned.items()]
         own_saves().append(self._id)
-        unchanged = {item.index for record, items in self.written if record.digest for item in items}
-        return msgspec.msgpack.encode(([record for record, _ in self.written], unchanged))
+        unchanged = {n for key, (_, each) in planned.items() for n in each.unchanged(by_key[key][1])}
+        return msgspec.msgpack.encode(
+            ([record for record, _ in self.written], unchanged if job.base else None)
+        )
 
-    def _store_object(self, key: str, rank: int, planned: PlannedObject) -> DataObject:
+    def _store_object(self, key: str, rank: int, planned: PlannedObject) -> tuple[DataObject, list[int]]:
+        """Return the record, and the block checksums if the object had to be written."""
         if planned.original and self._job.base:
             source_key, record = planned.original
             if self._store.reuse_object(self._job.base, source_key, key) is not None:
                 first, last = span_of(planned.items)
-                return replace(record, first=first, last=last, reuses=record.reuses + 1)
-        record = write_object(self._store, self._job, key, rank, planned.label, planned.items)
-        return replace(record, digest=planned.digest)
+                return replace(record, first=first, last=last, reuses=record.reuses + 1), []
+        record, checksums = write_object(self._store, self._job, key, rank, planned.label, planned.items)
+        return replace(record, digest=planned.digest), checksums
 
     def commit(self, receipts: Sequence[bytes]) -> None:
         decoded = [_decode_receipt(receipt) for receipt in receipts]
         objects = [record for records, _ in decoded for record in records]
-        unchanged = sorted({position for _, positions in decoded for position in positions}) or msgspec.UNSET
+        lists = [positions for _, positions in decoded if positions is not None]
+        unchanged = sorted(set().union(*lists)) if lists else msgspec.UNSET
         self.publish(
             Manifest(self._id, time.time(), self._job.catalog, objects, dict(self._job.notes), unchanged)
         )
