@@ -270,3 +270,15 @@ def test_superseded_steps_do_not_win_while_the_step_that_superseded_them_is_unre
     roll_back(gate.uri("run"), 10, [15, 16])
     with gate.failing("read", "step-1"), pytest.raises(sk.BackendError, match="step-16"):
         resume(gate.uri("run"))
+
+
+def test_when_a_rollbacks_only_step_is_damaged_the_superseded_one_is_named(tmp_path):
+    fill(tmp_path, [10, 20])
+    with sk.Checkpointer(tmp_path) as ckpt:
+        ckpt.restore(state_at(0), 10)
+        ckpt.save(10, state_at(10, 1))
+    corrupt(tmp_path, 10)
+    with sk.Checkpointer(tmp_path) as ckpt:
+        with pytest.raises(sk.CorruptCheckpointError, match="pass step=20"):
+            ckpt.restore(state_at(0))
+        assert ckpt.restore(state_at(0), 20) == 20

@@ -279,6 +279,21 @@ def test_another_world_size_writes_in_full_once(ranks, tmp_path):
     assert_holds(tmp_path / "step-6", 6)
 
 
+def test_per_rank_state_is_reused_once_it_stops_changing(ranks, tmp_path):
+    def body(rank):
+        def make(step):
+            return {
+                "own": sk.PerRank({"table": torch.full((TENSOR,), rank + min(step, 2), dtype=torch.uint8)})
+            }
+
+        reports = chain(tmp_path, range(6), make)
+        sk.load(tmp_path / "5", state := make(0))
+        assert_same(state["own"].value, make(5)["own"].value)
+        return [report.reused > TENSOR for report in reports]
+
+    assert ranks.run(2, body) == [[0, 0, 0, 0, 0, 1]] * 2
+
+
 def test_replicas_keep_their_objects_from_save_to_save(ranks, tmp_path):
     reports = ranks.run(3, lambda rank: chain(tmp_path, range(4))[-1])
     assert sum(report.bytes for report in reports) < 1.02 * TENSOR

@@ -1,6 +1,7 @@
 """The invariants, judged by what the public functions load."""
 
 import math
+import re
 
 import shardkeep as sk
 from simulation.plans import TIMEOUT
@@ -96,8 +97,11 @@ class Judge:
             self._world.fail(invariant, f"{promised} was acknowledged, but the result is {found}.")
 
     def excuses_failed_restore(self):
-        """Whether a root's only step may be damaged, by a flipped bit or a short `stale_after`."""
-        return bool(self._damaged or self._world.pruned_early) and not self._record.promised()
+        """Whether a root's only live step may be damaged, by a flipped bit or a short `stale_after`."""
+        world = self._world
+        if world.pruned_early and world.rolled_back:
+            return True
+        return bool(self._damaged or world.pruned_early) and not self._record.promised()
 
     def flip_bit(self):
         """Damage one step's manifest. Nothing may be running, since it might have decided on a deletion."""
@@ -156,7 +160,10 @@ class Judge:
             with sk.Checkpointer(ROOT, durable=durable, timeout=TIMEOUT, options=options) as checkpointer:
                 step = checkpointer.restore(state)
         except sk.CheckpointError as error:
-            self.require_newest(None, repr(error))
+            # A short `stale_after` can damage a rollback's first step. The error then names the one before.
+            named = re.search(r"pass step=(\d+)", str(error)) if self._world.pruned_early else None
+            found = named and self._read(f"{ROOT}/step-{named[1]}", int(named[1]))[0]
+            self.require_newest(found, repr(error))
             return
         value = state["mine"].value
         stamps = value["ranks"] if isinstance(value, dict) else [value]

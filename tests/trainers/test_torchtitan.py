@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import shardkeep as sk
 from support import titan
 from support.launch import as_torchrun, kill_in_save
+from support.ranks import RankPool
 from support.steps import corrupt, folders
 
 only_0_4 = pytest.mark.skipif(titan.IS_0_3, reason="torchtitan 0.3 does not have this")
@@ -125,9 +127,11 @@ def test_a_run_that_dcp_began_goes_on(ranks, job, stock):
 @only_0_4
 @pytest.mark.parametrize("size, tensor_parallel", [(2, 1), (4, 2)])
 def test_a_run_that_torch_checkpointing_began_goes_on(ranks, job, stock, size, tensor_parallel):
-    ranks.run(size, train, replace(job, manager="torch-checkpointing", tensor_parallel=tensor_parallel))
+    # torch-checkpointing hangs if only some of the processes have run it before.
+    with closing(RankPool()) as fresh:
+        fresh.run(size, train, replace(job, manager="torch-checkpointing", tensor_parallel=tensor_parallel))
     sk.verify(job.root / "step-6")
-    for step in (4, 6):
+    for step in folders(job.root)[1:]:
         shutil.rmtree(job.root / f"step-{step}")
     exactness = 0 if tensor_parallel == 1 else 1e-5
     assert ranks.run(2, train, job)[0] == pytest.approx(since(2, stock[1]), rel=exactness, abs=0)

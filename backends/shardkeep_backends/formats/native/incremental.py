@@ -61,7 +61,7 @@ class PlannedObject:
         for item in self.items if self.earlier is not None else ():
             own = tuple(checksums[used : (used := used + -(-item.nbytes // BLOCK))])
             chunk = self.earlier.get((item.entry.path, item.box)) if self.earlier else None
-            if self.digest or (chunk and chunk.checksums == own):
+            if item.entry.path and (self.digest or (chunk and chunk.checksums == own)):
                 yield item.index
 
 
@@ -186,7 +186,8 @@ class _Planner:
         entries = self._base.catalog.entries
         if listed := self._base.unchanged is not UNSET:
             paths = {entries[n].path for n in self._base.unchanged or () if n < len(entries)}
-            items = [item for item in items if item.entry.path in paths]
+            # An item of per-rank state is listed by the catalog's entry for its whole subtree.
+            items = [item for item in items if self._job.catalog.entries[item.index].path in paths]
         expected = {
             id(item): [*(chunk.checksums or ())]
             for item in items
