@@ -40,8 +40,8 @@ lint: $(VENV)/.dev
 demo: $(VENV)/.base
 	$(BIN)/python docs/examples/demo.py
 
-bench: $(VENV)/.trainers
-	cd tests && PYTHONPATH=$(TRAINERS)/usual $(BIN)/python -m benchmarks $(ARGS)
+bench: $(VENV)/.bench
+	cd tests && PYTHONPATH=$(TRAINERS)/usual:$(TRAINERS)/zipnn $(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/.base: pyproject.toml requirements-torch.txt
 	$(PYTHON) -m venv $(VENV)
@@ -60,6 +60,10 @@ $(VENV)/.libraries: $(VENV)/.dev
 
 $(VENV)/.trainers: $(VENV)/.dev requirements-trainers.txt
 	$(INSTALL_INTO) $(TRAINERS)/usual --no-deps -r requirements-trainers.txt
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.trainers
+	$(INSTALL_INTO) $(TRAINERS)/zipnn --no-deps zipnn==0.5.4
 	touch $@
 
 # torchtitan 0.4 needs torch 2.15, whose build on PyPI takes 5 GB.

@@ -109,9 +109,14 @@ def test_the_check_survives_a_conversion(tmp_path):
         sk.load(uri, {"model": tuned(base=1)})
 
 
-def test_an_export_that_would_lack_the_frozen_weights_is_refused(tmp_path):
-    with pytest.raises(sk.CheckpointError, match="__frozen__"):
-        sk.save(f"hf+file://{tmp_path}", sk.Trainable(tuned()))
+@pytest.mark.parametrize("format", ["hf", "hfq", "torch"])
+def test_an_export_that_would_lack_the_frozen_weights_is_refused(tmp_path, format):
+    sk.save(tmp_path / "native", sk.Trainable(tuned()))
+    uri = f"{format}+file://{tmp_path}/export"
+    for export in (lambda: sk.save(uri, sk.Trainable(tuned())), lambda: sk.convert(tmp_path / "native", uri)):
+        with pytest.raises(sk.CheckpointError, match=r"(?s)cannot hold an sk\.Trainable.*0\.weight"):
+            export()
+    assert not (tmp_path / "export").exists()
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2", "tp", "hsdp", "fsdp2_tp", "fsdp1_orig"])

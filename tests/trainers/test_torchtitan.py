@@ -126,15 +126,16 @@ def test_a_run_that_dcp_began_goes_on(ranks, job, stock):
 
 @only_0_4
 @pytest.mark.parametrize("size, tensor_parallel", [(2, 1), (4, 2)])
-def test_a_run_that_torch_checkpointing_began_goes_on(ranks, job, stock, size, tensor_parallel):
+def test_a_run_that_torch_checkpointing_began_goes_on(ranks, job, size, tensor_parallel):
     # torch-checkpointing hangs if only some of the processes have run it before.
     with closing(RankPool()) as fresh:
-        fresh.run(size, train, replace(job, manager="torch-checkpointing", tensor_parallel=tensor_parallel))
+        theirs = replace(job, manager="torch-checkpointing", tensor_parallel=tensor_parallel)
+        losses = fresh.run(size, train, theirs)[0]
     sk.verify(job.root / "step-6")
     for step in folders(job.root)[1:]:
         shutil.rmtree(job.root / f"step-{step}")
     exactness = 0 if tensor_parallel == 1 else 1e-5
-    assert ranks.run(2, train, job)[0] == pytest.approx(since(2, stock[1]), rel=exactness, abs=0)
+    assert ranks.run(2, train, job)[0] == pytest.approx(since(2, losses), rel=exactness, abs=0)
 
 
 def test_a_damaged_step_is_passed_over(ranks, job, stock):

@@ -1,8 +1,16 @@
-"""Logic that the native and dcp formats share."""
+"""Logic that several formats share."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from shardkeep.backend import CheckpointNotFoundError, ObjectInfo, Store, WriteItem
+from shardkeep.backend import (
+    Catalog,
+    CheckpointError,
+    CheckpointNotFoundError,
+    ObjectInfo,
+    Store,
+    WriteItem,
+    dotted,
+)
 
 _MIN_OBJECT = 32 << 20
 _MAX_OBJECT = 2 << 30
@@ -28,3 +36,13 @@ def not_committed(store: Store, index_key: str) -> CheckpointNotFoundError:
         f"There is no committed checkpoint at {store.uri}: it has no {index_key}. "
         "Check the URI, and that the save finished."
     )
+
+
+def require_frozen_weights(catalog: Catalog) -> None:
+    """For a format that other libraries read: raise if `Trainable` has left out a parameter."""
+    if absent := [dotted(entry.path[:-1]) for entry in catalog.entries if entry.path[-1:] == ("__frozen__",)]:
+        raise CheckpointError.listing(
+            "This format cannot hold an sk.Trainable. Use the native or the dcp format, or load the state "
+            "into the model and export that. These frozen parameters have only a digest:",
+            absent,
+        )

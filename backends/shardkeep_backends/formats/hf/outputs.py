@@ -12,6 +12,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, Shape, WriteItem, dotted
+from shardkeep_backends.formats.common import require_frozen_weights
 from shardkeep_backends.formats.hf import names
 from shardkeep_backends.formats.hf.headers import can_store
 from shardkeep_backends.limits import stays_inside
@@ -65,6 +66,7 @@ def require_no_extra_state(items: Iterable[WriteItem]) -> None:
 
 def named_tensors(catalog: Catalog) -> dict[str, Entry]:
     """Return the catalog's entries by dotted name. Raises if safetensors cannot store one of them."""
+    require_frozen_weights(catalog)
     named: dict[str, Entry] = {}
     values, problems = [], []
     for entry in catalog.entries:

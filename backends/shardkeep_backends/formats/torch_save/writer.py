@@ -19,6 +19,7 @@ from shardkeep.backend import (
     build_tree,
     dotted,
 )
+from shardkeep_backends.formats.common import require_frozen_weights
 from shardkeep_backends.formats.torch_save.streaming import stream_tree
 
 
@@ -28,6 +29,7 @@ class TorchWriter(Writer):
         self._job = job
 
     def prepare(self) -> bytes:
+        require_frozen_weights(self._job.catalog)
         store = self._context.store
         if any(True for _ in store.list(recursive=False)):
             raise CheckpointExistsError(
