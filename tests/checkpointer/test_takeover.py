@@ -136,7 +136,7 @@ def test_a_job_that_wakes_before_its_pruning_deletes_nothing(store, tmp_path, ca
     old = sk.Checkpointer(root, keep_last=1)
     old.save(10, state_at(10, OLD))
     old.wait()
-    with store.holding("stat", "step-10/shardkeep.json") as pruning:
+    with store.holding("read", "step-10/shardkeep.json") as pruning:
         old.save(20, state_at(20, OLD))
         pruning.await_arrival()
         replacement(root, [30, 40], pinned=[10], keep_last=3)

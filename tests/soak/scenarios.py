@@ -215,7 +215,7 @@ def rehearse():
     """Import all that the scenarios need."""
     for package in (sk, shardkeep_backends):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not re.search(r"__main__|\.(cli|testing|hub|gcs)\b", module.name):
+            if not re.search(r"__main__|\.(cli|integrations|testing|hub|gcs)\b", module.name):
                 importlib.import_module(module.name)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
+from msgspec.structs import astuple, replace
 
 from shardkeep.backend import (
     Catalog,
@@ -28,7 +29,7 @@ FOLDER = re.compile(r"shardkeep-[0-9a-f]{32}/")
 T = TypeVar("T")
 
 
-class DataObject(Struct, array_like=True, frozen=True, gc=False, omit_defaults=True):
+class DataObject(Struct, array_like=True, frozen=True, gc=False):
     """The manifest's record of one safetensors file."""
 
     rank: Count
@@ -92,6 +93,10 @@ def seal(body: Struct) -> bytes:
     """Encode `body` as JSON with a format version and a checksum."""
     if isinstance(body, Manifest) and (lost := [record for record in body.objects if record.first < 0]):
         raise CorruptCheckpointError(f"The part of rank {lost[0].rank} lists a key that its catalog lacks.")
+    if isinstance(body, Manifest):
+        # A row has its last two items only if it needs them, so that a plain save writes the original rows.
+        rows: list[Any] = [record if record.digest else astuple(record)[:-2] for record in body.objects]
+        body = replace(body, objects=rows)
     sealed = encode_checked_json(body, version=VERSION, format="shardkeep")
     require_readable(len(sealed), MAX_MANIFEST, "The manifest")
     return sealed
