@@ -3,7 +3,19 @@
 import importlib
 import typing
 
-from shardkeep.api import async_save, convert, delete, inspect, load, read, recover, save, verify, wait
+from shardkeep.api import (
+    async_save,
+    convert,
+    delete,
+    inspect,
+    load,
+    read,
+    recover,
+    save,
+    transfer,
+    verify,
+    wait,
+)
 from shardkeep.checkpointer import Checkpointer, Run, Tier
 from shardkeep.coordinator.group import ALONE
 from shardkeep.errors import (
@@ -52,6 +64,7 @@ __all__ = [
     "read",
     "recover",
     "save",
+    "transfer",
     "verify",
     "wait",
 ]

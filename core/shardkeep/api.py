@@ -133,6 +133,34 @@ def load(
     return with_steps(call, [(uri, options)], coordinator, reader=reader, timeout=timeout)
 
 
+def transfer(
+    state: Mapping[Any, Any] | nn.Module | Trainable,
+    *,
+    senders: Iterable[int],
+    receivers: Iterable[int],
+    group: ProcessGroup | None = None,
+    rename: Mapping[str, str] | Callable[[str], str | None] | None = None,
+    allow_missing: Iterable[str] = (),
+    allow_unexpected: Iterable[str] = (),
+    transforms: Transforms = (),
+    timeout: float = 600,
+    options: Mapping[str, Any] | None = None,
+) -> LoadReport:
+    """Send the `state` of `senders` straight into that of `receivers`, in any sharding. Only they call this.
+
+    A receiver is filled in place, as by `load`, and keeps its own `PerRank` and `RNG` state. `rename`,
+    `transforms` and the `allow_` keywords count only on receivers. The senders are not changed.
+
+    Raises `StateMismatchError` before anything is changed, and `CoordinationError` when ranks are missing. An
+    error is raised on both sides, and says so if it leaves the receivers' state undefined.
+    """
+    from shardkeep.operations.restoration import MatchOptions
+    from shardkeep.operations.transfer import transfer
+
+    match_options = MatchOptions(rename, allow_missing, allow_unexpected, transforms=transforms)
+    return transfer(state, senders, receivers, group, match_options, timeout, options)
+
+
 def recover(
     state: Mapping[Any, Any] | nn.Module | Trainable,
     *,
@@ -153,19 +181,11 @@ def recover(
     Raises `StateMismatchError` before anything is changed, and `CoordinationError` when the other rank is
     missing. An error is raised on both ranks, and says so if it leaves the target's state undefined.
     """
-    from shardkeep.operations.recover import recover
+    from shardkeep.operations.restoration import MatchOptions
+    from shardkeep.operations.transfer import recover
 
-    return recover(
-        state,
-        source=source,
-        target=target,
-        group=group,
-        rename=rename,
-        allow_missing=allow_missing,
-        allow_unexpected=allow_unexpected,
-        timeout=timeout,
-        options=options,
-    )
+    match_options = MatchOptions(rename, allow_missing, allow_unexpected)
+    return recover(state, source, target, group, match_options, timeout, options)
 
 
 def read(

@@ -10,6 +10,8 @@ class JobEnded(Exception):
 class Job:
     def __init__(self, world, number, plan, kv, *, last):
         self.number = number
+        self.ranks_per_node = world.plan.ranks_per_node
+        self.faults = world.faults
         self.plan = plan
         self.kv = kv
         self.last = last
@@ -42,6 +44,8 @@ class Job:
     def end(self, processes):
         for process in processes:
             process.alive = False
+            for store in process.hosted:
+                self._world.scheduler.wake_all(store.pollers)
         self._world.scheduler.wake_all(self._waiters)
         self._world.notify()
 

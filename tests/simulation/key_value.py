@@ -90,3 +90,35 @@ class KeyValueStore:
             self.version += 1
             if self.pollers:
                 self._scheduler.wake_all(self.pollers)
+
+
+class HostedStore(KeyValueStore):
+    """The store of an inner rank of the tree. It ends with its process, and is silent while that is frozen."""
+
+    def __init__(self, scheduler, faults):
+        super().__init__(scheduler, faults)
+        self._host = scheduler.current.process
+        self._host.hosted.append(self)
+        self.port = len(scheduler.servers)
+        scheduler.servers.append(self)
+
+    def multi_get(self, keys):
+        def arrived():
+            return not self._host.alive or all(key in self._values for key in keys)
+
+        self._scheduler.wait_until(arrived, self.pollers)
+        self._request()
+        if not all(key in self._values for key in keys):
+            raise RuntimeError("a key was deleted between the wait and the get")
+        return [self._values[key] for key in keys]
+
+    def _request(self):
+        super()._request()
+        while self._host.alive and self._host.pauses:
+            self._scheduler.block(0.25)
+        if not self._host.alive:
+            raise RuntimeError("Connection reset by peer")
+
+    def _change(self, key, value):
+        self._values[key] = value
+        self._scheduler.wake_all(self.pollers)

@@ -52,6 +52,8 @@ class Plan:
     lists_own_writes: bool = True
     copies_pins: bool = False
     incremental: bool = False
+    ranks_per_node: int = 0
+    """If it is not 0, the ranks build a tree, with two branches at each level."""
     sidecars: tuple[str, ...] = ()
     """What processes beside the jobs may do with `sk.Run`."""
     jobs: list[JobPlan] = field(default_factory=list)
@@ -61,6 +63,8 @@ def draw_plan(random):
     workload = random.choices(("overwrite", "parts", "steps"), (20, 12, 68))[0]
     weights = {"overwrite": (2, 6, 2), "parts": (0, 7, 3), "steps": (62, 32, 6)}[workload]
     plan = Plan(workload, random.choices((1, 2, 3), weights)[0])
+    if plan.ranks > 1 and workload != "parts" and random.random() < 0.3:
+        plan.ranks, plan.ranks_per_node = random.choice(((2, 2), (3, 1), (4, 1), (4, 2)))
     if random.random() < (0.4 if workload == "parts" else 0.1):
         plan.listing_lag = random.choice((0.02, 0.5))
         plan.lists_own_writes = random.random() < 0.5

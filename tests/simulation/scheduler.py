@@ -39,6 +39,8 @@ class Process:
         self.pauses = 0
         self.parked = []
         self.globals = {}
+        self.hosted = []
+        """The key-value stores that it hosts."""
         self.main_thread = None
         self.awaited = []
         """Its threads that are not daemons."""
@@ -66,6 +68,9 @@ class Scheduler:
         self.random = random
         self.now = 0.0
         self.switches = 0
+        self.max_switches = _MAX_SWITCHES
+        self.servers = []
+        """The key-value stores that ranks host, by port."""
         self.stopped = False
         self.current = self._outside = Task(Process("outside", 0.0), None)
         self._on_error = on_error
@@ -142,7 +147,7 @@ class Scheduler:
 
     def _loop(self):
         ready, timers, draw = self._ready, self._timers, self.random.random
-        while not self.stopped and self.switches < _MAX_SWITCHES:
+        while not self.stopped and self.switches < self.max_switches:
             if not ready:
                 if not timers:
                     return

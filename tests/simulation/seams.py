@@ -8,10 +8,11 @@ from unittest import mock
 from shardkeep.backend import register_plugin
 from shardkeep.checkpointer.retention import Retention
 from shardkeep.cli import pruning
-from shardkeep.coordinator import group, launch, timed_calls
+from shardkeep.coordinator import group, hosted, launch, timed_calls, topology
 from shardkeep.registry import plugins, target, text
 from shardkeep_backends.formats.native import bundles
 from simulation import scheduler
+from simulation.key_value import HostedStore
 from simulation.substitution import per_process, product_modules, substituted
 
 MANIFEST = "shardkeep.json"
@@ -27,7 +28,18 @@ def _coordinator():
     if process.size == 1:
         return group.alone()
     ranks = range(process.size)
-    return group.Coordinator(process.kv, process.rank, ranks, collectives=lambda: process.collectives)
+    made = group.Coordinator(process.kv, process.rank, ranks, collectives=lambda: process.collectives)
+    made.builds_tree = bool(process.job.ranks_per_node)
+    return made
+
+
+def _host_of(_):
+    process = scheduler.active.current.process
+    return f"node{process.rank // process.job.ranks_per_node}"
+
+
+def _start_server(public):
+    return HostedStore(scheduler.active, scheduler.active.current.process.job.faults)
 
 
 def _remembering(function, key):
@@ -55,6 +67,9 @@ def product_simulated(plugin):
         group.coordinator_of: lambda _: own(),
         # Resolving URIs and options is pure, and would take much of the running time.
         target.resolve: _remembering(target.resolve, lambda *given, **named: repr((given, named))),
+        hosted.host_of: _host_of,
+        hosted.start_server: _start_server,
+        hosted.connect: lambda address, _: scheduler.active.servers[address[1]],
         pruning.complain: lambda *_: None,
         launch.process_start: lambda: scheduler.active.current.process.started,
     }
@@ -71,6 +86,7 @@ def product_simulated(plugin):
         (text.Text, "__repr__", lambda option: f"Text({option.text!r})"),
         # The simulated key-value store always answers, so no thread is needed to give up on it.
         (timed_calls.TimedCaller, "call", lambda _, function, *__: function()),
+        (topology, "FAN_OUT", 2),
         # Each subtree gets objects of its own, as a large one does.
         (bundles, "_TINY", 0),
         (logging.getLogger("shardkeep"), "disabled", True),

@@ -370,7 +370,7 @@ class Checkpointer:
         discovery = discover(coordinator, [tier_state.root for tier_state in self._tiers], wanted=wanted)
         self._name = self._name or discovery.name
         if coordinator.size > 1:
-            self._schedule.join(coordinator.kv, self._name)
+            self._schedule.join(coordinator, self._name)
         return discovery
 
     def _go_on_from(self, discovery: Discovery, found: Candidate | None) -> None:
@@ -426,7 +426,7 @@ class Checkpointer:
                 raise self._too_low(step, newest)
             notes()
 
-        sweep = self._schedule.sweeper() if self._rank == 0 else None
+        sweep = self._schedule.sweeper()
         destinations = [
             Destination(
                 tier_state.root.uri_of(step),

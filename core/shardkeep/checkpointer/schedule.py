@@ -2,7 +2,8 @@
 
 Clocks and signals differ between ranks. So for each `save` call, the first rank to get there writes its
 verdict to the key-value store by compare-and-set, and the others follow that verdict. A rank that has
-received SIGTERM writes STOP for the first call that has no verdict yet.
+received SIGTERM writes STOP for the first call that has no verdict yet. In a large group, only one rank of
+each node asks the job's store.
 
 A verdict includes its step number, so that a rank which has left out or repeated a call can tell.
 """
@@ -19,7 +20,7 @@ from typing import Any
 
 import msgspec
 
-from shardkeep.coordinator.kv import KeyValueStore
+from shardkeep.coordinator.member import Member
 from shardkeep.errors import CheckpointError
 
 logger = logging.getLogger("shardkeep")
@@ -78,7 +79,7 @@ class Schedule:
         self._every_seconds = every_seconds
         self._sigterm = sigterm
         self._saved_at = time.monotonic()
-        self._kv: KeyValueStore | None = None
+        self._member: Member | None = None
         self._name = ""
         self._calls = 0
         self._swept = 0
@@ -86,13 +87,13 @@ class Schedule:
         self._stopped = False
         self._sweeping = threading.Lock()
 
-    def join(self, kv: KeyValueStore, name: str) -> None:
-        """From now on, share verdicts with the group through `kv`.
+    def join(self, member: Member, name: str) -> None:
+        """From now on, share verdicts with the group of `member`.
 
         `name` is new, and the same on all ranks.
         """
-        if self._kv is None and (self._every_seconds is not None or self._sigterm is not None):
-            self._kv, self._name = kv, name
+        if self._member is None and (self._every_seconds is not None or self._sigterm is not None):
+            self._member, self._name = member, name
 
     def restart_clock(self) -> None:
         self._saved_at = time.monotonic()
@@ -126,8 +127,11 @@ class Schedule:
         def sweep() -> None:
             with self._sweeping:
                 start, self._swept = self._swept, max(calls, self._swept)
-            if self._kv:
-                self._kv.delete([self._key(call) for call in range(start, calls)])
+            if member := self._member:
+                keys = [self._key(call) for call in range(start, calls)]
+                member.kv.delete(keys if member.rank == 0 else [])
+                if member.tree:
+                    member.tree.forget_claims(keys)
 
         return sweep
 
@@ -135,9 +139,12 @@ class Schedule:
         """Propose a verdict for a call. Return the one that won and its step, which is None for an early
         STOP.
         """
-        if self._kv is None:
+        if (member := self._member) is None:
             return verdict, step
-        return _decode(self._kv.claim(self._key(call), msgspec.msgpack.encode((verdict, step))))
+        key, value = self._key(call), msgspec.msgpack.encode((verdict, step))
+        if member.tree:
+            return _decode(member.tree.claim_for_node(member.kv, key, value))
+        return _decode(member.kv.claim(key, value))
 
     def _key(self, call: int) -> str:
         return f"{self._name}/verdict/{call}"

@@ -180,7 +180,7 @@ class StepWatcher(Watcher):
         tier_state: TierState,
         step: int,
         notes: Callable[[], Notes],
-        sweep: Callable[[], None] | None,
+        sweep: Callable[[], None],
         incremental: bool,
     ) -> None:
         self._tier_state = tier_state
@@ -243,10 +243,9 @@ class StepWatcher(Watcher):
             tier_state.owner.note_commit(step)
             tier_state.pruner.prune(tier_state.owner)
             tier_state.owner.remove_older_indexes()
-        if self._sweep:
-            # The key-value store may have shut down by now, and then nothing is left to delete.
-            with suppress(CoordinationError):
-                self._sweep()
+        # The key-value store may have shut down by now, and then nothing is left to delete.
+        with suppress(CoordinationError):
+            self._sweep()
 
     def _may_replace(self, operation: Operation) -> bool:
         """Return whether the folder may be overwritten: not if `sk.save` has written it since the restore."""

@@ -10,7 +10,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+import xxhash
 
 from shardkeep.coordinator.member import OPERATIONS_PER_CALL, Call, Member
 from shardkeep.coordinator.operation import Operation
@@ -22,6 +25,21 @@ from shardkeep.planner.negotiation import Negotiation, PlanCache
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+
+class Piggyback(Protocol):
+    """A second question that the first round of a plan carries, which saves a round."""
+
+    def message(self, expected: Catalog | None) -> bytes:
+        """Return this rank's message. `expected` is the cached plan for its state, if there is one."""
+
+    def decide(self, messages: list[bytes], as_expected: bool) -> bytes:
+        """On rank 0. `as_expected` says whether the plan is agreed, and is what all ranks expected."""
+
+    def accept(self, reply: bytes) -> None: ...
+
+
+_decode_pair = msgspec.msgpack.Decoder(tuple[bytes, bytes]).decode
 
 
 class Coordinator(Member):
@@ -43,21 +61,24 @@ class Coordinator(Member):
         """Maps each member's global rank to its rank in the group."""
         self._collectives = collectives
         self._plans = PlanCache()
-        self._pairs: dict[int, Coordinator] = {}
+        self._subgroups: dict[tuple[int, ...], Coordinator] = {}
 
-    def pair_with(self, other: int) -> Coordinator:
-        """Return the coordinator for this rank and `other` only. The lower of the two is its rank 0.
+    def among(self, ranks: tuple[int, ...]) -> Coordinator:
+        """Return the coordinator for `ranks` only, which include this one. Its rank 0 is the first of them.
 
-        The pair numbers its calls separately, so the group's call numbers stay equal on all ranks.
+        It numbers its calls separately, so the group's call numbers stay equal on all ranks.
         """
         import torch.distributed as dist
 
-        low, high = sorted((self.rank, other))
         with self._lock:
-            if other not in self._pairs:
-                store = dist.PrefixStore(f"shardkeep/pair/{low}-{high}", self.kv.store)
-                self._pairs[other] = Coordinator(store, int(self.rank == high), (low, high))
-            return self._pairs[other]
+            if ranks not in self._subgroups:
+                name = xxhash.xxh3_128_hexdigest(repr(ranks).encode())
+                store = dist.PrefixStore(f"shardkeep/among/{name}", self.kv.store)
+                global_ranks = [*self.group_ranks]
+                self._subgroups[ranks] = Coordinator(
+                    store, ranks.index(self.rank), [global_ranks[rank] for rank in ranks]
+                )
+            return self._subgroups[ranks]
 
     def begin(self, action: str, timeout: float, *, collective: bool = True) -> Operation:
         """Start a call that has one operation. All ranks must start collective calls in the same order."""
@@ -91,17 +112,34 @@ class Coordinator(Member):
         purpose: Purpose,
         fingerprint: Callable[[Entry], bytes] | None = None,
         steps: deque[Callable[[], None]] | None = None,
+        piggyback: Piggyback | None = None,
     ) -> Catalog:
-        """Collective: run `steps`, then merge every rank's `catalog()` and return the group's catalog."""
+        """Collective: run `steps`, then merge every rank's `catalog()` and return the group's catalog.
+
+        A single rank has no round to save, and ignores `piggyback`.
+        """
         steps = steps or deque()
         if self.size == 1:
             operation.barrier(steps)
             return merge([(catalog(), [0])], 1, purpose).catalog
         negotiation = cache(lambda: Negotiation(catalog(), self.rank, self._plans, purpose, fingerprint))
+
+        def message() -> bytes:
+            extra = piggyback.message(negotiation().expected) if piggyback else b""
+            return msgspec.msgpack.encode((negotiation().proposal(), extra))
+
+        def decide(messages: list[bytes]) -> bytes:
+            pairs = [*map(cache(_decode_pair), messages)]
+            reply, answer = negotiation().decide([proposal for proposal, _ in pairs]), b""
+            if piggyback:
+                answer = piggyback.decide([extra for _, extra in pairs], negotiation().confirms(reply))
+            return msgspec.msgpack.encode((reply, answer))
+
         while True:
-            reply = operation.agree_after(
-                steps, lambda: negotiation().proposal(), lambda m: negotiation().decide(m)
-            )
+            reply, answer = _decode_pair(operation.agree_after(steps, message, decide))
+            if piggyback:
+                piggyback.accept(answer)
+                piggyback = None
             if (agreed := negotiation().accept(reply)) is not None:
                 return agreed
 

@@ -36,8 +36,8 @@ def pauses(ranks: int, longest: float = 0.02) -> Iterator[None]:
 class KeyValueStore:
     """Keys under `shardkeep/` in a `torch.distributed.Store`. No method waits for another rank.
 
-    A key is used in one of three ways: with `put` and `get` for values of any size, with `claim` and
-    `claimed` for small values, or with `add` as a counter.
+    A key is used in one of four ways: with `put` and `get` for values of any size, with `claim` and
+    `claimed` for small values, with `append` and `appended`, or with `add` as a counter.
     """
 
     def __init__(self, store: Any, rank: int) -> None:
@@ -95,7 +95,14 @@ class KeyValueStore:
         return bytes(self._call(self.store.compare_set, f"shardkeep/{key}", replacing, value))
 
     def claimed(self, key: str) -> bytes | None:
-        return bytes(self._call(self.store.get, f"shardkeep/{key}")) if self.has(key) else None
+        return self.appended(key) if self.has(key) else None
+
+    def append(self, key: str, value: bytes) -> None:
+        self._call(self.store.append, f"shardkeep/{key}", value)
+
+    def appended(self, key: str) -> bytes:
+        """Return all that has been appended to `key`, which must exist."""
+        return bytes(self._call(self.store.get, f"shardkeep/{key}"))
 
     def delete(self, keys: Sequence[str]) -> None:
         for key in keys:

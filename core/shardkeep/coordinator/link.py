@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,22 +19,22 @@ from shardkeep.tensors.memory import bytes_as_tensor
 
 _FOREVER = timedelta(days=365)
 """Disables gloo's timeout, which would also end a healthy long wait. `Operation.check` detects stalls."""
-_SEVER_TAG = 0
-"""No message is ever sent with this tag."""
+_GREETING_TAG, _SEVER_TAG = 1 << 30, 3 << 29
+"""The first of two ranges of tags that `rpc` never uses. No message is sent with those of the second."""
 
 
 class _Rendezvous(dist.Store):
     """The store through which the ranks of a new link exchange addresses: a prefix of the group's store.
 
-    `wait` polls and calls `check_operation`, because the real store's `wait` would block the shared client
+    `wait` polls and watches `operation`, because the real store's `wait` would block the shared client
     and could not be ended when the operation fails. A separate client for each link would cost the store a
     connection, and this rank a DNS query that can take seconds.
     """
 
-    def __init__(self, store: Any, prefix: str, check_operation: Callable[[], None]) -> None:
+    def __init__(self, store: Any, prefix: str, operation: Operation) -> None:
         super().__init__()
         self._store = dist.PrefixStore(prefix, store)
-        self.check_operation = check_operation
+        self.operation = operation
 
     def set(self, key: str, value: Any) -> None:
         self._store.set(key, value)
@@ -45,8 +46,9 @@ class _Rendezvous(dist.Store):
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         start = time.monotonic()
         while not self._store.check(keys):
-            self.check_operation()
+            self.operation.raise_if_failed()
             time.sleep(min((time.monotonic() - start) / 10, POLL))
+        self.operation.tick()
 
 
 class Link:
@@ -57,10 +59,13 @@ class Link:
     ) -> None:
         self.ranks = ranks
         self._index = {member: index for index, member in enumerate(ranks)}
-        self._rendezvous = _Rendezvous(store, prefix, operation.raise_if_failed)
+        self._rendezvous = _Rendezvous(store, prefix, operation)
+        # Gloo connects through each named interface, and a message's tag selects one of them.
+        self._interfaces = range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1)
         timeout = timedelta(seconds=2 * operation.timeout + 5)
         try:
             self._group: Any = dist.ProcessGroupGloo(self._rendezvous, self._index[rank], len(ranks), timeout)
+            self._greet()
         except RuntimeError as error:
             operation.raise_if_failed()
             reason = str(error).partition("\n")[0]
@@ -69,7 +74,7 @@ class Link:
                 "name does not lead to the network between the nodes, set GLOO_SOCKET_IFNAME."
             ) from error
         # Later operations reuse the link, so drop its reference to this operation.
-        self._rendezvous.check_operation = lambda: None
+        del self._rendezvous.operation
 
     def start_send(self, rank: int, tag: int, data: Buffer) -> Callable[[], None]:
         """Start a send and return a function that waits for it. Gloo drops a send that is not waited for."""
@@ -83,12 +88,29 @@ class Link:
 
         Gloo closes a group's connections when any wait times out, so this lets a receive time out.
         """
-        for index in range(len(self.ranks)):
-            # Try every rank: a receive from a disconnected rank fails at once, without timing out.
-            if index != self._group.rank():
-                with suppress(RuntimeError):
-                    probe = bytes_as_tensor(bytearray(1))
-                    self._group.recv([probe], index, _SEVER_TAG).wait(timedelta(milliseconds=1))
+        # Try every rank: a receive from a disconnected rank fails at once, without timing out.
+        for interface, index in self._connections():
+            with suppress(RuntimeError):
+                probe = bytes_as_tensor(bytearray(1))
+                self._group.recv([probe], index, _SEVER_TAG + interface).wait(timedelta(milliseconds=1))
+
+    def _greet(self) -> None:
+        """Exchange a byte over every connection.
+
+        With TORCH_GLOO_LAZY_INIT, gloo makes a connection at its first use, and holds a lock while it waits
+        for the other rank. If that happened later, and that rank had died, `sever` would wait for the lock.
+        """
+        works = [
+            method([bytes_as_tensor(bytearray(1))], index, _GREETING_TAG + interface)
+            for interface, index in self._connections()
+            for method in (self._group.send, self._group.recv)
+        ]
+        for work in works:
+            work.wait()
+
+    def _connections(self) -> list[tuple[int, int]]:
+        others = [index for index in range(len(self.ranks)) if index != self._group.rank()]
+        return [(interface, index) for interface in self._interfaces for index in others]
 
     def _start(self, method: Callable[..., Any], rank: int, tag: int, buffer: Buffer) -> Callable[[], None]:
         if not len(buffer):

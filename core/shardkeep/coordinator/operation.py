@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import cache
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -81,7 +82,7 @@ class Operation:
         """
 
         def gate(messages: list[bytes]) -> bytes:
-            return b"+" + decide([m[1:] for m in messages]) if all(messages) else b""
+            return b"+" + decide([*map(cache(lambda m: m[1:]), messages)]) if all(messages) else b""
 
         while not (reply := self.agree(b"" if steps else b"+" + message(), gate)):
             if steps:
@@ -91,6 +92,21 @@ class Operation:
     def barrier(self, steps: deque[Callable[[], None]] | None = None) -> None:
         """Collective: return once every rank has reached this call and run its `steps` without an error."""
         self.agree_after(steps or deque(), bytes, lambda _: b"")
+
+    def is_connected(self, ranks: Sequence[int]) -> bool:
+        """Whether `ranks`, in ascending order, have connections to each other already."""
+        return False
+
+    def try_to_connect(self, subgroups: Iterable[Sequence[int]]) -> str | None:
+        """Collective: connect each of this rank's subgroups. If any rank cannot, return the reason on all.
+
+        Call it straight after a round, since it waits only briefly. The operation goes on in either case.
+        """
+        return None
+
+    def connected(self, ranks: Iterable[int], answer: Answer) -> AbstractContextManager[Calls]:
+        """Like `serve`, for calls that exchange any messages."""
+        raise CheckpointError(f"Cannot {self.action}: there is no other rank to call.")
 
     def serve(self, ranks: Iterable[int], handler: Handler) -> AbstractContextManager[Peers]:
         """Collective over `ranks`: connect them all, and answer their requests with `handler` in the block.

@@ -1,7 +1,8 @@
-"""`GroupOperation`: an operation of several ranks, which agree through rounds in the key-value store.
+"""`GroupOperation`: an operation of several ranks, which agree through rounds.
 
-In a round each rank posts a message, and rank 0 posts the reply. While a rank waits, it also polls for a
-failure posted by any rank, and for a heartbeat counter that ranks increment when they make progress.
+In a round each rank sends rank 0 a message, and rank 0 replies to all. `routes` carries both. While a rank
+waits, it also polls the job's store for a failure posted by any rank, and for a heartbeat counter that ranks
+increment when they make progress. The larger the group, the less often each rank polls.
 
 A round has the same outcome on every rank: rank 0 posts the reply by compare-and-set, and a rank that times
 out posts `_ABORTED` to the same key in the same way. Only the first of the two writes takes effect.
@@ -9,30 +10,43 @@ out posts `_ABORTED` to the same key in the same way. Only the first of the two 
 
 from __future__ import annotations
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache, cached_property, partial
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shardkeep.coordinator import hosted
 from shardkeep.coordinator.failure import Failure, failure_of
 from shardkeep.coordinator.kv import POLLS_PER_SECOND, pauses
 from shardkeep.coordinator.member import OPERATIONS_PER_CALL, Call, Member
-from shardkeep.coordinator.operation import POLL, Operation
+from shardkeep.coordinator.operation import POLL, IoThread, Operation
 from shardkeep.coordinator.peers import Handler, Peers
+from shardkeep.coordinator.roll_call import RollCall
+from shardkeep.coordinator.routes import FlatRoute, Route, TreeRoute
 from shardkeep.coordinator.rpc import OnDemandEndpoint, PreconnectedEndpoint, RequestClient, request_server
+from shardkeep.coordinator.tree import build_tree, group_into_nodes
 from shardkeep.errors import CheckpointError, CoordinationError, bullets
 from shardkeep.interfaces.layer import Answer, Calls
 from shardkeep.planner.ranks import describe
 
+T = TypeVar("T")
+
 _GRACE = 2.0
-"""Seconds to wait for a response that only requires the other ranks to poll the key-value store."""
+"""Seconds to wait for a response that only requires the other ranks to poll, beyond two polls."""
 _NEXT_CALL = 5.0
 """Seconds that a rank which may have omitted a call waits for another rank to start its next call."""
-_REPLY, _ABORTED = b"+", b"-"
+_REPLY, _COMPRESSED, _ABORTED = b"+", b"z", b"-"
+_LONG_REPLY = 64 << 10
+"""In a tree, a longer reply is compressed, because a parent sends it to each of its children."""
 
 
 class _FirstMessage(Struct, array_like=True, gc=False):
@@ -45,6 +59,10 @@ class _FirstMessage(Struct, array_like=True, gc=False):
 
 
 _decode_first_message = msgspec.msgpack.Decoder(_FirstMessage).decode
+
+
+class _LeftBehind(Exception):
+    """Ends a first round in which the other ranks have already timed out waiting for this one."""
 
 
 class GroupOperation(Operation):
@@ -63,7 +81,10 @@ class GroupOperation(Operation):
         self._lock = threading.RLock()
         self._ticked = False
         self._beats = 0
-        self._polled_at = time.monotonic()
+        self._interval = max(POLL / 2, min(self.size * 4 / POLLS_PER_SECOND, timeout / 8))
+        """The seconds between two polls. The ranks' polls are spread evenly over it."""
+        self._polled_at = time.monotonic() - self._interval * self.rank / self.size
+        self._may_be_behind = False
         self._missing: tuple[int, ...] = ()
         self._waiting = False
 
@@ -75,30 +96,71 @@ class GroupOperation(Operation):
     def agree(self, message: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
         if self._round:
             return self._exchange(message, decide)
-
-        def decide_first(messages: list[bytes]) -> bytes:
-            openings = [*map(_decode_first_message, messages)]
-            _require_one_action([opening.action for opening in openings])
-            reply = decide([opening.payload for opening in openings])
-            return max(opening.link_generation for opening in openings).to_bytes(8) + reply
-
-        action = self.action.encode(errors="backslashreplace")
-        opening = _FirstMessage(action, self._call.collectives, self._member.link_generation, message)
+        if self._index or not self._member.builds_tree:
+            return self._first_round(message, decide)
         self.tick()
-        if self._index == 0:
-            self._skip_omitted_calls(opening)
-        reply = self._exchange(msgspec.msgpack.encode(opening), decide_first)
-        self._link_generation = int.from_bytes(reply[:8])
-        return reply[8:]
+        host = self.wait_for(partial(hosted.host_of, self._kv.store))
+        nodes = self._first_round(host.encode(), group_into_nodes)
+        build_tree(self, self._kv, self._key("tree"), host, nodes, self._member.use_tree)
+        del self._route
+        return self._exchange(message, decide)
 
-    @contextmanager
-    def serve(self, ranks: Iterable[int], handler: Handler) -> Iterator[Peers]:
+    def poll_until(self, done: Callable[[], bool]) -> None:
+        """Wait for other ranks, and raise if the operation fails or stalls meanwhile."""
+        with self._waiting_for_ranks():
+            for _ in pauses(self.size):
+                if done():
+                    return
+                self.check()
+
+    def wait_for(self, work: Callable[[], T]) -> T:
+        """Like `poll_until`, for a wait that blocks. Unlike `watch`, it leaves an error to the caller."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+        IoThread(run).start()
+        with self._waiting_for_ranks():
+            while True:
+                with suppress(TimeoutError):
+                    result.exception(POLL)
+                    break
+                self.check()
+        return result.result()
+
+    def is_connected(self, ranks: Sequence[int]) -> bool:
+        return self._member.has_link(tuple(ranks), self._link_generation)
+
+    def try_to_connect(self, subgroups: Iterable[Sequence[int]]) -> str | None:
+        attempt, problem = self.aside(), ""
+        # Connecting blocks, so all ranks connect their subgroups in sorted order to avoid a deadlock.
+        for ranks in sorted(map(tuple, subgroups)):
+            try:
+                attempt.watch(partial(self._member.link, ranks, self._link_generation, attempt))
+            except CheckpointError as error:
+                # An error that says why comes before a timeout, which may only follow from it.
+                waited = f"2Rank {self.rank} could not connect to {describe(ranks)} in {attempt.timeout:g} s."
+                problem = f"1{error}" if isinstance(error, CoordinationError) else waited
+                break
+        first = self.agree(problem.encode(), lambda problems: min(filter(None, problems), default=b""))
+        if first:
+            self._member.retire_links(self._link_generation)
+        return first[1:].decode() or None
+
+    def connected(self, ranks: Iterable[int], answer: Answer) -> AbstractContextManager[Calls]:
         members = tuple(sorted(ranks))
         assert self._round, "the ranks agree on the link generation in the first round"
         sequence = self._serve_counts[members] = self._serve_counts.get(members, -1) + 1
         link = self.watch(lambda: self._member.link(members, self._link_generation, self))
-        number = self.number * 16 + sequence
-        with PreconnectedEndpoint(self, request_server(self, handler), link, number).running() as calls:
+        return PreconnectedEndpoint(self, answer, link, self.number * 16 + sequence).running()
+
+    @contextmanager
+    def serve(self, ranks: Iterable[int], handler: Handler) -> Iterator[Peers]:
+        with self.connected(ranks, request_server(self, handler)) as calls:
             yield RequestClient(calls)
 
     def listen(self, answer: Answer) -> AbstractContextManager[Calls]:
@@ -119,7 +181,7 @@ class GroupOperation(Operation):
 
     def check(self) -> None:
         now = time.monotonic()
-        if self._error is None and now - self._polled_at >= max(POLL / 2, self.size * 4 / POLLS_PER_SECOND):
+        if self._error is None and now - self._polled_at >= self._interval:
             self._polled_at = now
             self._poll_group()
         super().check()
@@ -129,6 +191,7 @@ class GroupOperation(Operation):
             if self._error is not None:
                 return self._error
             self._member.retire_links(self._link_generation)
+            self._member.has_timed_out |= bool(self._missing)
             failure = failure_of(error, self.rank, self.action)
             mine = msgspec.msgpack.encode(
                 replace(failure, missing=self._missing, collectives=self._call.collectives)
@@ -160,70 +223,119 @@ class GroupOperation(Operation):
         Rank 0 often hosts the store, so it must not exit before the others have read its last reply.
         """
         with suppress(CoordinationError):
-            if self.rank:
-                self._kv.add(self._key("left"), 1)
-                return
-            deadline = time.monotonic() + (_GRACE if self._error else self.timeout)
-            for _ in self._pauses():
-                left = self._kv.add(self._key("left"), 0) + 1
-                if left == self.size:
-                    keys = [self._key(name) for name in ("left", "beats", "commit", "failure", "liveness")]
-                    self._kv.delete([*keys, *self._round_keys(self._round - 1)])
-                    if self._error:
-                        self._kv.delete(self._round_keys(self._round))
-                if left >= self.size - len(self._missing) or time.monotonic() > deadline:
-                    return
+            if self._error:
+                self._route.release(self._round)
+            patience = _GRACE + 2 * self._interval if self._error else self.timeout
+            if self._route.leave(self._round, patience, len(self._missing)):
+                keys = [self._key(name) for name in ("beats", "commit", f"{self._round - 1}/reply")]
+                failed = [self._key("failure"), self._key(f"{self._round}/reply"), *self._roll_call.keys]
+                self._kv.delete([*keys, *failed])
 
     def _key(self, name: str, calls_ahead: int = 0) -> str:
         return f"{self._member.launch.name}/{self.number + calls_ahead * OPERATIONS_PER_CALL}/{name}"
 
-    def _round_keys(self, number: int) -> list[str]:
-        return [self._key(f"{number}/{name}") for name in (*range(self.size), "count", "reply")]
+    @cached_property
+    def _route(self) -> Route:
+        if tree := self._member.tree:
+            return TreeRoute(self, self.size, self._member.tree_prefix + self._key("round"), tree)
+        return FlatRoute(self, self.size, self._key("round"), self._kv)
+
+    @cached_property
+    def _roll_call(self) -> RollCall:
+        return RollCall(self._kv, self._key("stall"), self.rank)
+
+    def _first_round(self, message: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
+        """Run a round that also checks that all ranks are in the same call."""
+
+        def decide_first(messages: list[bytes]) -> bytes:
+            openings = [*map(cache(_decode_first_message), messages)]
+            _require_one_action([opening.action for opening in openings])
+            reply = decide([opening.payload for opening in openings])
+            return max(opening.link_generation for opening in openings).to_bytes(8) + reply
+
+        action = self.action.encode(errors="backslashreplace")
+        opening = _FirstMessage(action, self._call.collectives, self._member.link_generation, message)
+        self.tick()
+        exchange = partial(self._exchange, msgspec.msgpack.encode(opening), decide_first)
+        reply = exchange() if self._index else self._in_step(opening, exchange)
+        self._link_generation = int.from_bytes(reply[:8])
+        return reply[8:]
+
+    def _in_step(self, opening: _FirstMessage, exchange: Callable[[], bytes]) -> bytes:
+        """Run a call's first round, under a later number if this rank has omitted calls.
+
+        In a tree, a rank finds that out only when it polls. Otherwise every call would start with a request
+        from each rank to the job's store.
+        """
+        looks_first = self.rank == 0 or self._member.tree is None
+        while True:
+            if looks_first:
+                self._skip_omitted_calls(opening)
+            announced = self._key(f"opening/{self.rank}") if self._member.has_timed_out else None
+            if announced:
+                self._kv.put(announced, msgspec.msgpack.encode(replace(opening, payload=b"")))
+            self._may_be_behind = self.rank != 0 and self._member.tree is not None
+            try:
+                reply = exchange()
+            except _LeftBehind:
+                self._route.release(self._round)
+                looks_first = True
+                continue
+            finally:
+                self._may_be_behind = False
+            if announced:
+                self._member.has_timed_out = False
+                self._kv.delete([announced])
+            return reply
 
     def _exchange(self, message: bytes, decide: Callable[[list[bytes]], bytes]) -> bytes:
-        """Run one round: post `message`, and return the reply that `decide` computes on rank 0."""
+        """Run one round: send `message`, and return the reply that `decide` computes on rank 0."""
         self.tick()
-        count, reply_key = self._key(f"{self._round}/count"), self._key(f"{self._round}/reply")
-        self._kv.put(self._key(f"{self._round}/{self.rank}"), message)
-        self._kv.add(count, 1)
-        if self.rank == 0:
-            self._wait_until(lambda: self._kv.add(count, 0) >= self.size)
-            reply = _REPLY + decide(self._kv.get(self._round_keys(self._round)[: self.size]))
-            if not self._kv.put_once(reply_key, reply):
-                reply = _ABORTED
-            elif self._round:
-                self._kv.delete(self._round_keys(self._round - 1))
+        key = self._key(f"{self._round}/reply")
+        if self.rank:
+            reply = self._await_reply(message, key)
+        elif (messages := self._route.reduce(self._round, message)) is None:
+            reply = _ABORTED
+        elif self._kv.put_once(key, reply := self._packed(decide(messages))):
+            self._route.broadcast(self._round, reply)
+            self._kv.delete([self._key(f"{self._round - 1}/reply")] if self._round else [])
         else:
-            reply = self._await_reply(reply_key)
+            reply = _ABORTED
         if reply == _ABORTED:
             # The rank that aborted the round posts its reason next, and this wait raises that failure.
-            self._wait_until(lambda: False)
+            self._polled_at = -math.inf
+            self.poll_until(lambda: False)
         self._round += 1
         self._progress_at = time.monotonic()
-        return reply[len(_REPLY) :]
+        return zlib.decompress(reply[1:]) if reply.startswith(_COMPRESSED) else reply[1:]
 
-    def _await_reply(self, key: str) -> bytes:
+    def _packed(self, reply: bytes) -> bytes:
+        is_long = self._member.tree and len(reply) > _LONG_REPLY
+        return _COMPRESSED + zlib.compress(reply, 1) if is_long else _REPLY + reply
+
+    def _await_reply(self, message: bytes, key: str) -> bytes:
         try:
-            self._wait_until(lambda: self._kv.has(key))
+            if reply := self._route.exchange(self._round, message):
+                return reply
+            if isinstance(self._route, TreeRoute):
+                # The tree gives no reply only after a failure, so that is looked for at once.
+                self._polled_at = -math.inf
+            self.poll_until(lambda: self._kv.has(key))
         except CoordinationError:
             if self._error or self._kv.put_once(key, _ABORTED):
                 raise
             # The reply came after the timeout but before the abort, and other ranks may have acted on it.
             self._missing = ()
-        return self._kv.get([key])[0]
+        self._route.broadcast(self._round, reply := self._kv.get([key])[0])
+        return reply
 
-    def _wait_until(self, done: Callable[[], bool]) -> None:
+    @contextmanager
+    def _waiting_for_ranks(self) -> Iterator[None]:
         self._waiting = True
         try:
-            for _ in self._pauses():
-                if done():
-                    return
-                self.check()
+            yield
         finally:
             self._waiting = False
-
-    def _pauses(self) -> Iterator[None]:
-        return pauses(self.size)
 
     def _skip_omitted_calls(self, mine: _FirstMessage) -> None:
         """Advance this call's number past calls that the other ranks made and this rank provably omitted.
@@ -239,19 +351,22 @@ class GroupOperation(Operation):
                 raise failure.error()
             for _ in range(omitted):
                 self._call.number = self._member.next_number()
+            for name in ("_route", "_roll_call"):
+                vars(self).pop(name, None)
 
     def _calls_behind(self, failure: Failure, mine: _FirstMessage) -> int:
         """Return how many calls this rank is behind the rank that posted `failure`, or 0 without proof.
 
         All ranks issue torch collectives in the same order. So a later call of that rank is this rank's
-        current call if both have the same action and the same count of preceding collectives.
+        current call if both have the same action and the same count of preceding collectives. After
+        its timeout, that rank puts both into the job's store at each call.
         """
         ahead, deadline = 1, time.monotonic() + min(_NEXT_CALL, self.timeout)
         collectives = failure.collectives
-        for _ in self._pauses():
+        for _ in pauses(1):
             if collectives >= mine.collectives or time.monotonic() > deadline:
                 break
-            if self._kv.has(key := self._key(f"0/{failure.rank}", ahead)):
+            if self._kv.has(key := self._key(f"opening/{failure.rank}", ahead)):
                 theirs = _decode_first_message(self._kv.get([key])[0])
                 if (theirs.action, theirs.collectives) == (mine.action, mine.collectives):
                     self._progress_at = time.monotonic()
@@ -264,8 +379,10 @@ class GroupOperation(Operation):
         return None if posted is None else msgspec.msgpack.decode(posted, type=Failure)
 
     def _poll_group(self) -> None:
-        """Raise a failure that any rank has posted, exchange heartbeats, and answer a liveness check."""
+        """Raise a failure that any rank has posted, exchange heartbeats, and answer a roll call."""
         if failure := self._failure():
+            if self._may_be_behind and self.rank in failure.missing:
+                raise _LeftBehind
             with self._lock:
                 self._missing = failure.missing
                 self._member.retire_links(self._link_generation)
@@ -276,27 +393,29 @@ class GroupOperation(Operation):
         if beats != self._beats:
             self._beats = beats
             self._progress_at = time.monotonic()
-        # Ranks start a liveness check only after a stall, so polling for one any earlier is wasted.
-        stalling = time.monotonic() - self._progress_at > self.timeout / 2
-        if stalling and self._kv.has(self._key("liveness")):
-            self._kv.add(self._key(f"liveness/{self.rank}"), 1)
+        # Ranks start a roll call only after a stall, so polling for one any earlier is wasted.
+        if time.monotonic() - self._progress_at > self.timeout / 2:
+            self._roll_call.answer_if_called(waiting=self._waiting)
 
     def _stalled(self) -> CheckpointError:
-        """Return the error for a timeout. A liveness check tells absent ranks from ranks stuck on I/O.
+        """Return the error for a timeout, after a roll call that lasts for at least two polls of every rank.
 
-        This rank sets the `liveness` key, and each rank that is still polling responds with its own key.
+        Only the first few callers read the answers. The others wait longer, for the failure that those post.
         """
-        everyone = range(self.size)
-        self._kv.add(self._key("liveness"), 1)
-        self._kv.add(self._key(f"liveness/{self.rank}"), 1)
-        deadline = time.monotonic() + min(_GRACE, max(self.timeout / 4, 5 * POLL))
-        absent = list(everyone)
-        while absent and time.monotonic() < deadline:
-            time.sleep(POLL)
+        is_first = self._roll_call.call(waiting=self._waiting)
+        patience = min(_GRACE, max(self.timeout / 4, 5 * POLL)) + 2 * self._interval
+        deadline = time.monotonic() + (patience if is_first else 2 * patience)
+        answers: dict[int, bool] = {}
+        is_over = False
+        while len(answers) < self.size and not is_over:
+            time.sleep(POLL if is_first else max(POLL, self._interval))
             if failure := self._failure():
                 self._missing = failure.missing
                 return failure.error()
-            absent = [rank for rank in absent if not self._kv.has(self._key(f"liveness/{rank}"))]
+            is_over = time.monotonic() >= deadline
+            if is_first or is_over:
+                answers = self._roll_call.answers()
+        absent = [rank for rank in range(self.size) if rank not in answers]
         if absent:
             self._missing = tuple(absent)
             return CoordinationError(
@@ -306,7 +425,7 @@ class GroupOperation(Operation):
             )
         if not self._waiting:
             return super()._stalled()
-        late = [r for r in everyone if not self._kv.has(self._key(f"{self._round}/{r}"))] or [0]
+        late = [rank for rank, waiting in answers.items() if not waiting] or [0]
         return CoordinationError(
             f"Could not {self.action}: {describe(late)} made no progress for {self.timeout:g} s. "
             "Check the storage and the network there, or raise timeout."
@@ -314,10 +433,10 @@ class GroupOperation(Operation):
 
 
 def _require_one_action(actions: list[bytes]) -> None:
-    by_action: dict[bytes, list[int]] = {}
-    for rank, action in enumerate(actions):
-        by_action.setdefault(action, []).append(rank)
-    if len(by_action) > 1:
+    if len(set(actions)) > 1:
+        by_action: dict[bytes, list[int]] = {}
+        for rank, action in enumerate(actions):
+            by_action.setdefault(action, []).append(rank)
         lines = [f"{describe(ranks)}: {action.decode()}" for action, ranks in by_action.items()]
         raise CoordinationError(
             f"Every rank must make the same call with the same URI, but they differ:{bullets(lines[:16])}"

@@ -14,6 +14,7 @@ from typing import Any
 from shardkeep.coordinator.group import Coordinator
 from shardkeep.coordinator.member import Call
 from shardkeep.coordinator.operation import Operation
+from shardkeep.coordinator.tree import Tree, TreeSpec
 from shardkeep.errors import CheckpointError, CoordinationError
 from shardkeep.tensors.torch_private import group_store, innermost_store
 
@@ -27,6 +28,8 @@ class RankSpec:
     launch: str
     rank: int
     size: int
+    tree: TreeSpec | None
+    """The background processes use the stores that the training processes host."""
 
 
 def store_host() -> object:
@@ -48,17 +51,21 @@ def rank_spec_of(coordinator: Coordinator) -> RankSpec:
             'reach. Make it with a TCPStore or a FileStore, or use options={"executor": "thread"}.'
         )
     address = (store.host, store.port) if isinstance(store, dist.TCPStore) else store.path
-    return RankSpec(address, coordinator.launch.name, coordinator.rank, coordinator.size)
+    tree = coordinator.tree.spec if coordinator.tree else None
+    return RankSpec(address, coordinator.launch.name, coordinator.rank, coordinator.size, tree)
 
 
 class WorkerCoordinator(Coordinator):
     """The coordinator of a background process. `first` is the number of the first save that it joins."""
+
+    tree_prefix = "workers/"
 
     def __init__(self, spec: RankSpec, store: Any, first: int) -> None:
         import torch.distributed as dist
 
         store = dist.PrefixStore(f"shardkeep/{spec.launch}/workers", store)
         super().__init__(store, spec.rank, range(spec.size), spec.launch)
+        self.use_tree(Tree(spec.tree) if spec.tree else None)
         # Force new links, because the other ranks may still have links to a process that this one replaces.
         self.link_generation = 2 * first
 

@@ -1,10 +1,13 @@
 """The replica exchange of a load: one replica reads each piece from storage and sends it to the others."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from enum import IntFlag, auto
+from functools import partial, reduce
 from itertools import zip_longest
+from operator import or_
 
 from torch import Tensor
 
@@ -12,7 +15,8 @@ from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.coordinator.peers import Peers
 from shardkeep.engine import transfer
 from shardkeep.engine.items import view_of
-from shardkeep.engine.reading import Fill, Loader
+from shardkeep.engine.reading import Fill, Loader, Reads
+from shardkeep.engine.shared_blocks import SharedBlocks
 from shardkeep.engine.workers import Pool
 from shardkeep.interfaces.format import Reader
 from shardkeep.interfaces.store import Buffer
@@ -21,6 +25,8 @@ from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
 from shardkeep.tensors.shards import Shard
+
+logger = logging.getLogger("shardkeep")
 
 _MIN_EXCHANGE_BYTES = 16 << 10
 """Replicas that share fewer bytes each read them from storage, since connecting would cost more."""
@@ -32,11 +38,34 @@ Subgroup = tuple[int, ...]
 """Ranks that hold the same boxes and exchange them with each other."""
 
 
-class Exchange:
-    """Fills one rank's tensors in a load. `plan` says which ranks want each box, and which rank reads it."""
+class _Needs(IntFlag):
+    """What a rank reports before the reads. The group acts on the union."""
 
-    def __init__(self, operation: Operation, workers: Pool, loader: Loader, plan: Catalog | None) -> None:
+    SHARED_BLOCKS = auto()
+    NO_SHARED_BLOCKS = auto()
+    LINK_FOR_BLOCKS = auto()
+    LINK_FOR_REPLICAS = auto()
+
+
+class Exchange:
+    """Fills one rank's tensors in a load. `plan` says which ranks want each box, and which rank reads it.
+
+    Call `add` for each tensor, then `locate`, and then `agree`. `blocks` is None if this rank cannot share.
+    """
+
+    def __init__(
+        self,
+        operation: Operation,
+        workers: Pool,
+        loader: Loader,
+        plan: Catalog | None,
+        blocks: SharedBlocks | None,
+    ) -> None:
         self._operation = operation
+        self._blocks = blocks
+        self._pulls: dict[Subgroup, dict[int, list[transfer.Pull]]] = {}
+        self._pulled: list[tuple[Reader, Fill]] = []
+        self._reads: list[Reads] = []
         self._workers = workers
         self._loader = loader
         self._plan = plan
@@ -67,35 +96,79 @@ class Exchange:
             fill = Fill(entry, box, view_of(shards, box), 0, keeps_gaps)
             self._shared.setdefault(subgroup, []).append((index, substitutes.get(rank, rank), reader, fill))
 
-    def prepare(self) -> Callable[[], None]:
-        """Find the stored chunks of all registered shards, and change no tensor yet.
-
-        Return the function that fills the shards, from storage or from replicas. That function is collective
-        over each subgroup.
-        """
-        pulls: dict[Subgroup, dict[int, list[transfer.Pull]]] = {}
+    def locate(self) -> None:
+        """Find the stored chunks of the shards that this rank reads, and change no tensor yet."""
         for subgroup, pieces in self._shared.items():
             together = (
                 len(subgroup) > 1 and sum(fill.tensor.nbytes for *_, fill in pieces) >= _MIN_EXCHANGE_BYTES
             )
-            by_rank = pulls.setdefault(subgroup, {}) if together else {}
+            by_rank = self._pulls.setdefault(subgroup, {}) if together else {}
             for index, rank, reader, fill in pieces:
                 if together and rank != self._operation.rank:
                     by_rank.setdefault(rank, []).append((index, fill.box, fill.tensor))
+                    self._pulled.append((reader, fill))
                 else:
                     self._fills_of(reader).append(fill)
                     self._served.setdefault(index, []).append(fill)
-        reads = self._operation.watch(partial(self._read_tasks, self._mark_read if pulls else None))
-        return partial(self._run, reads, pulls)
+        self._reads = self._operation.watch(self._plan_reads)
+
+    def agree(self) -> Callable[[], None]:
+        """Collective: once every rank has located its shards, decide what the ranks send each other.
+
+        Return the function that fills the shards. That function is collective over each subgroup.
+        """
+        operation, blocks = self._operation, self._blocks
+        needs = _Needs(operation.agree(bytes([self._needs()]), _union)[0])
+        if _Needs.SHARED_BLOCKS not in needs or _Needs.NO_SHARED_BLOCKS in needs:
+            blocks = None
+        if _Needs.LINK_FOR_REPLICAS in needs or (blocks and _Needs.LINK_FOR_BLOCKS in needs):
+            subgroups = {*self._pulls, *([blocks.subgroup] if blocks and len(blocks.subgroup) > 1 else [])}
+            if problem := operation.try_to_connect(subgroups):
+                blocks = None
+                self._read_everything(problem)
+        if blocks:
+            blocks.take(self._reads)
+        done = self._mark_read if self._pulls else None
+        tasks = [task for reads in self._reads for task in self._loader.tasks_of(reads, done)]
+        return partial(self._run, blocks, tasks, self._pulls)
+
+    def _needs(self) -> _Needs:
+        operation, blocks, needs = self._operation, self._blocks, _Needs(0)
+        if not all(map(operation.is_connected, self._pulls)):
+            needs |= _Needs.LINK_FOR_REPLICAS
+        if blocks is None:
+            return needs | _Needs.NO_SHARED_BLOCKS
+        if len(blocks.subgroup) > 1 and not operation.is_connected(blocks.subgroup):
+            needs |= _Needs.LINK_FOR_BLOCKS
+        return needs | _Needs.SHARED_BLOCKS if blocks.is_worthwhile(self._reads) else needs
+
+    def _read_everything(self, problem: str) -> None:
+        """Collective: plan to read from the store what other ranks would have sent."""
+        if self._operation.rank == 0:
+            logger.warning(
+                "Each rank reads all of its data from the store, which is slower. To skip the attempt to "
+                'connect, pass options={"exchange": False}. %s',
+                problem,
+            )
+        self._fills, self._pulls = {}, {}
+        for reader, fill in self._pulled:
+            self._fills_of(reader).append(fill)
+        self._reads += self._operation.watch(self._plan_reads)
+        self._operation.barrier()
 
     def _run(
-        self, reads: list[Callable[[], None]], pulls: dict[Subgroup, dict[int, list[transfer.Pull]]]
+        self,
+        blocks: SharedBlocks | None,
+        reads: list[Callable[[], None]],
+        pulls: dict[Subgroup, dict[int, list[transfer.Pull]]],
     ) -> None:
+        if blocks:
+            blocks.run(self._loader)
         if not pulls:
             self._workers.run(reads)
             return
         with ExitStack() as stack:
-            # Connecting blocks, so all ranks connect their subgroups in sorted order to avoid a deadlock.
+            # Leaving a subgroup's block waits for its other ranks, so all ranks use the same order.
             peers = {
                 subgroup: stack.enter_context(self._operation.serve(subgroup, self._answer))
                 for subgroup in sorted(pulls)
@@ -110,11 +183,12 @@ class Exchange:
             self._fills[id(reader)] = reader, []
         return self._fills[id(reader)][1]
 
-    def _read_tasks(self, done: Callable[[Sequence[Fill]], None] | None) -> list[Callable[[], None]]:
+    def _plan_reads(self) -> list[Reads]:
         return [
-            task
+            self._loader.plan(
+                fills, reader.locate([(f.entry, f.box) for f in fills]), sharing=bool(self._blocks)
+            )
             for reader, fills in self._fills.values()
-            for task in self._loader.tasks(fills, reader.locate([(f.entry, f.box) for f in fills]), done)
         ]
 
     def _request_tasks(
@@ -150,6 +224,10 @@ class Exchange:
                 self._ready.wait(POLL)
                 self._operation.raise_if_failed()
         return view_of([Shard(fill.box, fill.tensor)], box)
+
+
+def _union(messages: list[bytes]) -> bytes:
+    return bytes([reduce(or_, (message[0] for message in set(messages)))])
 
 
 def _subgroup_of(rank: int, holders: Sequence[int]) -> tuple[Subgroup, dict[int, int]]:

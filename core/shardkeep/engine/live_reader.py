@@ -1,7 +1,7 @@
-"""Live recovery's transfer: one rank reads another rank's in-memory state as if it were a checkpoint.
+"""`transfer`'s data path: a rank reads the in-memory state of other ranks as if it were a checkpoint.
 
-One call carries many of `transfer`'s requests. The source sends the replies back to back, without waiting
-for a round trip between them, and ends with a checksum of all the replies.
+One call carries many of `engine.transfer`'s requests. The sender sends the replies back to back, without
+waiting for a round trip between them, and ends with a checksum of all the replies.
 """
 
 import threading
@@ -9,31 +9,38 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 from torch import Tensor
 from xxhash import xxh3_64
 
+from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.engine import transfer
 from shardkeep.engine.items import view_of
+from shardkeep.engine.reading import Fill
 from shardkeep.errors import CorruptCheckpointError
-from shardkeep.interfaces.format import Chunk, DecodedChunk, Workers
+from shardkeep.interfaces.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
 from shardkeep.interfaces.layer import Calls, Channel
-from shardkeep.planner.boxes import Box, whole
+from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
-from shardkeep.planner.layouts import Boxes
-from shardkeep.tensors.memory import new_buffer, synchronize
+from shardkeep.tensors.memory import DTYPES, new_buffer, synchronize
+from shardkeep.tensors.overflow import warn_of_overflow
 from shardkeep.tensors.shards import Leaf, Shard
 
+CALLS = 4
+"""How many calls a rank makes or answers at once."""
 _IN_FLIGHT = 8
-"""How many messages are in flight at once, which keeps the network busy while one is prepared or hashed."""
+"""How many messages of a call are in flight, which keeps the network busy while one is prepared or hashed."""
 _MAX_MESSAGE = 4 << 20
 _SMALL_TENSOR = 256 << 10
 """Tensors under this many bytes are copied into shared messages, which costs less than a message each."""
+
+Pulls = dict[int, list[transfer.Pull]]
+"""What to get from each sender."""
 
 
 class _Requests(Struct, array_like=True):
@@ -43,23 +50,33 @@ class _Requests(Struct, array_like=True):
     for_boxes: bool
     """Whether they are box requests. The reader knows the size of those replies, and is sent any other's."""
     verify: bool
-    """Whether the source hashes the replies. If not, the final checksum is that of no data."""
+    """Whether the sender hashes the replies. If not, the final checksum is that of no data."""
+    is_main: bool
+    """Whether this is the one call in which the reader gets most of its data from this sender."""
 
 
 class LiveSource:
-    """Answers a `LiveReader` from this rank's tensors and values.
+    """Answers `LiveReader`s from this rank's `leaves`. `catalog` is that of all senders."""
 
-    `catalog` and `leaves` come from a `Capture` made without a group, whose layouts list only local boxes.
-    """
-
-    def __init__(self, catalog: Catalog, leaves: Mapping[Path, Leaf]) -> None:
-        entries = [entry for entry in catalog.entries if entry.kind != "own"]
-        self._catalog = replace(catalog, entries=entries)
-        data = [leaves[entry.path].data for entry in entries]
-        self._values = {index: value for index, value in enumerate(data) if isinstance(value, bytes)}
-        self._shards = {index: shards for index, shards in enumerate(data) if not isinstance(shards, bytes)}
-        self.tensors_sent = threading.Event()
+    def __init__(self, catalog: Catalog, leaves: Mapping[Path, Leaf], memory_budget: int) -> None:
+        self._entries = catalog.entries
+        data = {i: leaves[e.path].data for i, e in enumerate(catalog.entries) if e.path in leaves}
+        self._values = {index: value for index, value in data.items() if isinstance(value, bytes)}
+        self._shards = {index: shards for index, shards in data.items() if not isinstance(shards, bytes)}
+        messages = memory_budget // 2 // _MAX_MESSAGE
+        self._slots = threading.Semaphore(calls := min(messages, CALLS))
+        self._in_flight = min(messages // calls, _IN_FLIGHT)
+        self._main_calls = threading.Semaphore(0)
         synchronize(shard.tensor for shards in self._shards.values() for shard in shards)
+
+    def await_readers(self, count: int, operation: Operation) -> None:
+        """Wait until `count` readers have had their main call.
+
+        A round would do, but one that has waited long polls slowly, and would return late.
+        """
+        for _ in range(count):
+            while not self._main_calls.acquire(timeout=POLL):
+                operation.check()
 
     def answer(self, rank: int, request: bytes, channel: Channel) -> None:
         call = msgspec.msgpack.decode(request, type=_Requests)
@@ -67,10 +84,7 @@ class LiveSource:
 
         def start(request: bytes) -> Callable[[], None]:
             reply = transfer.answer(
-                request,
-                lambda wanted: (view_of(self._shards[w.index], w.box) for w in wanted),
-                lambda indexes: [self._values[index] for index in indexes],
-                self._catalog,
+                request, partial(map, self._find), lambda indexes: [self._values[index] for index in indexes]
             )
             if not call.for_boxes:
                 channel.send(len(reply).to_bytes(8))
@@ -84,47 +98,77 @@ class LiveSource:
 
             return finish
 
-        _pipeline(map(start, call.requests))
+        with self._slots:
+            _pipeline(map(start, call.requests), self._in_flight)
         channel.send(digest.digest())
-        if call.for_boxes:
-            self.tensors_sent.set()
+        if call.is_main:
+            self._main_calls.release()
+
+    def _find(self, wanted: transfer.WantedBox) -> Tensor:
+        view = view_of(self._shards[wanted.index], wanted.box)
+        warn_of_overflow(view, DTYPES[wanted.dtype], self._entries[wanted.index].path)
+        return view
 
 
-class LiveReader(transfer.RankReader):
-    """Reads from the `LiveSource` on `rank`. Of a sharded tensor, only that rank's shards can be read."""
+class LiveReader(Reader):
+    """Reads from the `LiveSource`s of the ranks that hold the entries of `catalog`."""
 
-    def __init__(self, calls: Calls, rank: int, workers: Workers, *, verify: bool) -> None:
+    def __init__(self, catalog: Catalog, calls: Calls, rank: int, workers: Workers, *, verify: bool) -> None:
+        self.catalog = catalog
+        self.bytes_received = 0
+        self._indexes = {entry.path: index for index, entry in enumerate(catalog.entries)}
         self._calls = calls
         self._rank = rank
         self._workers = workers
         self._verify = verify
-        self.bytes_received = 0
-        super().__init__()
+        self._lock = threading.Lock()
 
     def locate(self, wanted: Sequence[tuple[Entry, Box]]) -> list[Sequence[Chunk]]:
         return [
-            [DecodedChunk(box, partial(self._decode, e)) for box in self._source_boxes(e)] for e, _ in wanted
+            [
+                DecodedChunk(piece, partial(self._decode, entry, rank))
+                for piece, rank in self._pieces(entry, box)
+            ]
+            for entry, box in wanted
         ]
 
-    def covers(self, entry: Entry, box: Box) -> bool:
-        """Return whether the source's shards of `entry` contain all of `box`."""
-        return sum(shared.numel for shared in self._overlaps(entry, box)) == box.numel
-
-    def fill(self, wanted: Sequence[tuple[Entry, Shard]]) -> None:
-        """Fill shards for which `covers` is true, in one call. Small shards share messages."""
-        pulls = [
-            (self._indexes[entry.path], box, view_of([shard], box))
-            for entry, shard in wanted
-            for box in self._overlaps(entry, shard.box)
-        ]
-        limit = min(self._workers.slab // 2, _MAX_MESSAGE)
-        small = transfer.batches((pull for pull in pulls if pull[2].nbytes < _SMALL_TENSOR), limit)
-        large = (
-            b for pull in pulls if pull[2].nbytes >= _SMALL_TENSOR for b in transfer.batches([pull], limit)
+    def values(self, entries: Sequence[Entry]) -> list[RawChunk | bytes]:
+        by_rank: dict[int, list[int]] = {}
+        for entry in entries:
+            by_rank.setdefault(self.catalog.writer(entry), []).append(self._indexes[entry.path])
+        replies = self._workers.run(
+            [partial(transfer.pull_values, partial(self._ask, rank), its) for rank, its in by_rank.items()]
         )
-        self._workers.run([partial(self._receive, [*small, *large])])
+        found = dict(zip(chain(*by_rank.values()), chain(*replies), strict=True))
+        return [found[self._indexes[entry.path]] for entry in entries]
 
-    def _receive(self, batches: Sequence[Sequence[transfer.Pull]]) -> None:
+    def add_pulls(self, pulls: Pulls, fill: Fill) -> bool:
+        """Add what completes `fill` to `pulls`. Return whether the senders hold all of it."""
+        index, left = self._indexes[fill.entry.path], fill.box.numel
+        for box, rank in self._pieces(fill.entry, fill.box):
+            pulls.setdefault(rank, []).append((index, box, view_of([Shard(fill.box, fill.tensor)], box)))
+            left -= box.numel
+        return not left
+
+    def tasks(self, pulls: Pulls) -> list[Callable[[], None]]:
+        """Return the main call to each sender. Ranks start with different ones, to keep all busy."""
+        limit = min(2 * self._workers.slab // _IN_FLIGHT, _MAX_MESSAGE)
+
+        def pull_from(rank: int) -> None:
+            small = transfer.batches((pull for pull in pulls[rank] if pull[2].nbytes < _SMALL_TENSOR), limit)
+            large = (pull for pull in pulls[rank] if pull[2].nbytes >= _SMALL_TENSOR)
+            batches = [*small, *(batch for pull in large for batch in transfer.batches([pull], limit))]
+            self._receive(rank, batches, is_main=True)
+
+        senders = deque(sorted(pulls))
+        senders.rotate(self._rank)
+        return [partial(pull_from, rank) for rank in senders]
+
+    def _pieces(self, entry: Entry, box: Box) -> list[tuple[Box, int]]:
+        pieces = self.catalog.pieces(entry, box)
+        return [(shared, rank) for piece, rank in pieces if (shared := piece.intersect(box))]
+
+    def _receive(self, rank: int, batches: Sequence[Sequence[transfer.Pull]], is_main: bool = False) -> None:
         def start(batch: Sequence[transfer.Pull]) -> Callable[[], None]:
             buffer, unpack = transfer.reply_buffer(batch)
             wait = channel.start_receive(buffer)
@@ -136,36 +180,32 @@ class LiveReader(transfer.RankReader):
 
             return finish
 
-        with self._call([*map(transfer.box_request, batches)], for_boxes=True) as (channel, record):
-            _pipeline(map(start, batches))
+        requests = _Requests([*map(transfer.box_request, batches)], True, self._verify, is_main)
+        with self._call(rank, requests) as (channel, record):
+            _pipeline(map(start, batches), _IN_FLIGHT)
 
-    def _ask(self, request: bytes) -> memoryview:
-        def ask() -> memoryview:
-            with self._call([request], for_boxes=False) as (channel, record):
-                channel.receive(size := new_buffer(8))
-                channel.receive(reply := new_buffer(int.from_bytes(size)))
-                record(reply)
-            return reply
-
-        return self._workers.run([ask])[0]
+    def _ask(self, rank: int, request: bytes) -> memoryview:
+        with self._call(rank, _Requests([request], False, self._verify, False)) as (channel, record):
+            channel.receive(size := new_buffer(8))
+            channel.receive(reply := new_buffer(int.from_bytes(size)))
+            record(reply)
+        return reply
 
     @contextmanager
-    def _call(
-        self, requests: list[bytes], *, for_boxes: bool
-    ) -> Iterator[tuple[Channel, Callable[[memoryview], None]]]:
-        """Call the source, and yield the channel and a function that counts and hashes a received reply.
+    def _call(self, rank: int, requests: _Requests) -> Iterator[tuple[Channel, Callable[[memoryview], None]]]:
+        """Call a sender, and yield the channel and a function that counts and hashes a received reply.
 
-        After the block, compare the hash of the replies with the checksum that the source sends.
+        After the block, compare the hash of the replies with the checksum that the sender sends.
         """
         digest = xxh3_64()
 
         def record(data: memoryview) -> None:
-            self.bytes_received += len(data)
+            with self._lock:
+                self.bytes_received += len(data)
             if self._verify:
                 digest.update(data)
 
-        message = msgspec.msgpack.encode(_Requests(requests, for_boxes, self._verify))
-        with self._calls.call(self._rank, message) as channel:
+        with self._calls.call(rank, msgspec.msgpack.encode(requests)) as channel:
             yield channel, record
             channel.receive(expected := new_buffer(8))
         if expected != digest.digest():
@@ -174,26 +214,19 @@ class LiveReader(transfer.RankReader):
                 "memory of both ranks, and that nothing changes the source's state meanwhile."
             )
 
-    def _source_boxes(self, entry: Entry) -> list[Box]:
-        layout = self.catalog.layouts[entry.layout]
-        return [box for box, _ in layout.boxes] if isinstance(layout, Boxes) else [whole(entry.shape)]
-
-    def _overlaps(self, entry: Entry, box: Box) -> list[Box]:
-        return [shared for held in self._source_boxes(entry) if (shared := held.intersect(box))]
-
-    def _decode(self, entry: Entry, box: Box, out: Tensor) -> None:
-        self._receive([[(self._indexes[entry.path], box, out)]])
+    def _decode(self, entry: Entry, rank: int, box: Box, out: Tensor) -> None:
+        self._receive(rank, [[(self._indexes[entry.path], box, out)]])
 
 
-def _pipeline(messages: Iterable[Callable[[], None]]) -> None:
-    """Keep up to `_IN_FLIGHT` messages in flight, and finish them in order.
+def _pipeline(messages: Iterable[Callable[[], None]], depth: int) -> None:
+    """Keep up to `depth` messages in flight, and finish them in order.
 
     Taking an item from `messages` starts a message, and calling the item waits for that message.
     """
     in_flight: deque[Callable[[], None]] = deque()
     for finish in messages:
         in_flight.append(finish)
-        if len(in_flight) == _IN_FLIGHT:
+        if len(in_flight) == depth:
             in_flight.popleft()()
     while in_flight:
         in_flight.popleft()()

@@ -45,7 +45,8 @@ _ALIGN = 16
 _SMALL = 32 << 10
 _FILE_REQUEST = 32 << 20
 """The size of a direct read from a local file. Short reads from several threads defeat the readahead."""
-_NOWHERE = torch.empty(0, device="meta")
+_SHARED_WINDOW = 1 << 20
+NOWHERE = torch.empty(0, device="meta")
 """The destination of reads that only verify checksums."""
 
 
@@ -63,7 +64,7 @@ class Fill(Struct, gc=False):
     """For the fill of one piece of a view, the fill of the view."""
 
 
-class _Move(Struct, gc=False):
+class Move(Struct, gc=False):
     """A strided copy from the scratch buffer to `target`, starting at the chunk's element `first`."""
 
     target: Tensor
@@ -72,14 +73,25 @@ class _Move(Struct, gc=False):
     first: int
 
 
-class _Span(Range):
+class Span(Range):
     """Bytes `start` to `start + size` of a chunk, and the fills that need them."""
 
     chunk: RawChunk
     start: int
     fills: Sequence[Fill]
-    moves: Sequence[_Move] = ()
+    moves: Sequence[Move] = ()
     """Computed before the read, because Python is several times slower once a read flushes the CPU caches."""
+
+
+Work = list[tuple[Callable[[], None], Sequence[Fill]]]
+"""Tasks, each with the fills that it writes to."""
+
+
+class Reads(Struct):
+    """What completes some fills: spans of stored objects, and tasks that decode or copy."""
+
+    spans: list[Span]
+    work: Work
 
 
 class Loader:
@@ -94,7 +106,7 @@ class Loader:
         self._scratch = min(store.request_size, workers.slab)
         self._one_at_a_time = threading.Lock()
         self._spare: list[memoryview] = []
-        self._requests: dict[str, int] = {}
+        self._is_local: dict[str, bool] = {}
 
     def read(self, reader: Reader, fills: Sequence[Fill]) -> None:
         self._workers.run(self.tasks(fills, reader.locate([(fill.entry, fill.box) for fill in fills])))
@@ -121,20 +133,15 @@ class Loader:
         read = (fill.tensor.numpy().tobytes() for fill in fills)
         return [next(read) if isinstance(chunk, RawChunk) else chunk for chunk in found]
 
-    def tasks(
-        self,
-        fills: Sequence[Fill],
-        located: Sequence[Sequence[Chunk]],
-        done: Callable[[Sequence[Fill]], None] | None = None,
-    ) -> list[Callable[[], None]]:
-        """Return the read tasks that complete `fills` from the chunks in `located`. No fill may be empty.
+    def tasks(self, fills: Sequence[Fill], located: Sequence[Sequence[Chunk]]) -> list[Callable[[], None]]:
+        """Return the read tasks that complete `fills` from the chunks in `located`. No fill may be empty."""
+        return self.tasks_of(self.plan(fills, located))
 
-        With `done`, each fill's `pending` is raised by its number of reads, and each task ends by calling
-        `done` with the fills that it wrote to.
-        """
-        users: dict[tuple[str, int], tuple[RawChunk, list[Fill]]] = {}
-        work: list[tuple[Callable[[], None], Sequence[Fill]]] = []
-        spans: list[_Span] = []
+    def split_views(
+        self, fills: Sequence[Fill], located: Sequence[Sequence[Chunk]]
+    ) -> tuple[list[tuple[Fill, Sequence[Chunk]]], Work]:
+        """Return the fills that are boxes of stored tensors, with their chunks, and the work for the rest."""
+        work: Work = []
         pairs: list[tuple[Fill, Sequence[Chunk]]] = []
         for fill, chunks in zip(fills, located, strict=True):
             if len(chunks) == 1 and type(chunks[0]) is ViewChunk:
@@ -143,6 +150,15 @@ class Loader:
                 work += [(task, [fill]) for task in copies]
             else:
                 pairs.append((fill, chunks))
+        return pairs, work
+
+    def plan(
+        self, fills: Sequence[Fill], located: Sequence[Sequence[Chunk]], *, sharing: bool = False
+    ) -> Reads:
+        """Decide what to read. With `sharing`, a span through scratch stays within its `shared_window`."""
+        users: dict[tuple[str, int], tuple[RawChunk, list[Fill]]] = {}
+        spans: list[Span] = []
+        pairs, work = self.split_views(fills, located)
         space = address_space(pairs)
         for fill, chunks in pairs:
             if len(chunks) != 1 or chunks[0].box != fill.box:
@@ -152,7 +168,7 @@ class Loader:
                 # loop dominates the load time.
                 view = tensor_bytes(fill.tensor, space)
                 if view is not None and (size := len(view)) <= self._request:
-                    spans.append(_Span(chunk.key, chunk.offset, size, view, chunk, 0, (fill,)))
+                    spans.append(Span(chunk.key, chunk.offset, size, view, chunk, 0, (fill,)))
                     continue
             for chunk in chunks:
                 if isinstance(chunk, RawChunk):
@@ -163,10 +179,21 @@ class Loader:
                     work += [(partial(_decode, chunk, box, fill), [fill]) for box in slabs]
         for chunk, its_fills in users.values():
             for together in self._grouped(chunk, its_fills):
-                self._add_spans(spans, chunk, together)
-        for batch in self._coalesce(spans):
+                self._add_spans(spans, chunk, together, sharing and not self.is_local(chunk.key))
+        return Reads(spans, work)
+
+    def tasks_of(
+        self, reads: Reads, done: Callable[[Sequence[Fill]], None] | None = None
+    ) -> list[Callable[[], None]]:
+        """Return the tasks for `reads`.
+
+        With `done`, each fill's `pending` is raised by its number of reads, and each task ends by calling
+        `done` with the fills that it wrote to.
+        """
+        work = [*reads.work]
+        for batch in self.coalesce(reads.spans):
             served: Sequence[Fill] = [fill for span in batch for fill in span.fills] if done else ()
-            work.append((partial(self._read_batch, batch), served))
+            work.append((partial(self.read_batch, batch), served))
         if done is None:
             return [task for task, _ in work]
         work = [(task, [fill.whole or fill for fill in served]) for task, served in work]
@@ -177,10 +204,10 @@ class Loader:
 
     def checks(self, chunks: Sequence[tuple[Entry, RawChunk]]) -> list[tuple[str, Callable[[], None]]]:
         """Return tasks that verify whole chunks' checksums, each with the key of the object it reads."""
-        spans: list[_Span] = []
+        spans: list[Span] = []
         for entry, chunk in chunks:
-            self._add_spans(spans, chunk, [Fill(entry, chunk.box, _NOWHERE)])
-        return [(batch[0].key, partial(self._read_batch, batch)) for batch in self._coalesce(spans)]
+            self._add_spans(spans, chunk, [Fill(entry, chunk.box, NOWHERE)])
+        return [(batch[0].key, partial(self.read_batch, batch)) for batch in self.coalesce(spans)]
 
     def _split_view(
         self, fill: Fill, chunk: ViewChunk
@@ -205,11 +232,25 @@ class Loader:
         self._workers.run(self.tasks([source], [stored.chunks]))
         copy_piece(piece, source.tensor, fill.tensor, fill.box)
 
+    def is_local(self, key: str) -> bool:
+        """Whether an object is a file, which the page cache serves to all ranks of a node."""
+        if key not in self._is_local:
+            self._is_local[key] = self._store.local_path(key) is not None
+        return self._is_local[key]
+
+    def shared_window(self, chunk: RawChunk, itemsize: int) -> int:
+        """Return the size of the equal parts into which all ranks divide a chunk, to share its reading."""
+        block = self._block_of(chunk, itemsize)
+        return max(_SHARED_WINDOW // block, 1) * block
+
+    def verifies(self, chunk: RawChunk) -> bool:
+        return self._verify and chunk.checksums is not None
+
+    def _block_of(self, chunk: RawChunk, itemsize: int) -> int:
+        return chunk.block if self.verifies(chunk) else itemsize
+
     def _request_for(self, key: str) -> int:
-        if key not in self._requests:
-            local = self._store.local_path(key) is not None
-            self._requests[key] = max(self._request, _FILE_REQUEST) if local else self._request
-        return self._requests[key]
+        return max(self._request, _FILE_REQUEST) if self.is_local(key) else self._request
 
     def _require_cover(self, fill: Fill, chunks: Sequence[Chunk]) -> None:
         covered = sum(shared.numel for chunk in chunks if (shared := chunk.box.intersect(fill.box)))
@@ -228,7 +269,7 @@ class Loader:
         if len(fills) == 1:
             return [fills]
         itemsize = ITEMSIZE[fills[0].entry.dtype]
-        block = chunk.block if self._verify and chunk.checksums is not None else itemsize
+        block = self._block_of(chunk, itemsize)
 
         def is_alone(fill: Fill) -> bool:
             if (shared := chunk.box.intersect(fill.box)) is None:
@@ -240,15 +281,18 @@ class Loader:
         rest = [fill for fill, flag in zip(fills, alone, strict=True) if not flag]
         return [[fill] for fill in compress(fills, alone)] + [rest] * bool(rest)
 
-    def _add_spans(self, spans: list[_Span], chunk: RawChunk, fills: list[Fill]) -> None:
+    def _add_spans(
+        self, spans: list[Span], chunk: RawChunk, fills: list[Fill], sharing: bool = False
+    ) -> None:
         """Append the spans that copy `chunk` to `fills`, directly if possible and else through scratch."""
         fill = fills[0]
         direct = len(fills) == 1 and fill.tensor.is_cpu and fill.tensor.dtype == DTYPES[fill.entry.dtype]
         itemsize = ITEMSIZE[fill.entry.dtype]
-        block = chunk.block if self._verify and chunk.checksums is not None else itemsize
+        block = self._block_of(chunk, itemsize)
         step, window = (
             max(size // block, 1) * block for size in (self._request_for(chunk.key), self._scratch)
         )
+        window = self.shared_window(chunk, itemsize) if sharing else window
         total = chunk.box.numel * itemsize
         needed = [(fill, shared) for fill in fills if (shared := chunk.box.intersect(fill.box))]
         if not needed:
@@ -256,7 +300,7 @@ class Loader:
         strides = tuple(prod(chunk.box.sizes[dim + 1 :]) for dim in range(len(chunk.box.sizes)))
 
         def add_windows(low: int, high: int) -> None:
-            for start in range(low // block * block, high, window):
+            for start in range(low // window * window, high, window):
                 stop = min(start + window, high)
                 parts = chunk.box.run(max(start, low) // itemsize, stop // itemsize)
                 boxes = [(f, s) for part in parts for f, box in needed if (s := part.intersect(box))]
@@ -266,12 +310,12 @@ class Loader:
                 first = min(edge[0] for edge in edges) * itemsize // block * block
                 last = min(-(-max(edge[1] for edge in edges) * itemsize // block) * block, total)
                 moves = [
-                    _Move(_part(fill, box), box.sizes, strides, edge[0])
+                    Move(_part(fill, box), box.sizes, strides, edge[0])
                     for (fill, box), edge in zip(boxes, edges, strict=True)
-                    if fill.tensor is not _NOWHERE
+                    if fill.tensor is not NOWHERE
                 ]
                 spans.append(
-                    _Span(chunk.key, chunk.offset + first, last - first, None, chunk, first, fills, moves)
+                    Span(chunk.key, chunk.offset + first, last - first, None, chunk, first, fills, moves)
                 )
 
         edges = [box.span(chunk.box) for _, box in needed]
@@ -287,11 +331,11 @@ class Loader:
             add_windows(low, inner_low)
         for start in range(inner_low, inner_high, step):
             into = view[start - low : min(start + step, inner_high) - low]
-            spans.append(_Span(chunk.key, chunk.offset + start, len(into), into, chunk, start, fills))
+            spans.append(Span(chunk.key, chunk.offset + start, len(into), into, chunk, start, fills))
         if inner_high < high:
             add_windows(inner_high, high)
 
-    def _coalesce(self, spans: list[_Span]) -> list[list[_Span]]:
+    def coalesce(self, spans: list[Span]) -> list[list[Span]]:
         return coalesce(
             spans,
             max_gap=self._store.max_gap,
@@ -300,8 +344,11 @@ class Loader:
             max_count=_MAX_BUFFERS,
         )
 
-    def _read_batch(self, spans: list[_Span]) -> None:
-        """Read a batch of spans with one request, verify the checksums, and copy out of scratch."""
+    def read_batch(self, spans: list[Span], then: Callable[[list[memoryview]], None] | None = None) -> None:
+        """Read a batch of spans with one request, verify the checksums, and copy out of scratch.
+
+        `then` gets each span's bytes, which are valid until it returns.
+        """
         buffers: list[memoryview] = []
         views: list[memoryview] = []
         scratch = borrowed = None
@@ -333,10 +380,12 @@ class Loader:
                         self._check(span, view, checksums)
                 if span.moves:
                     _scatter(span, view)
+        if then:
+            then(views)
         if borrowed is not None:
             self._spare.append(borrowed)
 
-    def _scratch_for(self, spans: list[_Span]) -> memoryview:
+    def _scratch_for(self, spans: list[Span]) -> memoryview:
         size = spans[-1].offset + spans[-1].size - spans[0].offset + 2 * _ALIGN * len(spans)
         size -= sum(span.size for span in spans if span.into is not None)
         with suppress(IndexError):
@@ -344,7 +393,7 @@ class Loader:
                 return scratch
         return new_buffer(max(size, self._scratch + 2 * _ALIGN * _MAX_BUFFERS))
 
-    def _check(self, span: _Span, view: memoryview, checksums: Sequence[int]) -> None:
+    def _check(self, span: Span, view: memoryview, checksums: Sequence[int]) -> None:
         block = span.chunk.block
         index = span.start // block
         for start in range(0, span.size, block):
@@ -371,13 +420,16 @@ def _part(fill: Fill, box: Box) -> Tensor:
     return fill.tensor if box == fill.box else fill.tensor.detach()[box.within(fill.box)]
 
 
-def _scatter(span: _Span, view: memoryview) -> None:
+def _scatter(span: Span, view: memoryview) -> None:
     flat = bytes_as_tensor(view, DTYPES[span.fills[0].entry.dtype])
     first = span.start // flat.element_size()
     for move in span.moves:
-        source = flat.as_strided(move.sizes, move.strides, move.first - first)
-        warn_of_overflow(source, move.target.dtype, span.fills[0].entry.path)
-        copy(move.target, source)
+        place(span, move, flat.as_strided(move.sizes, move.strides, move.first - first))
+
+
+def place(span: Span, move: Move, source: Tensor) -> None:
+    warn_of_overflow(source, move.target.dtype, span.fills[0].entry.path)
+    copy(move.target, source)
 
 
 def _decode(chunk: DecodedChunk, box: Box, fill: Fill) -> None:

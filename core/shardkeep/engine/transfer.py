@@ -1,6 +1,6 @@
 """The requests with which one rank gets tensor boxes, values or a catalog from another, and their replies.
 
-The replica exchange, gathering exports, `load(reader=k)` and live recovery all use these messages. A request
+The replica exchange, gathering exports, `load(reader=k)` and `transfer` all use these messages. A request
 names an entry by its index in a catalog that both ranks have.
 """
 

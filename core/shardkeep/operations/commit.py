@@ -41,6 +41,8 @@ class Commit:
         self._operation = session.operation
         self._fence = fence
         self._writer = session.format.writer(job)
+        self.ticket: bytes | None = None
+        """The result of step 1, if an earlier round has carried `propose` and `issue_ticket`."""
         self._receipts: list[bytes] = []
         self._may_have_written = False
         self._sent_receipt = False
@@ -62,8 +64,10 @@ class Commit:
         if self._session.target.layers:
             operation.barrier()
         layer.before_write(self.job.overwrite)
-        with self._aborting_on_error():
-            ticket = operation.agree(self._writer.propose(), self._issue_ticket)
+        with self.aborting_on_error():
+            ticket = (
+                operation.agree(self.propose(), self.issue_ticket) if self.ticket is None else self.ticket
+            )
             receipt = self._write(ticket)
             layer.before_commit()
             clock.lap("write")
@@ -78,7 +82,7 @@ class Commit:
 
         `amend` may first change the job's notes and attachments.
         """
-        with self._aborting_on_error():
+        with self.aborting_on_error():
             try:
                 amend(self.job)
             except Exception:
@@ -86,7 +90,10 @@ class Commit:
                 raise
             self._publish()
 
-    def _issue_ticket(self, proposals: list[bytes]) -> bytes:
+    def propose(self) -> bytes:
+        return self._writer.propose()
+
+    def issue_ticket(self, proposals: list[bytes]) -> bytes:
         def issue() -> bytes:
             require_loadable(self.job.catalog)
             self._session.require_room(self.job.overwrite)
@@ -141,7 +148,7 @@ class Commit:
             raise
 
     @contextmanager
-    def _aborting_on_error(self) -> Iterator[None]:
+    def aborting_on_error(self) -> Iterator[None]:
         """Fail the operation on every rank, and delete this rank's objects if no commit can follow."""
         try:
             yield

@@ -13,12 +13,13 @@ from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.exchange import Exchange
 from shardkeep.engine.reading import Loader
 from shardkeep.engine.remote_reader import NoStore, RelayedReader, relay_handler
+from shardkeep.engine.shared_blocks import SharedBlocks
 from shardkeep.engine.workers import Pool
 from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import Reader
 from shardkeep.operations.layout import is_published
 from shardkeep.operations.materializing import MetaModels
-from shardkeep.operations.restoration import MatchOptions, Restoration, notes_on_error, require_rank
+from shardkeep.operations.restoration import Match, MatchOptions, Restoration, notes_on_error, require_rank
 from shardkeep.operations.session import Session
 from shardkeep.planner.catalog import ALONE, Catalog
 from shardkeep.planner.entries import Entry
@@ -90,12 +91,12 @@ def load(
         on_meta = MetaModels(tree)
         stack.enter_context(on_meta.allocated(warns=operation.rank == 0))
         restoration.bind(coordinator.group_ranks)
-        restoration.require_match(operation, opened.workers)
-        reads = restoration.binding.reads
-        fill = _plan_reads(operation, coordinator, opened, reads).prepare()
+        reads, match = restoration.binding.reads, restoration.match(operation, opened.workers)
+        exchange = _plan_reads(operation, coordinator, opened, reads, match, reader is None)
+        exchange.locate()
         on_meta.initialize(restoration.binding, restoration.imported.loaded_apart)
         # A format may refuse a tensor when it reads the header. No rank writes until every rank is past that.
-        operation.barrier()
+        fill = exchange.agree()
         clock.lap("plan")
 
         notes.append(
@@ -103,12 +104,7 @@ def load(
         )
         with overwriting([shard.tensor for read in reads for shard in read.local.shards]):
             fill()
-        operation.barrier()
-        # All ranks have now read, so the rank that opened the checkpoint checks that it was not replaced.
-        if operation.rank == (reader or 0) or operation.size == 1:
-            operation.watch(opened.reader.confirm)
-        # No rank restores values into its objects until that check has passed.
-        operation.barrier()
+        _confirm(operation, opened.reader, reader if operation.size > 1 else None)
         if opened.session:
             opened.session.layer.after_read()
         clock.lap("read")
@@ -120,6 +116,23 @@ def load(
         clock.lap("apply")
     size = opened.session.meter.bytes_read if opened.session else 0
     return restoration.report(opened.format, size, clock.seconds())
+
+
+def _confirm(operation: Operation, opened: Reader, reader: int | None) -> None:
+    """Collective: once all ranks have read, the one that opened the checkpoint checks that it is unchanged.
+
+    No rank restores values into its objects until that check has passed.
+    """
+
+    def confirm(_: object) -> bytes:
+        if operation.rank == (reader or 0):
+            operation.watch(opened.confirm)
+        return b""
+
+    operation.agree(b"", confirm)
+    if reader:
+        confirm(None)
+        operation.barrier()
 
 
 def _check_reader(reader: object, coordinator: Coordinator, collective: bool) -> None:
@@ -135,10 +148,10 @@ def _open(
 ) -> _Opened:
     session = stack.enter_context(Session(resolve(uri, options), operation))
     operation.action = f"load {session.label}"
-    if tree.steps or session.target.layers or operation.size > 1:
+    if session.target.layers:
         operation.barrier(tree.steps)
     session.layer.before_read()
-    return _opened(session, session.open(together=True))
+    return _opened(session, session.open(together=True, steps=tree.steps))
 
 
 def _opened(session: Session, reader: Reader) -> _Opened:
@@ -222,15 +235,25 @@ def _transformed(
 
 
 def _plan_reads(
-    operation: Operation, coordinator: Coordinator, opened: _Opened, reads: list[TensorRead]
+    operation: Operation,
+    coordinator: Coordinator,
+    opened: _Opened,
+    reads: list[TensorRead],
+    match: Match,
+    all_can_read: bool,
 ) -> Exchange:
-    """Collective: return an `Exchange` in which only one of the ranks that need a box reads it.
+    """Collective: settle `match`, and return an `Exchange` in which one rank reads what several need.
 
     The planner assigns boxes to readers in the same way as it assigns them to writers in a save.
     """
     shareable: dict[Any, TensorRead] = {}
-    plan = None
-    if operation.size > 1:
+    plan = blocks = None
+    if operation.size == 1:
+        match.accept(match.decide([match.message()]))
+    else:
+        store = opened.session.store if opened.session and all_can_read else None
+        if opened.options["exchange"] and store and store.shared:
+            blocks = SharedBlocks(operation, opened.workers, store)
         if opened.options["exchange"]:
             shareable = {read.leaf.identity: read for read in reads if not read.leaf.inner}
         layouts: dict[Layout, int] = {}
@@ -243,8 +266,10 @@ def _plan_reads(
             )
             for path, local in ((path, read.local) for path, read in shareable.items())
         ]
-        plan = coordinator.plan(operation, lambda: Catalog(entries, layouts=[ALONE, *layouts]), "load")
-    exchange = Exchange(operation, opened.workers, opened.loader, plan)
+        plan = coordinator.plan(
+            operation, lambda: Catalog(entries, layouts=[ALONE, *layouts]), "load", piggyback=match
+        )
+    exchange = Exchange(operation, opened.workers, opened.loader, plan, blocks)
     for read in reads:
         leaf = read.leaf
         exchange.add(

@@ -10,7 +10,6 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
-from shardkeep.coordinator.operation import Operation
 from shardkeep.engine.reading import Loader
 from shardkeep.errors import StateMismatchError, bullets
 from shardkeep.interfaces.format import Workers
@@ -67,10 +66,8 @@ class Matching:
         words = dotted(path).split(".")
         return any(".".join(words[:count]) in self._tops for count in range(1, len(words) + 1))
 
-    def require_match(
-        self, operation: Operation, binding: Binding, loader: Loader, workers: Workers
-    ) -> Outcome:
-        """Collective: raise `StateMismatchError` on every rank if the state of any rank does not fit."""
+    def message(self, binding: Binding, loader: Loader, workers: Workers, ranks: int) -> bytes:
+        """Return what `decide` needs of this rank. `ranks` is the number of ranks that load together."""
         problems = [*binding.problems]
         problems += [
             f"missing from the checkpoint: {dotted(p)}"
@@ -78,12 +75,12 @@ class Matching:
             if not self._may_miss(dotted(p))
         ]
         problems += [_conflict(*pair) for pair in binding.tied_pairs if _differ(*pair, loader, workers)]
-        statuses, inner = self._statuses(alone=operation.size == 1)
+        statuses, inner = self._statuses(alone=ranks == 1)
         problems += [
             f"unexpected in the checkpoint: {dotted(p)}" for p, status in inner if status == _UNEXPECTED
         ]
         # A rank that loads alone cannot learn which items of a per-rank dict the other ranks take.
-        left = [dotted(path) for path in self._saved.left if operation.size == self._saved.world_size]
+        left = [dotted(path) for path in self._saved.left if ranks == self._saved.world_size]
         taken = [*self._saved.taken]
         # The parts of a split tensor share one catalog entry, so their use is checked by key.
         for path, leaf in self._saved.split:
@@ -92,14 +89,15 @@ class Matching:
             elif self._strict or self.asks_for(path):
                 left.append(dotted(path))
         items = [key for key in left if not self._may_be_extra(key)], list(map(dotted, taken))
-        message = msgspec.msgpack.encode((list(dict.fromkeys(problems)), zlib.compress(statuses, 1), *items))
-        combined = zlib.decompress(operation.agree(message, self._decide))
-        paths = self._saved.paths
-        allowed = [paths[i] for i in _where(combined, _ALLOWED)] + [
-            p for p, status in inner if status == _ALLOWED
-        ]
+        self._allowed_inner = [path for path, status in inner if status == _ALLOWED]
+        return msgspec.msgpack.encode((list(dict.fromkeys(problems)), zlib.compress(statuses, 1), *items))
+
+    def outcome(self, reply: bytes, *, warns: bool) -> Outcome:
+        """Interpret the result of `decide`."""
+        combined, paths = zlib.decompress(reply), self._saved.paths
+        allowed = [*(paths[i] for i in _where(combined, _ALLOWED)), *self._allowed_inner]
         skipped = dict.fromkeys(str(paths[index][0]) for index in _where(combined, _SKIPPED))
-        if skipped and operation.rank == 0:
+        if skipped and warns:
             self._warn_of_skipped_weights(_where(combined, _SKIPPED))
         return Outcome(tuple(dict.fromkeys(map(dotted, allowed))), tuple(skipped))
 
@@ -164,14 +162,15 @@ class Matching:
             for root in self._optimizers
         )
 
-    def _decide(self, messages: list[bytes]) -> bytes:
-        """On rank 0, combine the ranks' problems and statuses.
+    def decide(self, messages: list[bytes]) -> bytes:
+        """Combine the ranks' messages, and raise `StateMismatchError` if the state of any rank does not fit.
 
-        Raise on a mismatch, or return the statuses.
+        A rank that does not load has an empty message.
         """
         senders: dict[bytes, list[int]] = {}
         for rank, message in enumerate(messages):
             senders.setdefault(message, []).append(rank)
+        loading = len(messages) - len(senders.pop(b"", ()))
         combined = np.zeros(len(self._saved.paths), np.uint8)
         reporters: dict[str, list[int]] = {}
         left: set[str] = set()
@@ -183,9 +182,7 @@ class Matching:
             np.maximum(combined, np.frombuffer(zlib.decompress(statuses), np.uint8), out=combined)
             for problem in problems:
                 reporters.setdefault(problem, []).extend(ranks)
-        lines = [
-            p if len(ranks) == len(messages) else f"{p} ({describe(ranks)})" for p, ranks in reporters.items()
-        ]
+        lines = [p if len(ranks) == loading else f"{p} ({describe(ranks)})" for p, ranks in reporters.items()]
         paths = self._saved.paths
         lines += [
             f"unexpected in the checkpoint: {dotted(paths[i])}"

@@ -1,4 +1,4 @@
-"""The steps that `load` and `recover` share to put saved contents into a live state."""
+"""The steps that `load` and `transfer` share to put saved contents into a live state."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,6 +16,7 @@ from shardkeep.engine.reading import Loader
 from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import Reader, Workers
 from shardkeep.operations.matching import Matching
+from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.dtypes import can_cast
 from shardkeep.planner.keys import SUBCLASS, Path, dotted, matcher
 from shardkeep.planner.transforms import (
@@ -49,11 +50,29 @@ class MatchOptions:
     transforms: Transforms = ()
 
 
+class Match:
+    """A `Piggyback`, whose `decide` raises `StateMismatchError`."""
+
+    def __init__(self, matching: Matching, message: bytes, *, warns: bool) -> None:
+        self._matching = matching
+        self._message = message
+        self._warns = warns
+
+    def message(self, expected: Catalog | None = None) -> bytes:
+        return self._message
+
+    def decide(self, messages: list[bytes], as_expected: bool = False) -> bytes:
+        return self._matching.decide(messages)
+
+    def accept(self, reply: bytes) -> None:
+        self.outcome = self._matching.outcome(reply, warns=self._warns)
+
+
 class Restoration:
     """One rank's restoration of a state from a `Reader`.
 
-    The caller first decides the per-rank state in `saved`. It then calls `bind` and `require_match`, reads
-    the tensors in `binding.reads`, and calls `apply`.
+    The caller first decides the per-rank state in `saved`. It then calls `bind` and `match`, reads the
+    tensors in `binding.reads`, and calls `apply`.
     """
 
     def __init__(
@@ -146,8 +165,8 @@ class Restoration:
             leaf.entry.shape == live.size() and can_cast(leaf.entry.dtype, DTYPE_NAMES.get(live.dtype, ""))
         )
 
-    def require_match(self, operation: Operation, workers: Workers) -> None:
-        """Collective: raises `StateMismatchError` if the source does not fit the state of some rank."""
+    def match(self, operation: Operation, workers: Workers) -> "Match":
+        """Collective: return the question whether the source fits the state of every rank, for one round."""
         # Only rank 0 speaks of `rename`, so that a large job does not repeat it thousands of times.
         for idle in self._renamer.unmatched() if operation.rank == 0 else ():
             if self._strict:
@@ -155,7 +174,9 @@ class Restoration:
             else:
                 warnings.warn(f"In the load of {self._uri}, {idle}.", stacklevel=2)
         self.binding.problems += self._frozen.problems(operation, self._group_ranks)
-        self._outcome = self._matching.require_match(operation, self.binding, self._loader, workers)
+        message = self._matching.message(self.binding, self._loader, workers, operation.size)
+        self._match = Match(self._matching, message, warns=operation.rank == 0)
+        return self._match
 
     def apply(self, operation: Operation) -> None:
         """Collective: assign the loaded values, and call each stateful object's `load_state_dict`."""
@@ -172,8 +193,8 @@ class Restoration:
             bytes=size,
             seconds=seconds,
             missing=tuple(key for key in missing if key not in self._frozen.keys),
-            unexpected=self._outcome.unexpected,
-            skipped=self._outcome.skipped,
+            unexpected=self._match.outcome.unexpected,
+            skipped=self._match.outcome.skipped,
             cast=tuple(map(dotted, binding.cast)),
             tied=tuple(map(dotted, binding.tied)),
             renamed=self.saved.renamed(),

@@ -1,6 +1,6 @@
 """A save from start to end: `plan_save` decides what each rank writes, and `write_save` commits it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -12,17 +12,17 @@ from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.engine.job import Job
 from shardkeep.engine.relayout import rearranged
 from shardkeep.errors import CheckpointError, bullets
-from shardkeep.interfaces.format import SupportsSavePart, WriteItem
+from shardkeep.interfaces.format import OwnState, SupportsSavePart, WriteItem
 from shardkeep.operations.base import base_location, opened_base
 from shardkeep.operations.commit import Commit, commit_part
+from shardkeep.operations.early_ticket import EarlyTicket
 from shardkeep.operations.fence import Fence
 from shardkeep.operations.layout import plan_export
 from shardkeep.operations.session import Session
 from shardkeep.planner import parts
 from shardkeep.planner.casting import warn_of_idle_patterns
 from shardkeep.planner.catalog import Catalog
-from shardkeep.planner.entries import Entry
-from shardkeep.planner.keys import Path, dotted
+from shardkeep.planner.keys import dotted
 from shardkeep.planner.relayout import tensors_of
 from shardkeep.planner.transforms import Transforms, Views, parse_transforms
 from shardkeep.pretrained.precision import declared_float32
@@ -34,7 +34,7 @@ from shardkeep.state.frozen import replace_frozen
 from shardkeep.state.write_items import items_of, items_of_part
 from shardkeep.system.gc_pause import gc_paused
 from shardkeep.system.interrupts import interrupts_deferred
-from shardkeep.tensors.fingerprint import fingerprint
+from shardkeep.tensors.fingerprint import fingerprints_of
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class PlannedSave:
     """What is written in place of the job's tensors, if they are rearranged."""
     base: str | None = None
     """For an incremental save, the location of the earlier checkpoint in the same store, or `NO_BASE`."""
+    commit: Commit | None = None
+    """The commit of `job`, if planning has got its ticket too."""
 
 
 @interrupts_deferred()
@@ -76,7 +78,7 @@ def save(
         Session(resolve(uri, options, writing=True), operation) as session,
     ):
         operation.action = f"save {session.label}"
-        planned = plan_save(session, coordinator, state, overwrite, attempt, transforms, base)
+        planned = plan_save(session, coordinator, state, overwrite, attempt, transforms, base, blocking=True)
         clock.lap("plan")
         return counted(attempt, lambda: write_save(session, planned, clock))
 
@@ -89,10 +91,13 @@ def plan_save(
     attempt: Attempt | None,
     transforms: Transforms = (),
     base: UriLike | None = None,
+    *,
+    blocking: bool = False,
 ) -> PlannedSave:
     """Capture the state, and decide what this rank writes. Only this step looks at the state's objects.
 
-    With an `attempt`, the rank plans alone. The store is not used.
+    With an `attempt`, the rank plans alone. The store is used only for a `blocking` save, whose job is
+    written next, and as it is.
     """
     options, rank = session.options, coordinator.rank
     capture = Capture(
@@ -105,12 +110,34 @@ def plan_save(
     )
     location = None if base is None else base_location(session, base)
     replace_frozen(capture.tree, session.operation, coordinator.group_ranks)
-    fingerprints = _fingerprints(capture) if options["compare_copies"] else None
+    fingerprints = fingerprints_of(capture.leaves) if options["compare_copies"] else None
+    described = cache(lambda: session.format.describe(state))
+
+    def job_of(catalog: Catalog, items: list[WriteItem], own: list[OwnState]) -> Job:
+        slab = session.workers.slab
+        job = Job.of_leaves(rank, coordinator.size, catalog, items, own, capture.leaves, overwrite, slab)
+        job.attachments = {**described()}
+        return job
+
+    def expected_job(catalog: Catalog) -> Job:
+        require_storable(session, catalog)
+        return job_of(catalog, *items_of(capture, catalog, rank))
+
     part = None
     if attempt is None:
-        catalog = coordinator.plan(
-            session.operation, lambda: capture.catalog, "save", fingerprints, capture.steps
-        )
+        # Layers, a base and an export each have a collective step between the plan and the ticket.
+        is_plain = not (session.target.layers or transforms or session.format.pretrained) and base is None
+        with EarlyTicket(session, expected_job) as early:
+            piggyback = early if blocking and is_plain else None
+            catalog = coordinator.plan(
+                session.operation, lambda: capture.catalog, "save", fingerprints, capture.steps, piggyback
+            )
+            if rank == 0 and options["keep_dtype"]:
+                warn_of_idle_patterns(
+                    [*catalog.entries, *(x.entry for x in capture.leaves.values())], options
+                )
+        if commit := early.commit:
+            return PlannedSave(commit.job, tuple(map(dotted, capture.cast)), commit=commit)
         require_storable(session, catalog)
         items, own = items_of(capture, catalog, rank)
     else:
@@ -122,19 +149,8 @@ def plan_save(
         items, own = items_of_part(capture, catalog, rank)
         part = attempt.identify(session.label, options["save_id"]), summary
     views, attachments = plan_export(session, catalog, capture.modules, parse_transforms(transforms))
-    if views is not None:
-        items = _needed(items, catalog, views)
-    if rank == 0 and attempt is None:
-        warn_of_idle_patterns(
-            [*catalog.entries, *(leaf.entry for leaf in capture.leaves.values())]
-            if options["keep_dtype"]
-            else (),
-            options,
-        )
-    job = Job.of_leaves(
-        rank, coordinator.size, catalog, items, own, capture.leaves, overwrite, session.workers.slab
-    )
-    job.attachments = {**session.format.describe(state), **attachments}
+    job = job_of(catalog, items if views is None else _needed(items, catalog, views), own)
+    job.attachments = {**job.attachments, **attachments}
     return PlannedSave(job, tuple(map(dotted, capture.cast)), part, views=views, base=location)
 
 
@@ -145,7 +161,7 @@ def write_save(session: Session, planned: PlannedSave, clock: Stopwatch) -> Save
         job = planned.job if base is None else replace(planned.job, base=base)
         if planned.part is None:
             job = job if planned.views is None else rearranged(job, planned.views)
-            Commit(session, job, planned.fence).run(clock)
+            (planned.commit or Commit(session, job, planned.fence)).run(clock)
         else:
             committed = commit_part(session, job, *planned.part)
             clock.lap("write")
@@ -182,9 +198,3 @@ def _require_parts(session: Session) -> None:
         raise CheckpointError(
             f"{session.label} needs collectives. Leave collective=False out, or use the native format."
         )
-
-
-def _fingerprints(capture: Capture) -> Callable[[Entry], bytes]:
-    """Return a function that gives an entry's checksum on this rank, computed once for each entry."""
-    by_path: Callable[[Path], bytes] = cache(lambda path: fingerprint(capture.leaves[path].data))
-    return lambda entry: by_path(entry.path)

@@ -1,6 +1,7 @@
 """A URI opened for one operation: its store, layer, threads and format."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -148,9 +149,14 @@ class Session:
             finally:
                 self.meter.guard = unguarded
 
-    def open(self, *, together: bool = False) -> Reader:
-        """Open the checkpoint. With `together` this is collective, and only rank 0 asks the store."""
+    def open(self, *, together: bool = False, steps: deque[Callable[[], None]] | None = None) -> Reader:
+        """Open the checkpoint. With `together` this is collective, and only rank 0 asks the store.
+
+        `steps` then run first, as in `Operation.agree_after`.
+        """
         if not together or self.operation.size == 1:
+            if steps:
+                self.operation.barrier(steps)
             return self.operation.watch(self._open)
 
         def record(_: list[bytes]) -> bytes:
@@ -158,7 +164,7 @@ class Session:
             self.operation.watch(self._open)
             return bytes([self.layer.blocks.active]) + self.store.stop()
 
-        recorded = self.operation.agree(b"", record)
+        recorded = self.operation.agree_after(steps or deque(), bytes, record)
         if self._reader is None:
             self.layer.blocks.active |= bool(recorded[0])
             self.store.start(recorded[1:])

@@ -8,6 +8,7 @@ to send the catalog itself. When nothing has changed since the last save, one ro
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 import msgspec
 import xxhash
@@ -57,6 +58,10 @@ class _Agreed:
         return xxhash.xxh3_128_digest(self.plan_id + _encode(self.singles))
 
     @property
+    def catalog(self) -> Catalog:
+        return mark_own(self.plan.catalog, self.singles) if self.singles else self.plan.catalog
+
+    @property
     def slots(self) -> list[replicas.Slot]:
         return replicas.slots(self.plan, frozenset(self.singles))
 
@@ -81,19 +86,28 @@ class Negotiation:
         self,
         catalog: Catalog,
         rank: int,
-        cache: PlanCache,
+        plans: PlanCache,
         purpose: Purpose,
         fingerprint: Callable[[Entry], bytes] | None,
     ) -> None:
         self._catalog = catalog
         self._rank = rank
-        self._cache = cache
+        self._cache = plans
         self._purpose = purpose
         self._fingerprint = fingerprint
         self._encoded = _encode(catalog)
         self._structure = xxhash.xxh3_128_digest(self._encoded + purpose.encode())
-        self._agreed = cache.plans.get(self._structure)
+        self._agreed = plans.plans.get(self._structure)
         self._sends_catalog = False
+
+    @property
+    def expected(self) -> Catalog | None:
+        """The catalog that this rank's state led to last time."""
+        return self._agreed.catalog if self._agreed else None
+
+    def confirms(self, reply: bytes) -> bool:
+        """On rank 0: whether a result of `decide` ends the negotiation with every rank's `expected`."""
+        return bool(self._agreed and reply == _encode(_Decision(singles=self._agreed.singles, final=True)))
 
     def proposal(self) -> bytes:
         agreed = self._agreed
@@ -107,7 +121,7 @@ class Negotiation:
 
     def decide(self, messages: list[bytes]) -> bytes:
         """On rank 0, answer the proposals: ask for catalogs, send the plan, ask for digests, or finish."""
-        proposals = [_decode_proposal(message) for message in messages]
+        proposals = [*map(cache(_decode_proposal), messages)]
         plan_id = xxhash.xxh3_128_digest(b"".join(proposal.structure for proposal in proposals))
         agreed = self._agreed
         if agreed is None or agreed.plan_id != plan_id:
@@ -151,9 +165,7 @@ class Negotiation:
         assert agreed is not None
         self._agreed = _Agreed(agreed.plan_id, agreed.plan, decision.singles)
         self._cache.remember(self._structure, self._agreed)
-        if not decision.final:
-            return None
-        return mark_own(agreed.plan.catalog, decision.singles) if decision.singles else agreed.plan.catalog
+        return self._agreed.catalog if decision.final else None
 
     def _catalog_of(self, proposal: _Proposal) -> Catalog:
         if proposal.catalog is None:

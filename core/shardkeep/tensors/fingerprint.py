@@ -1,14 +1,17 @@
 """Checksums of live tensors, for comparing the copies on different ranks. Never stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import torch
 import xxhash
 from torch import Tensor
 
 from shardkeep.planner.boxes import whole
+from shardkeep.planner.entries import Entry
+from shardkeep.planner.keys import Path
 from shardkeep.tensors.memory import copy, host_bytes, tensor_bytes, to_host
-from shardkeep.tensors.shards import Shard
+from shardkeep.tensors.shards import Leaf, Shard
 
 _SLAB = 4 << 20
 # Arbitrary odd multipliers. Multiplying by an odd number permutes the 64-bit integers, so it loses no bits.
@@ -52,3 +55,9 @@ def _sum_on_device(slab: Tensor) -> Tensor:
         words *= mixer
     words ^= (words >> 32) & 0xFFFFFFFF
     return words.sum()
+
+
+def fingerprints_of(leaves: Mapping[Path, Leaf]) -> Callable[[Entry], bytes]:
+    """Return a function that gives an entry's checksum on this rank, computed once for each entry."""
+    by_path: Callable[[Path], bytes] = cache(lambda path: fingerprint(leaves[path].data))
+    return lambda entry: by_path(entry.path)
