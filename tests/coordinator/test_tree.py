@@ -42,7 +42,7 @@ def test_rank_zero_gets_every_message_and_no_keys_pile_up(ranks, ranks_per_node)
         sent = [
             [b""] * 4,
             [b"a", b"b", b"a", b"b"],
-            [os.urandom(0) + bytes([n]) * (5 << 20) for n in range(4)],
+            [bytes([n]) * (5 << 20) for n in range(4)],
         ]
         counts = []
         with as_tree(rank, ranks_per_node):
@@ -81,7 +81,10 @@ def test_a_repeated_save_takes_two_rounds_and_a_load_five(ranks, tmp_path, tree)
 @pytest.mark.parametrize("executor", ["thread", "process"])
 def test_background_saves_to_two_tiers_overlap_other_calls(ranks, tmp_path, executor):
     def body(rank):
-        durable, state = sk.Tier(tmp_path / "durable"), {"mine": sk.PerRank(rank), "w": torch.ones(9)}
+        durable, state = (
+            sk.Tier(tmp_path / "durable", every_steps=1),
+            {"mine": sk.PerRank(rank), "w": torch.ones(9)},
+        )
         with (
             as_tree(rank),
             sk.Checkpointer(tmp_path / "main", durable=durable, options={"executor": executor}) as run,

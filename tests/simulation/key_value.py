@@ -93,7 +93,7 @@ class KeyValueStore:
 
 
 class HostedStore(KeyValueStore):
-    """The store of an inner rank of the tree. It ends with its process, and is silent while that is frozen."""
+    """An inner rank's store. It ends with its process, and is silent while that is frozen."""
 
     def __init__(self, scheduler, faults):
         super().__init__(scheduler, faults)

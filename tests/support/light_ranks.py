@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import msgspec
 
+from shardkeep.backend import ObjectNotFoundError
 from shardkeep.coordinator.group import Coordinator
 from shardkeep.planner.negotiation import Negotiation, PlanCache
 from shardkeep_backends.formats.native import manifest
@@ -56,15 +57,8 @@ class LightJob:
 
     def open(self):
         """What each rank does with the manifest."""
-        opened = manifest.unseal(
-            SimpleNamespace(read=lambda *_, **__: self.manifest, where=str), "", manifest.Manifest
-        )
-        NativeReader(
-            SimpleNamespace(
-                store=SimpleNamespace(list=lambda *_, **__: [], stat=lambda _: None), workers=None
-            ),
-            opened,
-        )
+        store = _OnlyManifest(self.manifest)
+        NativeReader(SimpleNamespace(store=store, workers=None), manifest.read(store))
 
     def save(self, coordinator):
         with coordinator.begin("save file:///run/step-2", TIMEOUT) as operation:
@@ -73,7 +67,7 @@ class LightJob:
             operation.agree(self.receipt(coordinator.rank), partial(self._seal, operation))
 
     def load(self, coordinator, recording=None, opened=None):
-        """`recording` returns what rank 0 sends in place of the manifest, and `opened` gets it on each rank."""
+        """Rank 0 sends `recording()` in place of the manifest, and each rank passes that to `opened`."""
         statuses = zlib.compress(bytes([3]) * (TENSORS + 1), 1)
         with coordinator.begin("load file:///run/step-2", TIMEOUT) as operation:
             reply = operation.agree(b"", lambda _: recording() if recording else self.manifest)
@@ -94,3 +88,15 @@ class LightJob:
 class _Piggyback:
     def __init__(self, message, reply):
         self.message, self.decide, self.accept = lambda _: message, lambda *_: reply(), bool
+
+
+class _OnlyManifest:
+    where = str
+
+    def __init__(self, data):
+        self._data = data
+
+    def read(self, key, limit):
+        if key != manifest.KEY:
+            raise ObjectNotFoundError(key)
+        return self._data

@@ -94,12 +94,11 @@ class Search:
         if failures:
             lines = [f"{self.roots[tier].uri_of(n)}: {error}" for (tier, n, *_), error in failures.items()]
             timeline = discovery.timeline
-            if left := [
+            if superseded := [
                 s.number for s in discovery.everything if s.status == "committed" and timeline.supersedes(s)
             ]:
-                lines.append(
-                    f"Step {max(left)} was superseded by a rollback. To load it, pass step={max(left)}."
-                )
+                last = max(superseded)
+                lines.append(f"Step {last} was superseded by a rollback. To load it, pass step={last}.")
             raise CorruptCheckpointError(
                 f"{'No step' if wanted is None else f'No copy of step {wanted}'} in {where} can be loaded, "
                 f"and the state is undefined. To start afresh, use another root.{bullets(lines)}"

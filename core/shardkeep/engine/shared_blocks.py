@@ -103,7 +103,7 @@ class SharedBlocks:
                 self._workers.run(self._operation.watch(partial(self._exchange_requests, calls, loader)))
 
     def _is_wasteful(self, span: Span) -> bool:
-        return bool(span.moves) and not self._loader.is_local(span.key) and 8 * _needed(span) < 7 * span.size
+        return bool(span.moves) and not self._loader.is_local(span.key) and _needed(span) < span.size
 
     def _exchange_requests(self, calls: Calls, loader: Loader) -> list[Callable[[], None]]:
         """Return a task for each request to the store that falls to this rank."""
