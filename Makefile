@@ -6,7 +6,7 @@ BIN := $(abspath $(VENV))/bin
 TRAINERS := $(abspath $(VENV))/trainers
 INSTALL_INTO := $(BIN)/uv pip install --python $(BIN)/python --exact --compile-bytecode --target
 
-.PHONY: test trainers torchtitan libraries architectures matrix soak lint demo bench
+.PHONY: test trainers torchtitan libraries architectures matrix soak lint demo bench gpu-check
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
@@ -42,6 +42,11 @@ demo: $(VENV)/.base
 
 bench: $(VENV)/.bench
 	cd tests && PYTHONPATH=$(TRAINERS)/usual:$(TRAINERS)/zipnn $(BIN)/python -m benchmarks $(ARGS)
+
+# The user's own Python is preferred, because its torch is the one that fits their GPUs.
+gpu-check:
+	python=$$($(PYTHON) -c "import shardkeep, sys; print(sys.executable)" 2>/dev/null) \
+		|| { $(MAKE) $(VENV)/.base && python=$(BIN)/python; } && cd tests && "$$python" -m gpu_check
 
 $(VENV)/.base: pyproject.toml requirements-torch.txt
 	$(PYTHON) -m venv $(VENV)

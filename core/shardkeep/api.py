@@ -10,15 +10,13 @@ from shardkeep.checkpointer.naming import with_steps
 from shardkeep.coordinator.group import alone, coordinator_of
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-
     import torch
     from torch import nn
     from torch.distributed import ProcessGroup
 
     from shardkeep.planner.transforms import Transforms
     from shardkeep.registry.uri import UriLike
-    from shardkeep.reports import CheckpointInfo, LoadReport, SaveReport
+    from shardkeep.reports import CheckpointInfo, LoadReport, SaveFuture, SaveReport
     from shardkeep.state.markers import Trainable
 
 
@@ -75,8 +73,11 @@ def async_save(
     base: UriLike | None = None,
     timeout: float = 600,
     options: Mapping[str, Any] | None = None,
-) -> Future[SaveReport]:
+) -> SaveFuture:
     """`save` in the background. It returns once it has a snapshot, and the state is then free to change.
+
+    With `options={"staging": "overlapped"}`, parameters and optimizer state are copied after it has returned.
+    The next optimizer step waits for that, and any other change must wait for the future's `staged`.
 
     Saves commit in the order of the calls, and a normal exit waits for them. While `max_in_flight` saves
     (an option, 1 by default) are unfinished, this waits for one of them. The future cannot be cancelled.

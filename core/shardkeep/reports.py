@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,13 @@ class SaveReport:
     """False only with `collective=False`, on a rank that leaves the commit to another."""
     reused: int = 0
     """The bytes that this rank took from the base of an incremental save, and did not write."""
+
+
+class SaveFuture(Future[SaveReport]):
+    """What `async_save` returns."""
+
+    staged: Future[None]
+    """Done once the state is free to change. It never raises: an error is that of the save."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,8 @@ import shardkeep as sk
 from shardkeep.background.saver import default_saver
 from shardkeep.coordinator.rounds import GroupOperation
 from shardkeep.engine import staging
-from support import devices, gated
+from support import gated
 from support.models import Net, adamw, assert_same, gathered, parallelize, train
-from support.versions import needs_torch
 
 
 @pytest.mark.parametrize(("layout", "size"), [("ddp", 2), ("fsdp2", 3), ("fsdp1", 2), ("hsdp", 4)])
@@ -162,87 +161,3 @@ def test_a_rank_that_dies_fails_the_others_within_the_timeout(ranks, tmp_path):
 
     ranks.run(2, body, dead=[1])
     assert not (tmp_path / "a" / "shardkeep.json").exists()
-
-
-@needs_torch("2.10", "a device cannot be defined in Python")
-def test_device_tensors_go_to_pinned_memory_on_a_side_stream(ranks, tmp_path):
-    """The stand-in has neither streams nor pinned memory, so both are modelled here.
-
-    A non-blocking copy happens only when its stream is synchronized, as it may on a real device.
-    """
-
-    def body(rank):
-        log, queued, pinned, current = [], [], [], []
-
-        class Stream:
-            def __init__(self, device):
-                log.append("new stream")
-
-            def wait_stream(self, other):
-                log.append(f"wait for {other}")
-
-            def __enter__(self):
-                current.append(self)
-
-            def __exit__(self, *_):
-                current.pop()
-
-            def synchronize(self):
-                while queued:
-                    copy_(*queued.pop())
-
-        def later(target, source, non_blocking=False):
-            if source.device.type == devices.NAME:
-                assert current and target.untyped_storage().data_ptr() in pinned
-            return queued.append((target, source)) if non_blocking else copy_(target, source)
-
-        def empty(*shape, pin_memory=False, **keywords):
-            tensor = plain_empty(*shape, **keywords)
-            if pin_memory:
-                pinned.append(tensor.data_ptr())
-                log.append(tensor.nbytes)
-            return tensor
-
-        copy_, plain_empty = torch.Tensor.copy_, torch.empty
-        expected = {f"w{n}": torch.randn(3000) for n in range(11)} | {"cpu": torch.randn(7)}
-        state = {key: devices.on_device(t) if key != "cpu" else t.clone() for key, t in expected.items()}
-        expected["strided"] = torch.randn(5, 4).t()
-        state["strided"] = devices.on_device(expected["strided"].t()).t()
-        default_saver().close()
-        torch.Stream, torch.empty, torch.Tensor.copy_ = Stream, empty, later
-        torch.accelerator.current_stream = lambda device: "training"
-        for name, executor in [("a", "thread"), ("b", "thread"), ("c", "process")]:
-            if name == "c":
-                sizes = [entry for entry in log if isinstance(entry, int)]
-                assert [e for e in log if e not in sizes] == ["new stream", *["wait for training"] * 2]
-                assert all(size & (size - 1) == 0 for size in sizes) and sum(sizes) < 1.2 * 11 * 12_000
-            future = sk.async_save(tmp_path / name, state, options={"executor": executor})
-            assert not queued
-            for tensor in state.values():
-                tensor.neg_()
-            future.result()
-            assert_same(sk.read(tmp_path / name), expected)
-            expected = {key: -tensor for key, tensor in expected.items()}
-        default_saver().close()
-
-    try:
-        ranks.run(1, body)
-    finally:
-        ranks.close()
-
-
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
-@pytest.mark.parametrize("executor", ["thread", "process"])
-def test_on_a_real_accelerator(tmp_path, executor):
-    device = torch.accelerator.current_accelerator()
-    state = {"x": torch.zeros(64 << 20, device=device), "t": torch.zeros(512, 256, device=device).t()}
-    for n in (1, 2):
-        # Still queued on the device when the save begins, and followed by more as soon as it returns.
-        for tensor in state.values():
-            for _ in range(100):
-                tensor.add_(1)
-        future = sk.async_save(tmp_path / str(n), state, options={"executor": executor})
-        for tensor in state.values():
-            tensor.add_(1000)
-        future.result()
-        assert all((tensor == 1100 * n - 1000).all() for tensor in sk.read(tmp_path / str(n)).values())

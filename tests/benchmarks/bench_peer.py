@@ -1,4 +1,4 @@
-"""Peer replication and live recovery on 2 ranks, beside torch's stager and transport, raw gloo and MinIO.
+"""Peer replication on 2 ranks, beside torch's stager, raw gloo and MinIO.
 
 Each rank has a folder of its own as its node's disk. Both share this machine's cores and one real disk.
 BENCH_PARTS picks some of "save", "transfer" and "recovery".
@@ -11,9 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import _pg_transport
 from torch.distributed.checkpoint.staging import _ReplicationStager
 
 import shardkeep as sk
@@ -69,7 +67,6 @@ class Sink(Store):
 
 def transfers(rank):
     state = llama_state(GIB)
-    theirs = _pg_transport.PGTransport(dist.group.WORLD, TIMEOUT, torch.device("cpu"), lambda: state)
 
     def raw():
         for work in [(dist.irecv if rank else dist.isend)(tensor, 1 - rank) for tensor in state.values()]:
@@ -93,14 +90,7 @@ def transfers(rank):
 
     return race(
         {
-            "shardkeep: replication into no store, checksummed": replicate,
-            "shardkeep: recover, checksummed": lambda: sk.recover(state, source=0, target=1),
-            "shardkeep: recover, verify=False": lambda: sk.recover(
-                state, source=0, target=1, options={"verify": False}
-            ),
-            "torch PGTransport, in place": lambda: (
-                theirs.recv_checkpoint(0) if rank else theirs.send_checkpoint([1], state)
-            ),
+            "shardkeep": replicate,
             "raw gloo, all tensors posted at once": raw,
             "raw gloo, one tensor at a time": raw_in_turn,
         }
@@ -137,11 +127,7 @@ def main():
                 title = f"Replicated save of 1 GiB on 2 ranks, to {name}"
                 report(title, on_ranks(2, saves, root), {"_ReplicationStager": 1})
     if "transfer" in PARTS:
-        seconds = on_ranks(2, transfers)
-        others = {name: time for name, time in seconds.items() if not name.startswith("shardkeep")}
-        for name in (name for name in seconds if name not in others):
-            title = f"1 GiB from one rank to another ({name})"
-            report(title, {"shardkeep": seconds[name], **others}, {"raw gloo": 0.8})
+        report("Replication of 1 GiB into no store", on_ranks(2, transfers), {"raw gloo": 0.8})
     if "recovery" in PARTS:
         with scratch() as root, minio_server() as server:
             title = "Load of 1 GiB on 2 ranks after one node was wiped, its copies made again (warm cache)"

@@ -37,7 +37,18 @@ def llama_shapes(size=GIB):
     }
 
 
+SHAPES = {
+    "1 GiB Llama": llama_shapes(),
+    "512 tensors of 1.4 MiB": {f"experts.{n}.weight": (512, 1408) for n in range(512)},
+    "6 tensors of 128 MiB": {f"tables.{n}.weight": (16384, 4096) for n in range(6)},
+}
+
+
 def llama_state(size=GIB, shard_dim=None):
+    return random_state(llama_shapes(size), shard_dim)
+
+
+def random_state(shapes, shard_dim=None):
     """Random bf16 tensors in memory that has been touched; DTensors over the world with `shard_dim`."""
     noise = torch.randn(1 << 20).to(torch.bfloat16)
 
@@ -46,13 +57,13 @@ def llama_state(size=GIB, shard_dim=None):
         return noise.repeat(-(-count // len(noise)))[:count].view(shape).clone()
 
     if shard_dim is None:
-        return {name: random(shape) for name, shape in llama_shapes(size).items()}
+        return {name: random(shape) for name, shape in shapes.items()}
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Shard
 
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     state = {}
-    for name, shape in llama_shapes(size).items():
+    for name, shape in shapes.items():
         dim = min(shard_dim, len(shape) - 1)
         local = [n // mesh.size() if d == dim else n for d, n in enumerate(shape)]
         state[name] = DTensor.from_local(random(local), mesh, [Shard(dim)])

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from unittest import mock
 
 import pytest
@@ -169,7 +170,7 @@ def test_a_lost_sender_is_named(ranks, fate):
     def body(rank):
         state = placed(weights(), own_mesh(rank, *SIDES.values()), 0)
         dist.barrier()
-        find = LiveSource._find if rank != 1 else lambda *_: os.kill(os.getpid(), fate)
+        find = LiveSource._find if rank != 1 else lambda *_: (os.kill(os.getpid(), fate), time.sleep(60))
         with mock.patch.object(LiveSource, "_find", find):
             fails(sk.CoordinationError, "rank 1", sk.transfer, state, **SIDES, timeout=2)
 

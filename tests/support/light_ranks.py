@@ -63,7 +63,14 @@ class LightJob:
     def save(self, coordinator):
         with coordinator.begin("save file:///run/step-2", TIMEOUT) as operation:
             ticket = _Piggyback(b"+", lambda: b"+" + b"0" * 32)
-            coordinator.plan(operation, lambda: self.catalog, "save", lambda _: b"same", None, ticket)
+            coordinator.plan(
+                operation,
+                lambda: self.catalog,
+                "save",
+                lambda entries: [b"same"] * len(entries),
+                None,
+                ticket,
+            )
             operation.agree(self.receipt(coordinator.rank), partial(self._seal, operation))
 
     def load(self, coordinator, recording=None, opened=None):

@@ -55,7 +55,7 @@ def simulate(world_size, replicas=1, caches=None):
         return result
 
     def negotiation(rank):
-        return Negotiation(catalog, rank, caches[rank], "save", lambda entry: b"same")
+        return Negotiation(catalog, rank, caches[rank], "save", lambda entries: [b"same"] * len(entries))
 
     def receipt(agreed):
         items = [

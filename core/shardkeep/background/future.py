@@ -6,15 +6,16 @@ import copy
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TYPE_CHECKING
 
 from shardkeep.coordinator.failure import public_kind
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.errors import CheckpointError
-from shardkeep.reports import SaveReport
+from shardkeep.reports import SaveFuture, SaveReport
 
 if TYPE_CHECKING:
+    from shardkeep.engine.overlap import Overlap
     from shardkeep.operations.save import PlannedSave
 
 
@@ -22,7 +23,7 @@ class Watcher:
     """Callbacks for the stages of one background save. Only `before_write` may raise."""
 
     def staged(self, size: int, seconds: float) -> None:
-        """Called in the caller's thread, once the snapshot is taken."""
+        """Called in the caller's thread, just before the call returns."""
 
     def before_write(self, planned: PlannedSave, operation: Operation) -> PlannedSave:
         """Return the plan to write. Called in the background, after the previous save in the queue has ended.
@@ -41,11 +42,15 @@ class Watcher:
         """Called after a committed save's future is done. The next save in the queue waits for this call."""
 
 
-class PendingSave(Future[SaveReport]):
+class PendingSave(SaveFuture):
     """The future of a background save. `collected` says whether the program has been given its outcome."""
 
-    def __init__(self, name: str, before: PendingSave | None, watcher: Watcher | None) -> None:
+    def __init__(
+        self, name: str, before: PendingSave | None, watcher: Watcher | None, overlap: Overlap
+    ) -> None:
         super().__init__()
+        self.overlap = overlap
+        self.staged = overlap.staged
         self.name = name
         self.collected = False
         self.error: BaseException | None = None

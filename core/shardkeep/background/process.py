@@ -216,7 +216,7 @@ class WorkerSave:
         try:
             job = with_tensors(planned.job, [None] * len(tensors_of(planned.job)))
             self._order = pickle.dumps(SaveRequest(target_spec, replace(planned, job=job), clock))
-            self._memory = stage.share()
+            self._memory = stage.descriptor()
             with self._talking():
                 self._channel.say(self._handshake)
                 timeout = self._start_timeout if starting else operation.timeout

@@ -4,9 +4,8 @@ import copy
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -23,10 +22,12 @@ from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import POLL, Operation
 from shardkeep.coordinator.worker_group import store_host
 from shardkeep.engine.job import Job
+from shardkeep.engine.overlap import Overlap
 from shardkeep.engine.staging import Stage, all_items
 from shardkeep.errors import CheckpointError
 from shardkeep.operations.save import PlannedSave, plan_save, require_storable, write_save
 from shardkeep.operations.session import Session
+from shardkeep.planner.keys import Path
 from shardkeep.planner.transforms import Transforms
 from shardkeep.registry.target import resolve
 from shardkeep.registry.uri import UriLike
@@ -57,6 +58,7 @@ class _Output:
     def __init__(self, destination: Destination, operation: Operation) -> None:
         self.destination = destination
         self.operation = operation
+        self.finish_snapshot: Callable[[], None] = lambda: None
         self.stack = ExitStack()
         self.stack.enter_context(operation)
 
@@ -85,6 +87,8 @@ class Saver:
         """The saves that are still running, and the failed ones whose error has not been raised yet."""
         self._last: dict[str, PendingSave] = {}
         self._process = ProcessExecutor()
+        self._changed_too_soon: set[Path] = set()
+        self._is_first_overlap = True
         exit_hooks.watch(self)
 
     @interrupts_deferred()
@@ -116,6 +120,19 @@ class Saver:
         if exit_hooks.has_begun():
             self.at_exit()
         return saves
+
+    @property
+    def staged(self) -> Future[None]:
+        """Done when every snapshot is complete. Snapshots may end out of order."""
+        unfinished = [save.staged for save in self._saves if not save.staged.done()]
+        staged: Future[None] = Future()
+        staged.set_running_or_notify_cancel()
+
+        def check_next(_: object = None) -> None:
+            unfinished.pop().add_done_callback(check_next) if unfinished else staged.set_result(None)
+
+        check_next()
+        return staged
 
     def drain(self) -> None:
         """Wait for every save and for its watcher's follow-up."""
@@ -193,10 +210,14 @@ class Saver:
                 first.session, coordinator, state, given.overwrite, attempt, given.transforms, given.base
             )
             clock.lap("plan")
-            job = stage.snapshot(planned.job, _now_and_then(partial(keep_alive, first.operation)))
+            overlap = self._overlap_for(planned, first.session)
+            unless_started.callback(overlap.end)
+            job = stage.snapshot(planned.job, first.operation, overlap)
             plans = [
-                replace(planned, job=self._job_for(output, job, state, output is first)) for output in outputs
+                replace(planned, job=self._job_for(output, job, state, output is first), stepped={})
+                for output in outputs
             ]
+            overlap.begin()
             clock.lap("stage")
 
             saves = self._stages[stage] = []
@@ -207,10 +228,13 @@ class Saver:
             host = store_host()
             for output, plan, target_spec in zip(outputs, plans, target_specs, strict=True):
                 queue = output.destination.queue
-                save = PendingSave(output.name, self._last.get(queue), output.destination.watcher)
+                save = PendingSave(output.name, self._last.get(queue), output.destination.watcher, overlap)
                 write = partial(
                     self._write, save, output, plan, copy.deepcopy(clock), stage, target_spec, coordinator
                 )
+                if output is first:
+                    output.finish_snapshot = partial(overlap.finish, output.operation, stage.copy)
+                    save.add_done_callback(lambda _: overlap.end())
                 save.start(
                     partial(_holding, host, partial(counted, attempt, write)),
                     None if target_spec else output.operation,
@@ -220,6 +244,16 @@ class Saver:
                 saves.append(save)
             unless_started.pop_all()
         return list(saves)
+
+    def _overlap_for(self, planned: PlannedSave, session: Session) -> Overlap:
+        if session.options["staging"] == "overlapped":
+            if self._is_first_overlap and not planned.stepped and session.operation.rank == 0:
+                logger.warning(
+                    "The whole snapshot is copied during the call, because the state has no trainable module "
+                    "and no optimizer. For overlapped staging, pass those objects and not their state dicts."
+                )
+            self._is_first_overlap = False
+        return Overlap(planned.stepped, self._changed_too_soon)
 
     def _free_stage(self, output: _Output, *, shared: bool) -> Stage:
         limit = output.session.options["max_in_flight"] or self._usual_limit
@@ -266,6 +300,8 @@ class Saver:
         """In the save's thread: wait for the previous save, then write here or in the worker process."""
         with ExitStack() as afterwards:
             with output.stack:
+                output.finish_snapshot()
+                save.overlap.require_whole(output.operation)
                 save.await_turn(output.operation)
                 output.operation.tick()
                 if watcher := output.destination.watcher:
@@ -285,18 +321,6 @@ def _holding(host: object, work: Callable[[], SaveReport]) -> SaveReport:
 
 def _unfinished(saves: list[PendingSave]) -> list[PendingSave]:
     return [save for save in saves if not save.done()]
-
-
-def _now_and_then(action: Callable[[], None]) -> Callable[[], None]:
-    due = time.monotonic() + 5 * POLL
-
-    def maybe() -> None:
-        nonlocal due
-        if time.monotonic() > due:
-            action()
-            due = time.monotonic() + 5 * POLL
-
-    return maybe
 
 
 @cache

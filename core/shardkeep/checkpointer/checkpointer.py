@@ -25,6 +25,8 @@ from shardkeep.interfaces.events import Event
 from shardkeep.system.interrupts import interrupts_deferred
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from torch import nn
     from torch.distributed import ProcessGroup
 
@@ -167,6 +169,11 @@ class Checkpointer:
         """
         return self._restored
 
+    @property
+    def staged(self) -> Future[None]:
+        """Done once the state is free to change. Only overlapped staging lasts beyond the call of `save`."""
+        return self._saver.staged
+
     @interrupts_deferred()
     def save(
         self,
@@ -277,7 +284,7 @@ class Checkpointer:
         def undoer() -> Callable[[], None]:
             on_resize = self._tiers[0].root.options["on_resize"]
             with begin() as operation:
-                undo = prepare_undo(state, self._coordinator.group_ranks, missing, on_resize)
+                undo = prepare_undo(operation, state, self._coordinator.group_ranks, missing, on_resize)
                 operation.barrier()
             return undo
 

@@ -8,15 +8,21 @@ from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor
 
+from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.device_waits import await_devices
 from shardkeep.planner.keys import Path, dotted, matcher
 from shardkeep.state.optimizer_naming import GROUPS, STATE, name_parameters
 from shardkeep.state.tree import StateTree, walk
-from shardkeep.tensors.memory import allocate, copy, synchronize
+from shardkeep.tensors.memory import allocate, copy
 from shardkeep.tensors.shards import Sharder
 
 
 def prepare_undo(
-    state: object, group_ranks: Mapping[int, int], allow_missing: Iterable[str], on_resize: object
+    operation: Operation,
+    state: object,
+    group_ranks: Mapping[int, int],
+    allow_missing: Iterable[str],
+    on_resize: object,
 ) -> Callable[[], None]:
     """Copy the tensors that a load may skip, and return a function that writes the copies back."""
     tree = StateTree(state)
@@ -35,6 +41,7 @@ def prepare_undo(
     sharder = Sharder(group_ranks, "load into")
     locals_ = (sharder.split(tensor, path) for path, tensor in exposed)
     tensors = [shard.tensor for local in locals_ if local for shard in local.shards]
+    await_devices(operation, tensors)
     copies = [allocate(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
     for target, tensor in zip(copies, tensors, strict=True):
         copy(target, tensor)
@@ -42,6 +49,5 @@ def prepare_undo(
     def undo() -> None:
         for tensor, source in zip(tensors, copies, strict=True):
             copy(tensor, source)
-        synchronize(tensors)
 
     return undo

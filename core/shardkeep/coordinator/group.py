@@ -19,9 +19,9 @@ from shardkeep.coordinator.member import OPERATIONS_PER_CALL, Call, Member
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError
 from shardkeep.planner.catalog import Catalog
-from shardkeep.planner.entries import Entry
 from shardkeep.planner.merge import Purpose, merge
 from shardkeep.planner.negotiation import Negotiation, PlanCache
+from shardkeep.planner.replicas import Fingerprints
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -110,7 +110,7 @@ class Coordinator(Member):
         operation: Operation,
         catalog: Callable[[], Catalog],
         purpose: Purpose,
-        fingerprint: Callable[[Entry], bytes] | None = None,
+        fingerprint: Fingerprints | None = None,
         steps: deque[Callable[[], None]] | None = None,
         piggyback: Piggyback | None = None,
     ) -> Catalog:

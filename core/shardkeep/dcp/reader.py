@@ -21,6 +21,7 @@ from torch.futures import Future
 from shardkeep.coordinator.group import alone, coordinator_of
 from shardkeep.dcp import notes, payloads
 from shardkeep.dcp.addressing import Addressed
+from shardkeep.engine.device_waits import overwriting
 from shardkeep.engine.reading import Fill, Loader
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, CoordinationError, StateMismatchError
 from shardkeep.interfaces.format import Reader
@@ -36,7 +37,7 @@ from shardkeep.registry.uri import UriLike
 from shardkeep.state import values
 from shardkeep.state.flattening import flat_leaves
 from shardkeep.state.subclasses import Record
-from shardkeep.tensors.memory import DTYPES, copy, overwriting
+from shardkeep.tensors.memory import DTYPES, copy
 from shardkeep.tensors.shards import memory_of
 
 _TENSOR_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
@@ -265,7 +266,7 @@ class _Checkpoint:
             if box.numel:
                 target = _target(planner, item)
                 fills[memory_of(target)] = Fill(entry, box, target)
-        with overwriting([fill.tensor for fill in fills.values()]):
+        with overwriting(self._session.operation, [fill.tensor for fill in fills.values()]):
             self._loader.read(reader, list(fills.values()))
 
     def _read_in_turn(

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 
+from shardkeep.coordinator.operation import Operation
 from shardkeep.dcp import payloads
+from shardkeep.engine.device_waits import await_devices
 from shardkeep.engine.items import tensor_item, value_item, view_of
 from shardkeep.engine.job import Job
 from shardkeep.errors import CheckpointError
@@ -25,7 +27,7 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.flat_keys import nested_catalog, recorded_path
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.layouts import Boxes, Layout, replicated
-from shardkeep.tensors.fingerprint import fingerprint
+from shardkeep.tensors.fingerprint import fingerprints
 from shardkeep.tensors.shards import Leaf, Shard, Sharder
 
 _SAVE_HOOKS = ("resolve_data", "lookup_object", "transform_object")
@@ -51,17 +53,19 @@ class Share:
         self,
         plan: dcp.SavePlan,
         planner: dcp.SavePlanner,
-        rank: int,
+        operation: Operation,
         options: Mapping[str, Any],
         *,
         compare: bool,
     ) -> None:
-        self._rank = rank
+        self._rank = rank = operation.rank
         self._options = options
         self._listing = _Listing()
         self._data: dict[str, list[Shard] | bytes] = {}
         self._sharder = Sharder({}, "save")
-        for item, data in zip(plan.items, _resolved(plan.items, planner), strict=True):
+        resolved = _resolved(plan.items, planner)
+        await_devices(operation, (data for data in resolved if isinstance(data, Tensor)))
+        for item, data in zip(plan.items, resolved, strict=True):
             key = item.index.fqn
             if item.tensor_data is not None and isinstance(data, Tensor):
                 chunk = item.tensor_data.chunk
@@ -82,9 +86,8 @@ class Share:
             key: recorded_path(key, plan.planner_data) for key in (*keys, *self._data) if isinstance(key, str)
         }
         for key, held in self._data.items() if compare else ():
-            self._listing.checksums[key] = (
-                [fingerprint(held)] if isinstance(held, bytes) else [fingerprint([shard]) for shard in held]
-            )
+            parts: list[Any] = [held] if isinstance(held, bytes) else [[shard] for shard in held]
+            self._listing.checksums[key] = fingerprints(parts)
 
     def size(self, item: dcp.WriteItem) -> int:
         """The number of bytes that are stored for one of the plan's items."""
@@ -121,9 +124,7 @@ class Share:
                 mine = [
                     Shard(box, view_of(data, box)) for box, _, _ in catalog.pieces_held(entry, self._rank)
                 ]
-                # The merged entry has the device of the first rank that listed it, which may not be ours.
-                device = self._listing.entries[dotted(entry.path)][0].device
-                leaves[entry.path] = Leaf(replace(entry, device=device), tuple(mine))
+                leaves[entry.path] = Leaf(entry, tuple(mine))
                 items += [tensor_item(entry, shard.box, shard.tensor, index) for shard in mine]
         own = [OwnState(self._rank, Catalog(own_entries), own_items)] if own_entries else []
         return Job.of_leaves(self._rank, catalog.world_size, catalog, items, own, leaves, overwrite, slab)

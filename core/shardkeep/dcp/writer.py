@@ -129,7 +129,7 @@ class StorageWriter(Addressed, dcp.StorageWriter, BlockingAsyncStager):
             try:
                 # Without collectives, DCP's planner has not chosen among the ranks that have the same key.
                 compare = not collective and coordinator.size > 1
-                share = Share(plan, planner, coordinator.rank, session.options, compare=compare)
+                share = Share(plan, planner, operation, session.options, compare=compare)
             except Exception as error:
                 # The stack is closed first, because it would convert a planner's error to a CheckpointError.
                 operation.fail(error)

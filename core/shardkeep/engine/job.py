@@ -15,7 +15,6 @@ from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
-from shardkeep.tensors.memory import synchronize
 from shardkeep.tensors.shards import Leaf
 
 
@@ -62,9 +61,7 @@ class Job:
         overwrite: bool,
         slab: int,
     ) -> "Job":
-        """Return the job that writes from live tensors, once the work queued on their devices is done."""
-        on_devices = (leaf.data for leaf in leaves.values() if leaf.entry.device != "cpu")
-        synchronize(shard.tensor for data in on_devices if not isinstance(data, bytes) for shard in data)
+        """Return the job that writes from live tensors."""
         return cls(
             rank, world_size, catalog, items, own, overwrite, Gatherer(catalog, leaves, rank, slab), slab
         )

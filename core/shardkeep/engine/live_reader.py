@@ -27,7 +27,7 @@ from shardkeep.planner.boxes import Box
 from shardkeep.planner.catalog import Catalog
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path
-from shardkeep.tensors.memory import DTYPES, new_buffer, synchronize
+from shardkeep.tensors.memory import DTYPES, new_buffer
 from shardkeep.tensors.overflow import warn_of_overflow
 from shardkeep.tensors.shards import Leaf, Shard
 
@@ -67,7 +67,6 @@ class LiveSource:
         self._slots = threading.Semaphore(calls := min(messages, CALLS))
         self._in_flight = min(messages // calls, _IN_FLIGHT)
         self._main_calls = threading.Semaphore(0)
-        synchronize(shard.tensor for shards in self._shards.values() for shard in shards)
 
     def await_readers(self, count: int, operation: Operation) -> None:
         """Wait until `count` readers have had their main call.

@@ -106,6 +106,8 @@ class Loader:
         self._scratch = min(store.request_size, workers.slab)
         self._one_at_a_time = threading.Lock()
         self._spare: list[memoryview] = []
+        self._on_device: Tensor | None = None
+        """A destination on an accelerator, if there is one. The scratch buffers are then pinned."""
         self._is_local: dict[str, bool] = {}
 
     def read(self, reader: Reader, fills: Sequence[Fill]) -> None:
@@ -287,6 +289,8 @@ class Loader:
         """Append the spans that copy `chunk` to `fills`, directly if possible and else through scratch."""
         fill = fills[0]
         direct = len(fills) == 1 and fill.tensor.is_cpu and fill.tensor.dtype == DTYPES[fill.entry.dtype]
+        if not fill.tensor.is_cpu:
+            self._on_device = fill.tensor
         itemsize = ITEMSIZE[fill.entry.dtype]
         block = self._block_of(chunk, itemsize)
         step, window = (
@@ -391,7 +395,7 @@ class Loader:
         with suppress(IndexError):
             if len(scratch := self._spare.pop()) >= size:
                 return scratch
-        return new_buffer(max(size, self._scratch + 2 * _ALIGN * _MAX_BUFFERS))
+        return new_buffer(max(size, self._scratch + 2 * _ALIGN * _MAX_BUFFERS), self._on_device)
 
     def _check(self, span: Span, view: memoryview, checksums: Sequence[int]) -> None:
         block = span.chunk.block
@@ -438,7 +442,7 @@ def _decode(chunk: DecodedChunk, box: Box, fill: Fill) -> None:
         if type(target) is Tensor and target.is_cpu:
             chunk.decode(box, target)
         else:
-            host = allocate_temporary(box.sizes, target.dtype)
+            host = allocate_temporary(box.sizes, target.dtype, target)
             chunk.decode(box, host)
             copy(target, host)
         # The decoder converts as it writes. An infinity may be a saved one, so decode again to compare.

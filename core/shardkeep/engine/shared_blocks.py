@@ -153,7 +153,7 @@ class SharedBlocks:
                 self._arrived.notify_all()
             return
         with self._slots:
-            channel.receive(rest := new_buffer(message.size))
+            channel.receive(rest := new_buffer(message.size, self._spans[message.numbers[0]].fills[0].tensor))
             for span in (self._spans[number] for number in message.numbers):
                 dtype = span.fills[0].entry.dtype
                 for move in span.moves:

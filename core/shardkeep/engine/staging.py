@@ -5,27 +5,33 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 
 import torch
 from torch import Tensor
 
+from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.device_waits import await_device
 from shardkeep.engine.gathering import Gatherer
 from shardkeep.engine.job import Job
+from shardkeep.engine.overlap import Overlap
 from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.format import OwnState, WriteItem
-from shardkeep.planner.boxes import Shape
+from shardkeep.planner.boxes import Shape, whole
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.keys import Path
 from shardkeep.system.forks import Descriptor, map_file
+from shardkeep.tensors.devices import Device, accelerators_of, device_of
 from shardkeep.tensors.memory import DTYPES, copy
 from shardkeep.tensors.shards import Leaf, Shard
 
 SHARED_MEMORY = "/dev/shm"
 _ALIGNMENT = 64
+_SLAB = 32 << 20
+"""The size of one copy. It bounds a conversion's memory on the device, and lets training's copies pass."""
 _MADV_WIPEONFORK = 18
 
 Form = tuple[Shape, str]
@@ -105,29 +111,34 @@ class HostBuffer:
     def __init__(self) -> None:
         self._forms: list[Form] = []
         self._tensors: list[Tensor] = []
-        self._blocks: list[Tensor] = []
+        self._block: Tensor | None = None
+        self._pinned_by: Device | None = None
 
-    def tensors(self, forms: list[Form]) -> list[Tensor]:
+    def tensors(self, forms: list[Form], device: Device | None = None) -> list[Tensor]:
+        """With a `device`, the memory is pinned for copies from it."""
+        if device and not self._pinned_by:
+            self.release()
         if forms != self._forms:
             self._forms, self._tensors = [], []
-            self._tensors = self._place(forms) if forms else []
+            self._tensors = lay_out(self._block_for(forms, device), forms) if forms else []
             self._forms = forms
         return self._tensors
 
     def release(self) -> None:
-        storages = [weakref.ref(block.untyped_storage()) for block in self._blocks]
-        self._forms, self._tensors, self._blocks = [], [], []
+        storage = weakref.ref(self._block.untyped_storage()) if self._block is not None else lambda: None
+        self._forms, self._tensors, self._block, self._pinned_by = [], [], None, None
         # A failed save's traceback holds the buffers in a reference cycle, and trainers often disable
         # automatic garbage collection. So collect now.
-        if any(storage() is not None for storage in storages):
+        if storage() is not None:
             gc.collect()
 
-    def _place(self, forms: list[Form]) -> list[Tensor]:
+    def _block_for(self, forms: list[Form], device: Device | None) -> Tensor:
         size = max(sum(map(_room, forms)), _ALIGNMENT)
-        if not self._blocks or len(self._blocks[0]) < size:
+        if self._block is None or len(self._block) < size:
             self.release()
-            self._blocks = [self._allocate(size)]
-        return lay_out(self._blocks[0], forms)
+            block = self._allocate(size)
+            self._block, self._pinned_by = device.pinned(block) if device else block, device
+        return self._block
 
     def _allocate(self, size: int) -> Tensor:
         try:
@@ -155,11 +166,11 @@ class SharedBuffer(HostBuffer):
     def descriptor(self) -> int | None:
         return self._file.fileno() if self._file else None
 
-    def tensors(self, forms: list[Form]) -> list[Tensor]:
+    def tensors(self, forms: list[Form], device: Device | None = None) -> list[Tensor]:
         # A forked child has this object but not its memory, so it allocates its own.
         if self._file and self._allocated_by != os.getpid():
             self.release()
-        return super().tensors(forms)
+        return super().tensors(forms, device)
 
     def release(self) -> None:
         super().release()
@@ -187,89 +198,65 @@ class SharedBuffer(HostBuffer):
         return block
 
 
-class PinnedBuffer(HostBuffer):
-    """Page-locked memory, in several blocks because torch rounds each allocation up to a power of two."""
-
-    def _place(self, forms: list[Form]) -> list[Tensor]:
-        used = [0] * len(self._blocks)
-        remaining = sum(map(_room, forms))
-        tensors: dict[int, Tensor] = {}
-        for index, form in sorted(enumerate(forms), key=lambda pair: -_room(pair[1])):
-            room = max(_room(form), _ALIGNMENT)
-            fits = (n for n, block in enumerate(self._blocks) if used[n] + room <= len(block))
-            if (number := next(fits, len(used))) == len(used):
-                power = max(remaining.bit_length() - 1, (room - 1).bit_length())
-                self._blocks.append(self._allocate(1 << power))
-                used.append(0)
-            tensors[index] = _view(self._blocks[number], used[number], form)
-            used[number] += room
-            remaining -= room
-        return [tensors[index] for index in range(len(forms))]
-
-    def _allocate(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
 class Stage:
-    """The buffers of one snapshot at a time. With `shared`, another process can read it after `share`."""
+    """The buffer of one snapshot at a time. With `shared`, another process can read it."""
 
     def __init__(self, *, shared: bool) -> None:
         self.shared = shared
-        self._host = SharedBuffer() if shared else HostBuffer()
-        self._pinned = PinnedBuffer()
-        self._streams: dict[torch.device, torch.Stream] = {}
-        self._unshared: list[tuple[Tensor, Tensor]] = []
+        self._buffer = SharedBuffer() if shared else HostBuffer()
 
-    def snapshot(self, job: Job, alive: Callable[[], None]) -> Job:
-        """Copy all that `job` writes. When this returns, the live tensors are no longer looked at."""
+    def snapshot(self, job: Job, operation: Operation, overlap: Overlap) -> Job:
+        """Copy all that `job` writes, except what `overlap` takes on. Return a job for the copies."""
         items = tensors_of(job)
-        accelerator = torch.accelerator.current_accelerator()
-        kind = accelerator.type if accelerator else None
-        remote = [n for n, item in enumerate(items) if not item.data.is_cpu and item.data.device.type == kind]
-        local = sorted(set(range(len(items))).difference(remote))
-        hosted = range(len(items)) if self.shared else local
+        device = next(iter(accelerators_of(item.data for item in items)), None)
         # Buffers made in inference mode could not be filled outside it.
-        with torch.inference_mode(False), torch.no_grad(), ExitStack() as transfers:
-            pinned = self._pinned.tensors([form_of(items[n]) for n in remote])
-            targets = dict(zip(hosted, self._host.tensors([form_of(items[n]) for n in hosted]), strict=True))
-            self._start_transfers(transfers, [(pinned[i], items[n].data) for i, n in enumerate(remote)])
-            for n in local:
-                copy(targets[n], items[n].data)
-                alive()
-        self._unshared = [(targets[n], pinned[i]) for i, n in enumerate(remote)] if self.shared else []
-        targets = dict(zip(remote, pinned, strict=True)) | targets
-        return with_tensors(job, [targets[n] for n in range(len(items))])
+        with torch.inference_mode(False):
+            targets = self._buffer.tensors([*map(form_of, items)], device)
+            pairs = zip(targets, items, strict=True)
+            self.copy(
+                [(t, i.data) for t, i in pairs if not overlap.defer(i.entry.path, t, i.data)], operation
+            )
+        return with_tensors(job, targets)
 
-    def share(self) -> int | None:
-        """Return the descriptor of the shared-memory file with the snapshot, or None if it has no tensors."""
-        assert isinstance(self._host, SharedBuffer)
-        # The device-neutral API cannot pin shared memory, so this second copy is made behind training.
-        for target, pinned in self._unshared:
-            copy(target, pinned)
-        return self._host.descriptor()
-
-    def release(self) -> None:
-        self._unshared = []
-        self._host.release()
-        self._pinned.release()
-
-    def _start_transfers(self, transfers: ExitStack, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        """Queue the copies on a side stream of each device. Leaving `transfers` waits for them."""
+    def copy(self, pairs: Sequence[tuple[Tensor, Tensor]], operation: Operation) -> None:
+        """Copy each source to its target in the buffer, on a side stream of its device."""
         by_device: dict[torch.device, list[tuple[Tensor, Tensor]]] = {}
         for pair in pairs:
             by_device.setdefault(pair[1].device, []).append(pair)
-        for device, copies in by_device.items():
-            if device not in self._streams:
-                self._streams[device] = torch.Stream(device=device)
-            stream = self._streams[device]
-            stream.wait_stream(torch.accelerator.current_stream(device))
-            transfers.callback(stream.synchronize)
-            with stream:
-                for target, source in copies:
-                    if source.dtype == target.dtype and source.is_contiguous():
-                        target.copy_(source, non_blocking=True)
-                    else:
-                        copy(target, source)
+        waits = []
+        try:
+            # The CPU comes last, so that the accelerators copy meanwhile.
+            for device in sorted(map(device_of, by_device), key=lambda device: not device.has_queue):
+                with device.side_stream() as synchronize:
+                    waits.append((device, synchronize))
+                    for target, source in by_device[device.name]:
+                        _copy_in_slabs(target, source, operation)
+            for device, synchronize in waits:
+                await_device(operation, device, synchronize)
+        except BaseException:
+            # A queued copy may still run, and must not write into a later snapshot.
+            if any(device.has_queue for device, _ in waits):
+                self.release()
+            raise
+
+    def descriptor(self) -> int | None:
+        """Return the descriptor of the shared-memory file with the snapshot, or None if it has no tensors."""
+        assert isinstance(self._buffer, SharedBuffer)
+        return self._buffer.descriptor()
+
+    def release(self) -> None:
+        self._buffer.release()
+
+
+def _copy_in_slabs(target: Tensor, source: Tensor, operation: Operation) -> None:
+    operation.tick()
+    operation.check()
+    if source.nbytes <= _SLAB:
+        copy(target, source, non_blocking=True)
+        return
+    box = whole(tuple(target.shape))
+    for slab in box.slabs(_SLAB // source.element_size()):
+        copy(target[part := slab.within(box)], source.detach()[part], non_blocking=True)
 
 
 def _amount(size: int) -> str:

@@ -98,7 +98,7 @@ def reply_buffer(batch: Sequence[Pull]) -> tuple[memoryview, Callable[[], None]]
     """
     if len(batch) == 1 and (memory := tensor_bytes(batch[0][2])) is not None:
         return memory, lambda: None
-    buffer = new_buffer(sum(tensor.nbytes for *_, tensor in batch))
+    buffer = new_buffer(sum(tensor.nbytes for *_, tensor in batch), batch[0][2])
 
     def unpack() -> None:
         start = 0

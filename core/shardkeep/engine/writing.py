@@ -60,7 +60,7 @@ def stream(
             batch, batched = [], 0
         if item.nbytes > small:
             if view is None and scratch is None and isinstance(item.data, Tensor):
-                scratch = new_buffer(slab)
+                scratch = new_buffer(slab, item.data)
             views = iter([view]) if view is not None else _slabs(item, slab, scratch)
             yield from _hashed(views, checksums, block if checksums is not None else _BUFFER)
     if batch:

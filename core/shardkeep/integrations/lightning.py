@@ -127,6 +127,11 @@ class _TrainerStrategy(Strategy):  # type: ignore[misc]
             path, checkpoint, may_continue=module.trainer.state.status == TrainerStatus.RUNNING
         )
 
+    def on_validation_start(self) -> None:
+        # A callback may now swap in averaged weights.
+        self.shardkeep.await_staging()
+        super().on_validation_start()
+
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
             path = os.fspath(filepath)

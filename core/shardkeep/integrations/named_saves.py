@@ -18,7 +18,7 @@ class NamedSaves:
         self.timeout = timeout
         # The frameworks themselves save only rank 0's copy of whatever is not sharded.
         self.options = {"on_resize": "first", **(options or {})}
-        self._running: dict[str, Future[sk.SaveReport]] = {}
+        self._running: dict[str, Any] = {}
         self._last: Future[sk.SaveReport] | None = None
         self._dropped: set[str] = set()
         self._actions = 0
@@ -36,6 +36,10 @@ class NamedSaves:
             self.wait()
             sk.save(uri, state, **keywords)
             self._last = None
+
+    def await_staging(self) -> None:
+        for save in self._running.values():
+            save.staged.result()
 
     def wait(self) -> None:
         """Wait for the saves, and for the deletions that follow them."""

@@ -27,12 +27,14 @@ def attach(
     if not issubclass(stock._owner, _Manager) and stock._owner.__name__ not in _STOCK_MANAGERS:
         raise sk.CheckpointError(f"Shardkeep cannot take the place of {stock._owner.__name__}.")
 
+    # torchtitan itself saves only rank 0's copy of whatever is not sharded.
+    defaults = {"on_resize": "first", "staging": "overlapped" if background else "blocking"}
+
     # The arguments are class attributes and not fields, because torchtitan prints and uploads the fields of
     # its config, and `options` may hold credentials.
     class ShardkeepManager(_Manager):
         in_background = background
-        # torchtitan itself saves only rank 0's copy of whatever is not sharded.
-        keywords: ClassVar = {"timeout": timeout, "options": {"on_resize": "first", **(options or {})}}
+        keywords: ClassVar = {"timeout": timeout, "options": defaults | dict(options or {})}
 
         @dataclasses.dataclass(kw_only=True, slots=True)
         class Config(CheckpointManager.Config):  # type: ignore[misc]
@@ -71,6 +73,10 @@ class _Manager(CheckpointManager):  # type: ignore[misc]
         self._steps.restore(state, wanted, rename=self._rename(state), allow_unexpected=["*"])
         self._apply(state)
         return True
+
+    def maybe_wait_for_staging(self) -> None:
+        if self._steps:
+            self._steps.staged.result()
 
     def maybe_wait_for_saving(self) -> None:
         if self._steps:

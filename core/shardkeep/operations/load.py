@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.device_waits import overwriting
 from shardkeep.engine.exchange import Exchange
 from shardkeep.engine.reading import Loader
 from shardkeep.engine.remote_reader import NoStore, RelayedReader, relay_handler
@@ -37,7 +38,6 @@ from shardkeep.state.renaming import Rename
 from shardkeep.state.tree import StateTree
 from shardkeep.system.gc_pause import gc_paused
 from shardkeep.system.interrupts import interrupts_deferred
-from shardkeep.tensors.memory import overwriting
 
 _RELAY_THREADS = 2
 
@@ -102,7 +102,7 @@ def load(
         notes.append(
             "The state was partly overwritten and is now undefined: load a checkpoint before using it."
         )
-        with overwriting([shard.tensor for read in reads for shard in read.local.shards]):
+        with overwriting(operation, [shard.tensor for read in reads for shard in read.local.shards]):
             fill()
         _confirm(operation, opened.reader, reader if operation.size > 1 else None)
         if opened.session:

@@ -30,6 +30,7 @@ from shardkeep.reports import LoadReport
 from shardkeep.state.binding import Binding
 from shardkeep.state.frozen import FrozenCheck
 from shardkeep.state.optimizer_binding import bind_optimizer
+from shardkeep.state.optimizer_loading import refresh_host_weights
 from shardkeep.state.renaming import Rename, Renamer
 from shardkeep.state.saved import Saved
 from shardkeep.state.subclasses import Record
@@ -182,6 +183,7 @@ class Restoration:
         """Collective: assign the loaded values, and call each stateful object's `load_state_dict`."""
         steps = self.binding.steps()
         steps.popleft()()
+        refresh_host_weights(self._tree)
         operation.barrier(steps)
 
     def report(self, format: str, size: int, seconds: Mapping[str, float]) -> LoadReport:

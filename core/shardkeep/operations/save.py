@@ -1,14 +1,16 @@
 """A save from start to end: `plan_save` decides what each rank writes, and `write_save` commits it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from shardkeep.coordinator.attempts import Attempt, attempt_of, counted
 from shardkeep.coordinator.group import Coordinator, coordinator_of
+from shardkeep.engine.device_waits import await_devices
 from shardkeep.engine.job import Job
 from shardkeep.engine.relayout import rearranged
 from shardkeep.errors import CheckpointError, bullets
@@ -31,6 +33,7 @@ from shardkeep.registry.uri import UriLike
 from shardkeep.reports import SaveReport, Stopwatch
 from shardkeep.state.capture import Capture
 from shardkeep.state.frozen import replace_frozen
+from shardkeep.state.stepped import stepped_tensors
 from shardkeep.state.write_items import items_of, items_of_part
 from shardkeep.system.gc_pause import gc_paused
 from shardkeep.system.interrupts import interrupts_deferred
@@ -54,6 +57,8 @@ class PlannedSave:
     """For an incremental save, the location of the earlier checkpoint in the same store, or `NO_BASE`."""
     commit: Commit | None = None
     """The commit of `job`, if planning has got its ticket too."""
+    stepped: Mapping[int, Tensor] = field(default_factory=dict)
+    """For overlapped staging, the result of `stepped_tensors`."""
 
 
 @interrupts_deferred()
@@ -100,9 +105,11 @@ def plan_save(
     written next, and as it is.
     """
     options, rank = session.options, coordinator.rank
+    overlaps = options["staging"] == "overlapped" and not blocking
     capture = Capture(
         state,
         coordinator.group_ranks,
+        partial(await_devices, session.operation, all_streams=not overlaps),
         allow_pickle=options["allow_pickle"],
         options=options,
         declared=declared_float32,
@@ -110,7 +117,7 @@ def plan_save(
     )
     location = None if base is None else base_location(session, base)
     replace_frozen(capture.tree, session.operation, coordinator.group_ranks)
-    fingerprints = fingerprints_of(capture.leaves) if options["compare_copies"] else None
+    fingerprints = fingerprints_of(lambda: capture.leaves) if options["compare_copies"] else None
     described = cache(lambda: session.format.describe(state))
 
     def job_of(catalog: Catalog, items: list[WriteItem], own: list[OwnState]) -> Job:
@@ -151,7 +158,10 @@ def plan_save(
     views, attachments = plan_export(session, catalog, capture.modules, parse_transforms(transforms))
     job = job_of(catalog, items if views is None else _needed(items, catalog, views), own)
     job.attachments = {**job.attachments, **attachments}
-    return PlannedSave(job, tuple(map(dotted, capture.cast)), part, views=views, base=location)
+    stepped = stepped_tensors(capture.tree) if overlaps else {}
+    return PlannedSave(
+        job, tuple(map(dotted, capture.cast)), part, views=views, base=location, stepped=stepped
+    )
 
 
 def write_save(session: Session, planned: PlannedSave, clock: Stopwatch) -> SaveReport:

@@ -7,6 +7,7 @@ senders for its own shards. `recover` is the case of one sender and one receiver
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from torch.distributed import ProcessGroup
 
 from shardkeep.coordinator.group import Coordinator, coordinator_of
 from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.device_waits import await_devices, overwriting
 from shardkeep.engine.live_reader import CALLS, LiveReader, LiveSource, Pulls
 from shardkeep.engine.reading import Fill, Loader, Work
 from shardkeep.engine.remote_reader import NoStore
@@ -34,7 +36,6 @@ from shardkeep.state.tree import StateTree
 from shardkeep.system.gc_pause import gc_paused
 from shardkeep.system.interrupts import interrupts_deferred
 from shardkeep.tensors.fingerprint import fingerprints_of
-from shardkeep.tensors.memory import overwriting
 
 _FORMAT = "live"
 _OPTIONS = ("allow_pickle", "compare_copies", "memory_budget", "verify")
@@ -171,8 +172,9 @@ class _Side:
 
     def send(self, state: object) -> LoadReport:
         operation = self.operation
-        capture = Capture(state, self._own_side(), allow_pickle=self.options["allow_pickle"])
-        fingerprints = fingerprints_of(capture.leaves) if self.options["compare_copies"] else None
+        ready = partial(await_devices, operation)
+        capture = Capture(state, self._own_side(), ready, allow_pickle=self.options["allow_pickle"])
+        fingerprints = fingerprints_of(lambda: capture.leaves) if self.options["compare_copies"] else None
         catalog = self.coordinator.plan(
             operation, lambda: capture.catalog, "load", fingerprints, capture.steps
         )
@@ -188,7 +190,7 @@ class _Side:
         if self.wording.function == "recover":
             _refuse_fsdp1_optimizers(tree)
         workers = Pool(operation, {**options, "threads": None}, min(len(self.senders), CALLS))
-        catalog = self.coordinator.plan(operation, lambda: Catalog([]), "load", lambda _: b"", tree.steps)
+        catalog = self.coordinator.plan(operation, lambda: Catalog([]), "load", lambda _: [], tree.steps)
         with operation.listen(lambda rank, request, channel: None) as calls:
             reader = LiveReader(catalog, calls, operation.rank, workers, verify=options["verify"])
             loader = Loader(NoStore(self.wording.source), workers, verify=False)
@@ -198,7 +200,9 @@ class _Side:
             self.clock.lap("plan")
 
             notes.append(self.wording.undefined)
-            with overwriting([s.tensor for read in restoration.binding.reads for s in read.local.shards]):
+            with overwriting(
+                operation, [s.tensor for read in restoration.binding.reads for s in read.local.shards]
+            ):
                 workers.run([*reader.tasks(pulls), *(task for task, _ in work)])
             self.clock.lap("read")
             restoration.apply(operation)

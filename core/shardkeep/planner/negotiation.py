@@ -6,7 +6,6 @@ to send the catalog itself. When nothing has changed since the last save, one ro
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -18,8 +17,8 @@ from msgspec.structs import replace
 from shardkeep.planner import replicas
 from shardkeep.planner.balance import balance
 from shardkeep.planner.catalog import Catalog
-from shardkeep.planner.entries import Entry
 from shardkeep.planner.merge import Plan, Purpose, mark_own, merge
+from shardkeep.planner.replicas import Fingerprints
 
 _CACHED_PLANS = 4
 
@@ -88,7 +87,7 @@ class Negotiation:
         rank: int,
         plans: PlanCache,
         purpose: Purpose,
-        fingerprint: Callable[[Entry], bytes] | None,
+        fingerprint: Fingerprints | None,
     ) -> None:
         self._catalog = catalog
         self._rank = rank

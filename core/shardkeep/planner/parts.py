@@ -1,6 +1,6 @@
 """Planning for `collective=False`: each rank decides alone, and the parts are joined afterwards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 
 import msgspec
@@ -15,6 +15,7 @@ from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.planner.layouts import Mesh
 from shardkeep.planner.merge import mark_own, merge, root_in
+from shardkeep.planner.replicas import Fingerprints
 
 
 class _Summary(Struct):
@@ -38,7 +39,7 @@ def plan_alone(catalog: Catalog) -> Catalog:
     return replace(catalog, entries=entries)
 
 
-def summarize(catalog: Catalog, world_size: int, fingerprint: Callable[[Entry], bytes] | None) -> bytes:
+def summarize(catalog: Catalog, world_size: int, fingerprint: Fingerprints | None) -> bytes:
     """Encode one rank's input to `join_parts`: its catalog from `plan_alone`, and its entries' checksums.
 
     A DTensor whose mesh spans the group needs no checksum, because no rank outside the mesh can have a copy.
@@ -49,7 +50,8 @@ def summarize(catalog: Catalog, world_size: int, fingerprint: Callable[[Entry], 
         spans_group = isinstance(layout, Mesh) and prod(layout.shape) == world_size
         return entry.kind != "own" and not spans_group
 
-    prints = [fingerprint(e) if fingerprint and may_have_other_copies(e) else b"" for e in catalog.entries]
+    found = iter(fingerprint([*filter(may_have_other_copies, catalog.entries)]) if fingerprint else ())
+    prints = [next(found, b"") if may_have_other_copies(entry) else b"" for entry in catalog.entries]
     return msgspec.msgpack.encode(_Summary(msgspec.msgpack.encode(catalog), prints))
 
 
@@ -77,7 +79,7 @@ def _joined(parts: Sequence[_Summary]) -> Catalog:
     def report(rank: int, part: _Summary) -> tuple[bytes, bytes]:
         paths = (entry.path for entry in catalogs[part.catalog].entries)
         prints: dict[Path, bytes] = dict(zip(paths, part.fingerprints, strict=True))
-        return part.catalog, replicas.digests(plan, slots, rank, lambda entry: prints[entry.path])
+        return part.catalog, replicas.digests(plan, slots, rank, lambda some: [prints[e.path] for e in some])
 
     reports = [report(rank, part) for rank, part in enumerate(parts)]
     found = [slot[0] for slot in replicas.differing(plan, slots, reports)]

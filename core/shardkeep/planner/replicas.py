@@ -9,6 +9,8 @@ from shardkeep.planner.layouts import Mesh
 from shardkeep.planner.merge import Plan
 
 DIGEST_SIZE = 8
+Fingerprints = Callable[[Sequence[Entry]], list[bytes]]
+"""Returns the checksum of this rank's copy of each entry."""
 Slot = tuple[int, ...]
 """The indexes of entries that are checksummed into one digest. They have the same layout and holders."""
 
@@ -37,13 +39,11 @@ def buffers_to_compare(plan: Plan, differing: Collection[int]) -> list[int]:
     return [index for index in plan.buffers if entries[index].path[:-1] in modules]
 
 
-def digests(plan: Plan, slots: Sequence[Slot], rank: int, fingerprint: Callable[[Entry], bytes]) -> bytes:
+def digests(plan: Plan, slots: Sequence[Slot], rank: int, fingerprint: Fingerprints) -> bytes:
     """Return the concatenated digests of the slots that `rank` holds."""
-    entries = plan.catalog.entries
-    return b"".join(
-        xxhash.xxh3_64_digest(b"".join(fingerprint(entries[index]) for index in slot))
-        for slot in _held(plan, slots, rank)
-    )
+    held = [*_held(plan, slots, rank)]
+    prints = iter(fingerprint([plan.catalog.entries[index] for slot in held for index in slot]))
+    return b"".join(xxhash.xxh3_64_digest(b"".join(next(prints) for _ in slot)) for slot in held)
 
 
 def differing(plan: Plan, slots: Sequence[Slot], reports: Sequence[tuple[bytes, bytes]]) -> list[Slot]:

@@ -1,7 +1,7 @@
 """Declares the core options, and checks a call's options against those declared."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from shardkeep.errors import CheckpointError, nearest
@@ -48,10 +48,13 @@ def _parse_mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def _parse_executor(value: Any) -> str:
-    if value not in ("thread", "process"):
-        raise ValueError('"thread" or "process"')
-    return str(value)
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if value not in choices:
+            raise ValueError(" or ".join(f'"{choice}"' for choice in choices))
+        return str(value)
+
+    return parse
 
 
 CORE_OPTIONS = (
@@ -72,7 +75,18 @@ CORE_OPTIONS = (
         "spool", parse_flag, False, "Build every object in spool_dir first, for remotes that cannot stream."
     ),
     Option("storage_options", _parse_mapping, None, "Passed to the store's fsspec file system."),
-    Option("executor", _parse_executor, "thread", 'What writes a background save: "thread" or "process".'),
+    Option(
+        "executor",
+        _one_of("thread", "process"),
+        "thread",
+        'What writes a background save: "thread" or "process".',
+    ),
+    Option(
+        "staging",
+        _one_of("blocking", "overlapped"),
+        "blocking",
+        'When a snapshot is copied: "blocking" or "overlapped".',
+    ),
     Option(
         "max_in_flight", parse_count, None, "Snapshots not yet saved. By default 1, or 2 with a durable tier."
     ),

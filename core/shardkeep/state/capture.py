@@ -1,6 +1,6 @@
 """Flattens one rank's live state into the catalog and the leaves that a save writes."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -39,7 +39,8 @@ class Capture:
 
     Run all of `steps`, the `state_dict` calls that use collectives, before reading `catalog`, `leaves` or
     `cast`: the first such read flattens the state. With `per_rank=False`, `PerRank` wrappers are ignored,
-    which suits a single process that writes a format without per-rank state.
+    which suits a single process that writes a format without per-rank state. `ready` waits for the work
+    that is queued for the tensors, and is called before any of their elements is read.
 
     With `options`, tensors are converted as `dtype` and `keep_dtype` say. `declared` gives, for each key of a
     module, the dtypes that its tensor must not be converted to.
@@ -49,6 +50,7 @@ class Capture:
         self,
         state: object,
         group_ranks: Mapping[int, int],
+        ready: Callable[[Iterable[Tensor]], None],
         *,
         allow_pickle: bool,
         options: Mapping[str, Any] | None = None,
@@ -57,6 +59,7 @@ class Capture:
     ) -> None:
         self.tree = StateTree(state, into_records=not allow_pickle)
         self.steps = self.tree.steps
+        self._ready = ready
         self._sharder = Sharder(group_ranks, "save")
         self._members = group_ranks.keys()
         self._allow_pickle = allow_pickle
@@ -115,8 +118,11 @@ class Capture:
     def _flatten(self) -> None:
         """Walk the tree once, and record its entries, leaves, containers and layouts."""
         if not self._is_flat:
+            assert not self.steps, "the tree is incomplete"
             self._add(self.tree.root, ())
             self._is_flat = True
+            on_devices = (leaf.data for leaf in self._leaves.values() if leaf.entry.device != "cpu")
+            self._ready(shard.tensor for data in on_devices if not isinstance(data, bytes) for shard in data)
             self._amend({path: {"form": form} for path, form in forms_of(self._creatable).items()})
             if self._options and self._options["dtype"]:
                 self._convert(casts([leaf.entry for leaf in self._leaves.values()], self._options))

@@ -10,6 +10,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from shardkeep.coordinator.operation import Operation
+from shardkeep.engine.device_waits import await_devices
 from shardkeep.errors import CheckpointError
 from shardkeep.planner.boxes import Box, Shape
 from shardkeep.planner.keys import Path, dotted
@@ -112,6 +113,7 @@ def _frozen_names(node: ModuleNode) -> list[str]:
 
 def _describe(tensors: Mapping[Path, object], operation: Operation, sharder: Sharder) -> dict[Path, str]:
     """Collective: return each tensor's dtype, shape and digest, as text."""
+    await_devices(operation, (tensor for tensor in tensors.values() if isinstance(tensor, Tensor)))
     described, sharded = {}, {}
     cache: dict[object, _Shards] = {}
     for path, tensor in tensors.items():

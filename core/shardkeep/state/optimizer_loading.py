@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 
 from shardkeep.state.optimizer_naming import GROUPS, STATE
 from shardkeep.state.optimizer_tensors import tensors_in
+from shardkeep.state.tree import StateTree
+from shardkeep.tensors.memory import copy as copy_tensor
 
 
 def load_exactly(optimizer: Any, state_dict: dict[str, Any], exact: Collection[Any]) -> None:
@@ -47,6 +49,17 @@ def _by_parameter(exact: Collection[int], optimizer: Optimizer, state_dict: dict
         else:
             states[key] = state
     return state_dict | {STATE: states}
+
+
+def refresh_host_weights(tree: StateTree) -> None:
+    """Update the copies of the weights in torchao's `CPUOffloadOptimizer`, which its state dict lacks.
+
+    Its next step would otherwise replace the loaded weights with those from before the load.
+    """
+    for live in tree.statefuls:
+        for optimizer in _optimizers_in(live) if isinstance(live, Optimizer) else ():
+            for weight, host in vars(optimizer).get("param_d2h_map", {}).items():
+                copy_tensor(host, weight)
 
 
 def converts_on_saving(optimizer: Any) -> bool:

@@ -92,6 +92,8 @@ class StateTree:
         self.steps: deque[Callable[[], None]] = deque()
         self.modules: list[tuple[Path, LiveModule]] = []
         self.optimizers: list[tuple[Path, OptimizerNode]] = []
+        self.statefuls: list[Any] = []
+        """Every object with a `state_dict` that is no module, including the optimizers."""
         self.markers: dict[Path, PerRank] = {}
         self.trainables: list[tuple[Path, ModuleNode]] = []
         if not isinstance(state, Mapping | nn.Module | Trainable):
@@ -157,6 +159,7 @@ class StateTree:
         self._read(*next((node, path) for node, path in nodes if node.live is live))
 
     def _stateful(self, live: Any, path: Path) -> Node:
+        self.statefuls.append(live)
         if torch_private.is_zero_redundancy(live):
             live = ZeroShare(live, path)
         if isinstance(live, Optimizer | ZeroShare) and _is_standard(

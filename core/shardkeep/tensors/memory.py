@@ -5,7 +5,6 @@ import ctypes
 import math
 import mmap
 import sys
-from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +14,7 @@ from shardkeep.errors import CheckpointError
 from shardkeep.interfaces.store import Buffer
 from shardkeep.planner.boxes import Shape
 from shardkeep.planner.dtypes import ITEMSIZE
+from shardkeep.tensors.devices import device_of
 
 
 class _Dtypes(dict[str, torch.dtype]):
@@ -97,12 +97,15 @@ def allocate(shape: Shape, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def allocate_temporary(shape: Shape, dtype: torch.dtype) -> Tensor:
+def allocate_temporary(shape: Shape, dtype: torch.dtype, bound_for: Tensor | None = None) -> Tensor:
     """Like `allocate`, for a short-lived tensor.
 
-    A large one gets its own anonymous mapping, which returns to the OS when it is freed. malloc would keep
-    the memory in a per-thread arena.
+    If it is copied to or from the tensor `bound_for` on an accelerator, it is pinned. Otherwise a large one
+    gets its own anonymous mapping, which returns to the OS when it is freed. malloc would keep the memory in
+    a per-thread arena.
     """
+    if bound_for is not None and not bound_for.is_cpu and device_of(bound_for.device).has_streams:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
     size = math.prod(shape) * dtype.itemsize
     if size < _MAPPED:
         return allocate(shape, dtype)
@@ -113,22 +116,38 @@ def allocate_temporary(shape: Shape, dtype: torch.dtype) -> Tensor:
     return bytes_as_tensor(memoryview(mapping), dtype).view(shape)
 
 
-def new_buffer(size: int) -> memoryview:
-    """Allocate `size` uninitialised bytes, aligned for any dtype."""
-    return host_bytes(allocate_temporary((size,), torch.uint8))
+def new_buffer(size: int, bound_for: Tensor | None = None) -> memoryview:
+    """Allocate `size` uninitialised bytes, aligned for any dtype, as `allocate_temporary` does."""
+    return host_bytes(allocate_temporary((size,), torch.uint8, bound_for))
 
 
-def copy(target: Tensor, source: Tensor) -> None:
+def copy(target: Tensor, source: Tensor, *, non_blocking: bool = False) -> None:
     """Do `target.copy_(source)` without autograd, for any dtype, and also into an inference tensor."""
     usual = type(target) is Tensor and not (target.requires_grad or source.requires_grad)
-    if usual and not target.is_inference() and target.dtype not in _OPAQUE:
+    crosses = target.is_cpu != source.is_cpu
+    if usual and not crosses and not target.is_inference() and target.dtype not in _OPAQUE:
         target.copy_(source)
         return
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         if target.dtype == source.dtype and target.dtype in _OPAQUE:
             integers = _INTEGERS[target.element_size()]
             target, source = target.view(integers), source.view(integers)
-        target.copy_(source)
+        target.copy_(_in_one_run(source, target) if crosses else source, non_blocking=non_blocking)
+
+
+def _in_one_run(source: Tensor, target: Tensor) -> Tensor:
+    """Return `source` in a form that crosses between the host and a device as it is, or already has.
+
+    torch would convert or gather it on the host, through pageable memory.
+    """
+    converts = source.dtype != target.dtype
+    if target.is_cpu:
+        if converts or not source.is_contiguous():
+            return torch.empty(source.shape, dtype=target.dtype, device=source.device).copy_(source)
+        return source
+    if not source.is_contiguous():
+        source = allocate_temporary(tuple(source.shape), source.dtype, target).copy_(source)
+    return source.to(target.device) if converts or not target.is_contiguous() else source
 
 
 def clear(tensor: Tensor) -> None:
@@ -141,27 +160,6 @@ def to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the tensor as a contiguous CPU tensor of `dtype`, copying it only if it is not one already."""
     if tensor.dtype == dtype and tensor_bytes(tensor) is not None:
         return tensor
-    host = allocate_temporary(tuple(tensor.shape), dtype)
+    host = allocate_temporary(tuple(tensor.shape), dtype, tensor)
     copy(host, tensor)
     return host
-
-
-def synchronize(tensors: Iterable[Tensor]) -> None:
-    """Wait for the work queued on these tensors' devices: I/O threads don't share the caller's streams."""
-    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
-        wait = getattr(getattr(torch, device.type, None), "synchronize", None)
-        if wait is not None:
-            wait(device) if device.type != "mps" else wait()
-
-
-@contextlib.contextmanager
-def overwriting(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Wrap a block in which I/O threads write into `tensors`, bypassing the caller's streams and autograd.
-
-    The devices are synchronized before and after. The tensors' version counters are then incremented, so that
-    autograd sees the in-place change.
-    """
-    synchronize(tensors)
-    yield
-    synchronize(tensors)
-    torch.autograd.graph.increment_version([tensor for tensor in tensors if not tensor.is_inference()])

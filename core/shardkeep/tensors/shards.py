@@ -64,6 +64,11 @@ def is_composite(tensor: Any) -> bool:
     )
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the elements of this tensor are simply those of its storage."""
+    return type(tensor) in _ORDINARY and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def local_of(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a DTensor, and any other tensor unchanged."""
     return _local_of(tensor) if torch_private.is_dtensor(tensor) else tensor

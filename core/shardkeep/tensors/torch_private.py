@@ -90,6 +90,11 @@ def sharded_tensor_like(template: Any, dtype: torch.dtype) -> Tensor:
     )
 
 
+def version_of(tensor: Tensor) -> int:
+    """Return the counter that each in-place operator on a tensor, or on a view of it, increments."""
+    return tensor._version
+
+
 def storage_identity(tensor: Tensor) -> int:
     """Return an id that is equal for views of one storage, even an empty storage, which has no address."""
     return int(tensor.untyped_storage()._cdata)
