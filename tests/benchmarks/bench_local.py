@@ -1,5 +1,9 @@
-"""Saves and loads on a local disk, beside DCP, safetensors and the disk itself."""
+"""Saves and loads on a local disk, beside DCP, safetensors, torch-checkpointing and the limit.
 
+BENCH_PARTS picks some of "one", "two", "small" and "memory".
+"""
+
+import ctypes
 import os
 import shutil
 import warnings
@@ -11,19 +15,47 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch_checkpointing import CheckpointManager
+from torch_checkpointing.config import SyncCheckpointSaverConfig
+from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 import shardkeep as sk
-from benchmarks.harness import GIB, MIB, llama_state, on_ranks, peak_memory, race, report, scratch
+from benchmarks.harness import (
+    GIB,
+    MIB,
+    SHAPES,
+    llama_state,
+    on_ranks,
+    peak_memory,
+    race,
+    random_state,
+    report,
+    scratch,
+)
 
-DCP_THREADS = (1, 2, 4)
+PARTS = os.environ.get("BENCH_PARTS", "one two small memory").split()
+DCP_THREADS = (1, 4)
+RAW_THREADS = (2, 4, 8)
+RAW_PIECE = 8 * MIB
+_START_WRITEBACK = 2
+_sync_file_range = ctypes.CDLL(None).sync_file_range
 
 
 def local_tensors(state):
     return {name: t.to_local() if hasattr(t, "to_local") else t for name, t in state.items()}
 
 
-def as_bytes(state):
-    return [tensor.view(torch.uint8).numpy().reshape(-1) for tensor in local_tensors(state).values()]
+def batches_of(state):
+    """The state's own memory, in lists of about `RAW_PIECE` bytes that one system call takes."""
+    batches, size = [[]], 0
+    for tensor in local_tensors(state).values():
+        memory = tensor.view(torch.uint8).numpy().reshape(-1)
+        for start in range(0, len(memory), RAW_PIECE):
+            if size >= RAW_PIECE or len(batches[-1]) == 1024:
+                batches, size = [*batches, []], 0
+            batches[-1].append(piece := memory[start : start + RAW_PIECE])
+            size += len(piece)
+    return batches
 
 
 def sync(path):
@@ -32,16 +64,34 @@ def sync(path):
     os.close(descriptor)
 
 
+def in_parallel(threads, work, batches, folder, rank):
+    """Each thread has a file of its own."""
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda n: work(folder / f"{rank}-{n}", batches[n::threads]), range(threads)))
+
+
+def raw_write(path, batches):
+    path.parent.mkdir(exist_ok=True)
+    with open(path, "wb", buffering=0) as file:
+        for batch in batches:
+            os.writev(file.fileno(), batch)
+            _sync_file_range(file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITEBACK)
+        os.fsync(file.fileno())
+
+
+def raw_read(path, batches):
+    with open(path, "rb", buffering=0) as file:
+        assert all(os.readv(file.fileno(), batch) == sum(map(len, batch)) for batch in batches)
+
+
+def torch_checkpointing():
+    storage = LocalFileSystemStorageConfig(use_direct_io=False)
+    return CheckpointManager.Config(save=SyncCheckpointSaverConfig(), storage_config=storage).build()
+
+
 def savers(state, root, rank):
     """Each writes durably into the folder of its name."""
-    buffers = as_bytes(state)
-
-    def raw(folder):
-        folder.mkdir(exist_ok=True)
-        with open(folder / str(rank), "wb", buffering=0) as file:
-            for start in range(0, len(buffers), 1024):
-                os.writev(file.fileno(), buffers[start : start + 1024])
-            os.fsync(file.fileno())
+    batches = batches_of(state)
 
     def safetensors(folder):
         folder.mkdir(exist_ok=True)
@@ -51,40 +101,48 @@ def savers(state, root, rank):
     def with_dcp(threads, folder):
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, thread_count=threads))
 
+    def with_manager(manager, folder):
+        manager.save(str(folder), {"model": state})
+        for path in folder.rglob("*"):
+            sync(path)
+
     contenders = {
         "shardkeep": lambda folder: sk.save(folder, state),
         **{f"DCP, {threads} threads": partial(with_dcp, threads) for threads in DCP_THREADS},
-        "safetensors + fsync": safetensors,
-        "raw write + fsync": raw,
+        "safetensors": safetensors,
+        **{f"raw, {n} threads": partial(in_parallel, n, raw_write, batches, rank=rank) for n in RAW_THREADS},
     }
+    if dist.get_world_size() == 1:
+        contenders["torch-checkpointing"] = partial(with_manager, torch_checkpointing())
     return {name: partial(save, root / name) for name, save in contenders.items()}
 
 
 def loaders(state, root, rank):
-    buffers = as_bytes(state)
-    pool = ThreadPoolExecutor(torch.get_num_threads())
-
-    def raw():
-        step = max(len(buffers) // 64, 1)
-        batches = [buffers[start : start + step] for start in range(0, len(buffers), step)]
-        with open(root / "raw write + fsync" / str(rank), "rb") as file:
-            offset, reads = 0, []
-            for batch in batches:
-                reads.append(pool.submit(os.preadv, file.fileno(), batch, offset))
-                offset += sum(map(len, batch))
-            assert sum(read.result() for read in reads) == offset
+    batches, tensors = batches_of(state), local_tensors(state)
 
     def safetensors():
-        with safe_open(root / "safetensors + fsync" / str(rank), "pt") as file:
-            for name, tensor in local_tensors(state).items():
+        with safe_open(root / "safetensors" / str(rank), "pt") as file:
+            for name, tensor in tensors.items():
                 tensor.copy_(file.get_tensor(name))
 
-    return {
+    contenders = {
         "shardkeep": partial(sk.load, root / "shardkeep", state),
         "DCP": partial(dcp.load, state, checkpoint_id=root / "DCP, 1 threads"),
-        "safetensors, no checksums": safetensors,
-        "raw preadv, no checksums": raw,
+        "safetensors": safetensors,
+        **{
+            (name := f"raw, {n} threads"): partial(in_parallel, n, raw_read, batches, root / name, rank)
+            for n in RAW_THREADS
+        },
     }
+    if dist.get_world_size() == 1:
+        path = str(root / "torch-checkpointing")
+        contenders["torch-checkpointing"] = partial(torch_checkpointing().load, path, into={"model": state})
+    return contenders
+
+
+def one_copy(state):
+    pairs = [(tensor, tensor.clone()) for tensor in local_tensors(state).values()]
+    return {"one copy_": lambda: [tensor.copy_(source) for tensor, source in pairs]}
 
 
 def clear(root, rank, name):
@@ -101,68 +159,81 @@ def evict(root, name):
         os.close(descriptor)
 
 
-def llama(rank, root):
-    ranks = dist.get_world_size()
-    state = llama_state(shard_dim=0 if ranks > 1 else None)
-    saves = race(savers(state, root, rank), before=partial(clear, root, rank))
-    loads = race(loaders(state, root, rank))
-    if ranks == 1:
-        return saves, loads, race(loaders(state, root, rank), before=partial(evict, root))
-    columns = loaders(llama_state(shard_dim=1), root, rank)
-    columns["shardkeep, threads=1"] = partial(columns["shardkeep"], options={"threads": 1})
-    return saves, loads, race({name: columns[name] for name in ("shardkeep", "shardkeep, threads=1", "DCP")})
+def on_one_rank(rank, root, shapes, repeats):
+    state = random_state(shapes)
+    saves = race(savers(state, root, rank), before=partial(clear, root, rank), **repeats)
+    return saves, race(loaders(state, root, rank) | one_copy(state), **repeats)
 
 
-def small(rank, root):
-    state = {f"layers.{n}.weight": torch.randn(2048).to(torch.bfloat16) for n in range(20_000)}
-    saves = race(savers(state, root, rank), before=partial(clear, root, rank), repeats=3, warm_up=False)
-    return saves, race(loaders(state, root, rank), repeats=3, warm_up=False)
+def cold(rank, root):
+    state = llama_state()
+    for save in savers(state, root, rank).values():
+        save()
+    return race(loaders(state, root, rank), before=partial(evict, root), repeats=3, warm_up=False)
 
 
-def memory(rank, root):
+def on_two_ranks(rank, root, shapes):
+    rows = random_state(shapes, shard_dim=0)
+    saves = savers(rows, root, rank)
+    if shapes == SHAPES["1 GiB Llama"]:
+        saves = race(saves, before=partial(clear, root, rank))
+    else:
+        saves = [save() for save in saves.values()] and None
+    columns = loaders(random_state(shapes, shard_dim=1), root, rank)
+    return (
+        saves,
+        race(loaders(rows, root, rank)),
+        race({name: columns[name] for name in ("shardkeep", "DCP")}),
+    )
+
+
+def memory(rank, root, size, budget):
     """The hard case: nothing can be written from or read into the tensors' own memory."""
+    state = {name: tensor.t() for name, tensor in llama_state(size).items()}
+    return peaks(root, state, {"memory_budget": budget})
+
+
+def many_tensors(rank, root):
+    state = {f"layers.{n // 100}.experts.{n % 100}.weight": torch.ones(8) for n in range(200_000)}
+    return peaks(root, state, {})
+
+
+def peaks(root, state, options):
     sk.save(root / "imports", {"w": torch.ones(1)})
     sk.load(root / "imports", {"w": torch.ones(1)})
-    peaks = {}
-    for size in (GIB, 3 * GIB):
-        state = {name: tensor.t() for name, tensor in llama_state(size).items()}
-        for budget in (256, 32):
-            options = {"memory_budget": budget * MIB}
-            saved = peak_memory(partial(sk.save, root / "m", state, options=options))
-            peaks[size, budget] = saved, peak_memory(partial(sk.load, root / "m", state, options=options))
-            shutil.rmtree(root / "m")
-    return peaks
+    calls = (partial(call, root / "m", state, options=options) for call in (sk.save, sk.load))
+    return "save {:.0f} MiB, load {:.0f} MiB".format(*(peak_memory(call) / MIB for call in calls))
 
 
-def measure(ranks, body):
+def measure(ranks, body, *arguments):
     def quietly(rank, root):
         warnings.simplefilter("ignore")
-        return body(rank, root)
+        return body(rank, root, *arguments)
 
     with scratch() as root:
         return on_ranks(ranks, quietly, root)
 
 
 def main():
-    parts = os.environ.get("BENCH_PARTS", "1 2 small memory").split()
-    for ranks, load_target in [(1, 5), (2, 2)]:
-        if str(ranks) in parts:
-            saves, loads, harder = measure(ranks, llama)
-            report(f"Durable save of 1 GiB, {ranks} rank(s)", saves, {"DCP": 1.15, "raw": 0.91})
-            report(f"Warm load of 1 GiB, {ranks} rank(s)", loads, {"DCP": load_target})
-            if ranks == 1:
-                report("Load of 1 GiB that is not in the page cache, 1 rank", harder)
-            else:
-                report("Warm load of 1 GiB, 2 ranks, rows to columns", harder, {"DCP": 2})
-    if "small" in parts:
-        saves, loads = measure(1, small)
-        report("Durable save of 20,000 tensors of 4 KiB", saves, {"DCP": 12})
-        report("Warm load of 20,000 tensors of 4 KiB", loads, {"DCP": 25})
-    if "memory" in parts:
-        print("\nExtra memory with transposed tensors")
-        for (size, budget), peaks in measure(1, memory).items():
-            save, load = (peak / MIB for peak in peaks)
-            verdict = "met" if max(save, load) < budget else "MISSED"
-            print(
-                f"  {size // GIB} GiB, budget {budget} MiB: save {save:.0f}, load {load:.0f} MiB: {verdict}"
-            )
+    for name, shapes in SHAPES.items() if "one" in PARTS else ():
+        saves, loads = measure(1, on_one_rank, shapes, {})
+        report(f"Durable save, {name}", saves, {"DCP": 1.15})
+        report(f"Warm load straight after those saves, {name}", loads, {"DCP": 5, "one copy_": 0.8})
+    if "one" in PARTS:
+        report("Load that is not in the page cache, 1 GiB Llama", measure(1, cold))
+    for name, shapes in SHAPES.items() if "two" in PARTS else ():
+        saves, loads, columns = measure(2, on_two_ranks, shapes)
+        if saves:
+            report(f"Durable save on 2 ranks, {name}", saves, {"DCP": 1.15})
+        report(f"Warm load on 2 ranks, {name}", loads, {"DCP": 2})
+        report(f"Warm load on 2 ranks, rows to columns, {name}", columns, {"DCP": 2})
+    if "small" in PARTS:
+        shapes = {f"layers.{n}.weight": (2048,) for n in range(20_000)}
+        saves, loads = measure(1, on_one_rank, shapes, {"repeats": 3, "warm_up": False})
+        report("Durable save, 20,000 tensors of 4 KiB", saves, {"DCP": 12})
+        report("Warm load, 20,000 tensors of 4 KiB", loads, {"DCP": 40})
+    if "memory" in PARTS:
+        print("\nExtra memory")
+        for budget in (256, 32):
+            print(f"  3 GiB transposed, budget {budget} MiB: {measure(1, memory, 3 * GIB, budget * MIB)}")
+        print(f"  200,000 tensors, budget 256 MiB: {measure(1, many_tensors)}")

@@ -33,8 +33,10 @@ from shardkeep.tensors.shards import Leaf, Shard
 
 CALLS = 4
 """How many calls a rank makes or answers at once."""
-_IN_FLIGHT = 8
-"""How many messages of a call are in flight, which keeps the network busy while one is prepared or hashed."""
+_IN_FLIGHT = 256
+"""How many messages of a call are in flight. With fewer, gloo's sender often waits for the receiver."""
+_BUFFERS = 4
+"""How many of those may go through a buffer, and not straight from or to a tensor's memory."""
 _MAX_MESSAGE = 4 << 20
 _SMALL_TENSOR = 256 << 10
 """Tensors under this many bytes are copied into shared messages, which costs less than a message each."""
@@ -65,7 +67,7 @@ class LiveSource:
         self._shards = {index: shards for index, shards in data.items() if not isinstance(shards, bytes)}
         messages = memory_budget // 2 // _MAX_MESSAGE
         self._slots = threading.Semaphore(calls := min(messages, CALLS))
-        self._in_flight = min(messages // calls, _IN_FLIGHT)
+        self._buffers = min(messages // calls, _BUFFERS)
         self._main_calls = threading.Semaphore(0)
 
     def await_readers(self, count: int, operation: Operation) -> None:
@@ -79,11 +81,14 @@ class LiveSource:
 
     def answer(self, rank: int, request: bytes, channel: Channel) -> None:
         call = msgspec.msgpack.decode(request, type=_Requests)
-        digest = xxh3_64()
+        digest, pipeline = xxh3_64(), _Pipeline(self._buffers)
 
         def start(request: bytes) -> Callable[[], None]:
             reply = transfer.answer(
-                request, partial(map, self._find), lambda indexes: [self._values[index] for index in indexes]
+                request,
+                partial(map, self._find),
+                lambda indexes: [self._values[index] for index in indexes],
+                allocate=pipeline.lend,
             )
             if not call.for_boxes:
                 channel.send(len(reply).to_bytes(8))
@@ -91,14 +96,13 @@ class LiveSource:
 
             def finish() -> None:
                 wait()
-                # Hashing after the send is faster, because the send has loaded the data into the CPU cache.
                 if call.verify:
                     digest.update(reply)
 
             return finish
 
         with self._slots:
-            _pipeline(map(start, call.requests), self._in_flight)
+            pipeline.run(map(start, call.requests))
         channel.send(digest.digest())
         if call.is_main:
             self._main_calls.release()
@@ -151,7 +155,7 @@ class LiveReader(Reader):
 
     def tasks(self, pulls: Pulls) -> list[Callable[[], None]]:
         """Return the main call to each sender. Ranks start with different ones, to keep all busy."""
-        limit = min(2 * self._workers.slab // _IN_FLIGHT, _MAX_MESSAGE)
+        limit = min(2 * self._workers.slab // _BUFFERS, _MAX_MESSAGE)
 
         def pull_from(rank: int) -> None:
             small = transfer.batches((pull for pull in pulls[rank] if pull[2].nbytes < _SMALL_TENSOR), limit)
@@ -168,8 +172,10 @@ class LiveReader(Reader):
         return [(shared, rank) for piece, rank in pieces if (shared := piece.intersect(box))]
 
     def _receive(self, rank: int, batches: Sequence[Sequence[transfer.Pull]], is_main: bool = False) -> None:
+        pipeline = _Pipeline(_BUFFERS)
+
         def start(batch: Sequence[transfer.Pull]) -> Callable[[], None]:
-            buffer, unpack = transfer.reply_buffer(batch)
+            buffer, unpack = transfer.reply_buffer(batch, pipeline.lend)
             wait = channel.start_receive(buffer)
 
             def finish() -> None:
@@ -181,7 +187,7 @@ class LiveReader(Reader):
 
         requests = _Requests([*map(transfer.box_request, batches)], True, self._verify, is_main)
         with self._call(rank, requests) as (channel, record):
-            _pipeline(map(start, batches), _IN_FLIGHT)
+            pipeline.run(map(start, batches))
 
     def _ask(self, rank: int, request: bytes) -> memoryview:
         with self._call(rank, _Requests([request], False, self._verify, False)) as (channel, record):
@@ -217,15 +223,34 @@ class LiveReader(Reader):
         self._receive(rank, [[(self._indexes[entry.path], box, out)]])
 
 
-def _pipeline(messages: Iterable[Callable[[], None]], depth: int) -> None:
-    """Keep up to `depth` messages in flight, and finish them in order.
+class _Pipeline:
+    """Keeps messages in flight, and finishes them in order. A few buffers serve them all in turn."""
 
-    Taking an item from `messages` starts a message, and calling the item waits for that message.
-    """
-    in_flight: deque[Callable[[], None]] = deque()
-    for finish in messages:
-        in_flight.append(finish)
-        if len(in_flight) == depth:
-            in_flight.popleft()()
-    while in_flight:
-        in_flight.popleft()()
+    def __init__(self, buffers: int) -> None:
+        self._free = [memoryview(b"")] * buffers
+        self._lent: list[memoryview] = []
+        self._in_flight: deque[tuple[Callable[[], None], list[memoryview]]] = deque()
+
+    def lend(self, size: int, bound_for: Tensor) -> memoryview:
+        """Return a buffer for the message that is being started."""
+        while not self._free:
+            self._finish_oldest()
+        if len(buffer := self._free.pop()) < size:
+            buffer = new_buffer(size, bound_for)
+        self._lent.append(buffer)
+        return buffer[:size]
+
+    def run(self, messages: Iterable[Callable[[], None]]) -> None:
+        """Taking an item from `messages` starts a message, and calling the item waits for that message."""
+        for finish in messages:
+            self._in_flight.append((finish, self._lent))
+            self._lent = []
+            if len(self._in_flight) == _IN_FLIGHT:
+                self._finish_oldest()
+        while self._in_flight:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        finish, buffers = self._in_flight.popleft()
+        finish()
+        self._free += buffers

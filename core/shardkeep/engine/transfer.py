@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import msgspec
+import torch
 from msgspec import Struct
 from torch import Tensor
 
@@ -45,6 +46,8 @@ class WantedBox(Struct, array_like=True, gc=False):
 
 Pull = tuple[int, Box, Tensor]
 """An entry's index, a box of that entry, and the tensor of the box's shape that receives the data."""
+Allocate = Callable[[int, Tensor], memoryview]
+"""Like `new_buffer`."""
 
 
 def answer(
@@ -52,6 +55,7 @@ def answer(
     find_boxes: Callable[[Sequence[WantedBox]], Iterable[Tensor]],
     find_values: Callable[[Sequence[int]], Sequence[bytes]] | None = None,
     catalog: Catalog | None = None,
+    allocate: Allocate = new_buffer,
 ) -> Buffer:
     """Return the reply to any request of this module, with data that the other arguments look up.
 
@@ -66,8 +70,24 @@ def answer(
         values = find_values(msgspec.msgpack.decode(body, type=list[int]))
         return bytearray().join([struct.pack(f"<{len(values)}q", *map(len, values)), *values])
     wanted = msgspec.msgpack.decode(body, type=list[WantedBox])
-    views = [host_bytes(to_host(t, DTYPES[w.dtype])) for w, t in zip(wanted, find_boxes(wanted), strict=True)]
-    return views[0] if len(views) == 1 else bytearray().join(views)
+    boxes = [(tensor, DTYPES[w.dtype]) for w, tensor in zip(wanted, find_boxes(wanted), strict=True)]
+    if len(boxes) == 1 and (view := _own_bytes(*boxes[0])) is not None:
+        return view
+    reply = allocate(sum(tensor.numel() * dtype.itemsize for tensor, dtype in boxes), boxes[0][0])
+    start = 0
+    for tensor, dtype in boxes:
+        part = reply[start : start + tensor.numel() * dtype.itemsize]
+        # In a batch of mixed dtypes, a tensor's bytes may start at a misaligned offset.
+        if _own_bytes(tensor, dtype) is not None or start % dtype.itemsize:
+            part[:] = host_bytes(to_host(tensor, dtype))
+        else:
+            copy(bytes_as_tensor(part, dtype).view(tensor.shape), tensor)
+        start += len(part)
+    return reply
+
+
+def _own_bytes(tensor: Tensor, dtype: torch.dtype) -> memoryview | None:
+    return tensor_bytes(tensor) if tensor.dtype == dtype else None
 
 
 def batches(pulls: Iterable[Pull], limit: int) -> Iterator[list[Pull]]:
@@ -91,14 +111,16 @@ def box_request(batch: Sequence[Pull]) -> bytes:
     return _BOXES + msgspec.msgpack.encode([WantedBox(i, box, DTYPE_NAMES[t.dtype]) for i, box, t in batch])
 
 
-def reply_buffer(batch: Sequence[Pull]) -> tuple[memoryview, Callable[[], None]]:
+def reply_buffer(
+    batch: Sequence[Pull], allocate: Allocate = new_buffer
+) -> tuple[memoryview, Callable[[], None]]:
     """Return a buffer for the reply to `box_request`, and a function that then fills the batch's tensors.
 
     For a batch of one contiguous CPU tensor the buffer is that tensor's memory, so nothing is copied.
     """
     if len(batch) == 1 and (memory := tensor_bytes(batch[0][2])) is not None:
         return memory, lambda: None
-    buffer = new_buffer(sum(tensor.nbytes for *_, tensor in batch), batch[0][2])
+    buffer = allocate(sum(tensor.nbytes for *_, tensor in batch), batch[0][2])
 
     def unpack() -> None:
         start = 0
