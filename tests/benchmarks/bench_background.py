@@ -8,12 +8,24 @@ import warnings
 from itertools import count
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import shardkeep as sk
-from benchmarks.harness import REPEATS, llama_state, on_ranks, race, report, scratch
+from benchmarks.harness import (
+    GIB,
+    REPEATS,
+    SHAPES,
+    llama_shapes,
+    llama_state,
+    on_ranks,
+    race,
+    random_state,
+    report,
+    scratch,
+)
 from shardkeep.background.saver import default_saver
 
 
@@ -137,6 +149,35 @@ def slowdown(rank):
     return results
 
 
+def overlapped_stall(rank, shapes):
+    """A third of the tensors are a model's parameters, and the others are AdamW's moments."""
+    tensors = [*random_state(shapes).values()]
+    model = torch.nn.ParameterList(tensors[::3])
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for parameter in model:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    live = [tensor.detach() for p in model for tensor in (p, *optimizer.state[p].values())]
+    pairs = [(tensor.clone(), tensor) for tensor in live]
+    with scratch() as folder:
+        saves = Saves({"model": model, "optim": optimizer}, folder)
+        contenders = {
+            "shardkeep": lambda: saves.ours(staging="overlapped"),
+            "bare copy_": lambda: [target.copy_(source) for target, source in pairs],
+        }
+        # The harness would also time its barrier, which competes with the copy in the background.
+        dist.destroy_process_group()
+        seconds = race(contenders, before=lambda _: saves.finish(), repeats=2 * REPEATS)
+        saves.finish()
+    return seconds, len(live), sum(tensor.nbytes for tensor in live) / GIB
+
+
+def show_overlapped_stall():
+    for shapes in (llama_shapes(3 * GIB // 2), *[*SHAPES.values()][1:]):
+        seconds, count, size = on_ranks(1, overlapped_stall, shapes)
+        report(f"Stall with overlapped staging, {size:.2f} GiB in {count} tensors", seconds, {"bare": 10})
+
+
 def show_stall():
     seconds = on_ranks(1, stall)
     report("Stall of a background save, 1 GiB", seconds, {"bare": 1 / 1.2})
@@ -155,5 +196,6 @@ def show_slowdown():
 
 
 def main():
+    show_overlapped_stall()
     show_stall()
     show_slowdown()

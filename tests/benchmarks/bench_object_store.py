@@ -1,10 +1,12 @@
 """Saving to and loading from MinIO on the loopback interface, beside DCP's fsspec writer and reader."""
 
 import math
+import os
 from collections import Counter
 from contextlib import ExitStack
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
@@ -18,6 +20,7 @@ from benchmarks.harness import (
     on_ranks,
     peak_memory,
     race,
+    random_state,
     report,
 )
 from support.proxy import Proxy
@@ -42,9 +45,9 @@ def load(name, uri, state, server):
         dcp.load(state, storage_reader=FsspecReader(uri, default_cache_type="none", **server.storage_options))
 
 
-def time_both(rank, minio, routes):
+def time_both(rank, minio, routes, shapes=None):
     """The medians of each step. `routes` gives the server to use for each step and contender."""
-    state = llama_state(SIZE)
+    state = random_state(shapes or llama_shapes(SIZE))
     loaded = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
     uris = {}
 
@@ -87,6 +90,33 @@ def direct(minio, title):
     report(f"Load, {title}", seconds["load"], {"DCP": 4})
 
 
+def smaller(minio, title):
+    for count, shape in ((10, (5632, 2048)), (160, (512, 1408))):
+        shapes = {f"w{n}": shape for n in range(count)}
+        seconds = on_ranks(1, time_both, minio, dict.fromkeys(steps(), minio), shapes)
+        size = 2 * sum(map(math.prod, shapes.values())) / MIB
+        report(f"Load, {size:.0f} MiB in {len(shapes)} tensors", seconds["load"], {"DCP": 5})
+
+
+def rows_to_columns(minio, title):
+    def body(rank, uri):
+        sk.save(uri, llama_state(SIZE, shard_dim=0), options=minio.options)
+        state, counts = llama_state(SIZE, shard_dim=1), {}
+
+        def load(**options):
+            counts[bool(options)] = torch.tensor(sk.load(uri, state, options=minio.options | options).bytes)
+
+        seconds = race({OURS: load, "each rank reads whole rows": lambda: load(exchange=False)})
+        for count in counts.values():
+            dist.all_reduce(count)
+        size = sum(tensor.nbytes for tensor in state.values())
+        return seconds, [int(count) / size for count in counts.values()]
+
+    seconds, (shared, alone) = on_ranks(4, body, minio.uri())
+    report("Load of rows as columns on 4 ranks", seconds)
+    print(f"  read: {shared:.3f} times the tensors' bytes (target 1.15), and {alone:.3f} without sharing")
+
+
 def delayed(minio, title):
     with ExitStack() as stack:
         proxies = {step: stack.enter_context(Proxy(minio.endpoint, LATENCY)) for step in steps()}
@@ -107,8 +137,9 @@ def memory(minio, title):
         print(f"  {name:<44}{on_ranks(1, extra_memory, name, minio) / MIB:9.0f} MiB", flush=True)
 
 
-def main(parts=(direct, delayed, memory)):
+def main():
     size = 2 * sum(map(math.prod, llama_shapes(SIZE).values()))
     with minio_server() as minio:
-        for part in parts:
-            part(minio, f"{size / MIB:.0f} MiB on MinIO, 1 rank")
+        for part in (direct, smaller, rows_to_columns, delayed, memory):
+            if part.__name__ in os.environ.get("BENCH_PARTS", part.__name__).split():
+                part(minio, f"{size / MIB:.0f} MiB on MinIO, 1 rank")

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from shardkeep.backend import (
     Backend,
@@ -118,6 +118,30 @@ class FileStore(Store):
             self._unsynced = None
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        with self._opened(key) as read_into:
+            read_into(offset, buffers)
+
+    def opened(self, key: str) -> AbstractContextManager[Callable[[int, Sequence[memoryview]], None] | None]:
+        # A subclass that overrides `read_into` must see every read.
+        return self._opened(key) if type(self).read_into is FileStore.read_into else nullcontext()
+
+    @contextmanager
+    def _opened(self, key: str) -> Iterator[Callable[[int, Sequence[memoryview]], None]]:
+        def read_into(offset: int, buffers: Sequence[memoryview]) -> None:
+            pending = [buffer for buffer in buffers if buffer.nbytes]
+            index = 0
+            while index < len(pending):
+                count = os.preadv(descriptor, pending[index : index + _IOV_MAX], offset)
+                if count == 0:
+                    size = os.fstat(descriptor).st_size
+                    raise ObjectTooShortError(f"{self.where(key)} is truncated: it ends at byte {size}.")
+                offset += count
+                while count and count >= pending[index].nbytes:
+                    count -= pending[index].nbytes
+                    index += 1
+                if count:
+                    pending[index] = pending[index][count:]
+
         with self._translate_errors("read", key):
             try:
                 # O_NONBLOCK keeps the open from hanging if the path is a named pipe.
@@ -125,19 +149,7 @@ class FileStore(Store):
             except _ABSENT:
                 raise ObjectNotFoundError(f"{self.where(key)} does not exist.") from None
             with file as descriptor:
-                pending = [buffer for buffer in buffers if buffer.nbytes]
-                index = 0
-                while index < len(pending):
-                    count = os.preadv(descriptor, pending[index : index + _IOV_MAX], offset)
-                    if count == 0:
-                        size = os.fstat(descriptor).st_size
-                        raise ObjectTooShortError(f"{self.where(key)} is truncated: it ends at byte {size}.")
-                    offset += count
-                    while count and count >= pending[index].nbytes:
-                        count -= pending[index].nbytes
-                        index += 1
-                    if count:
-                        pending[index] = pending[index][count:]
+                yield read_into
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
         return self._list(folder, recursive)

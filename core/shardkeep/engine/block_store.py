@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from shardkeep.interfaces.store import (
     ObjectInfo,
     ObjectNotFoundError,
     ObjectTooShortError,
+    ReadInto,
     Store,
     StoreWrapper,
 )
@@ -110,6 +111,9 @@ class BlockStore(StoreWrapper):
             return stored
         self._decode_into(key, found, 0, [memoryview(data := bytearray(size))])
         return data
+
+    def opened(self, key: str) -> AbstractContextManager[ReadInto | None]:
+        return self.inner.opened(key) if not self.active else nullcontext()
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         if not self.active:

@@ -15,13 +15,13 @@ from math import prod
 import torch
 from msgspec import Struct
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from shardkeep.engine.ranges import Range, coalesce, missing_data_error
 from shardkeep.engine.view_reader import StoredPiece, ViewChunk, copy_piece, place_of
 from shardkeep.errors import CorruptCheckpointError
 from shardkeep.interfaces.format import Chunk, DecodedChunk, RawChunk, Reader, Workers
-from shardkeep.interfaces.store import ObjectNotFoundError, ObjectTooShortError, Store
+from shardkeep.interfaces.store import ObjectNotFoundError, ObjectTooShortError, ReadInto, Store
 from shardkeep.planner.boxes import Box, Shape
 from shardkeep.planner.dtypes import ITEMSIZE
 from shardkeep.planner.entries import Entry
@@ -43,6 +43,8 @@ from shardkeep.tensors.overflow import NARROWING, warn_of_overflow
 _MAX_BUFFERS = 1024
 _ALIGN = 16
 _SMALL = 32 << 10
+_STEP = 1 << 20
+"""The size of a read that is hashed before the next one. It fits the cache of one core."""
 _FILE_REQUEST = 32 << 20
 """The size of a direct read from a local file. Short reads from several threads defeat the readahead."""
 _SHARED_WINDOW = 1 << 20
@@ -181,7 +183,7 @@ class Loader:
                     work += [(partial(_decode, chunk, box, fill), [fill]) for box in slabs]
         for chunk, its_fills in users.values():
             for together in self._grouped(chunk, its_fills):
-                self._add_spans(spans, chunk, together, sharing and not self.is_local(chunk.key))
+                self._add_spans(spans, chunk, together, sharing)
         return Reads(spans, work)
 
     def tasks_of(
@@ -296,7 +298,8 @@ class Loader:
         step, window = (
             max(size // block, 1) * block for size in (self._request_for(chunk.key), self._scratch)
         )
-        window = self.shared_window(chunk, itemsize) if sharing else window
+        if sharing and not self.is_local(chunk.key):
+            window = self.shared_window(chunk, itemsize)
         total = chunk.box.numel * itemsize
         needed = [(fill, shared) for fill in fills if (shared := chunk.box.intersect(fill.box))]
         if not needed:
@@ -353,6 +356,44 @@ class Loader:
 
         `then` gets each span's bytes, which are valid until it returns.
         """
+        try:
+            # Only `read_into` notices the start of a layer's envelope, at offset 0.
+            if (
+                then is None
+                and spans[0].offset
+                and sum(span.size for span in spans) >= len(spans) * _STEP // 4
+            ):
+                with self._store.opened(spans[0].key) as read_into:
+                    if read_into:
+                        self._read_in_steps(spans, read_into)
+                        return
+            self._read_at_once(spans, then)
+        except (ObjectNotFoundError, ObjectTooShortError) as error:
+            raise missing_data_error(error, dotted(spans[0].fills[0].entry.path)) from None
+
+    def _read_in_steps(self, spans: list[Span], read_into: ReadInto) -> None:
+        """Hash each piece while it is still in the CPU's cache, where hashing is three times as fast."""
+        scratch = None
+        for span in spans:
+            if (view := span.into) is None:
+                scratch = scratch or self._scratch_for(spans)
+                view = scratch[: span.size]
+            if not (self._verify and (checksums := span.chunk.checksums)):
+                read_into(span.offset, [view])
+            else:
+                for start in range(0, span.size, span.chunk.block):
+                    block, digest = view[start : start + span.chunk.block], xxh3_64()
+                    for at in range(0, len(block), _STEP):
+                        read_into(span.offset + start + at, [piece := block[at : at + _STEP]])
+                        digest.update(piece)
+                    if digest.intdigest() != checksums[(span.start + start) // span.chunk.block]:
+                        raise self._damaged(span, start)
+            if span.moves:
+                _scatter(span, view)
+        if scratch is not None:
+            self._spare.append(scratch)
+
+    def _read_at_once(self, spans: list[Span], then: Callable[[list[memoryview]], None] | None) -> None:
         buffers: list[memoryview] = []
         views: list[memoryview] = []
         scratch = borrowed = None
@@ -370,10 +411,7 @@ class Loader:
             buffers.append(view)
             views.append(view)
             position = span.offset + span.size
-        try:
-            self._store.read_into(spans[0].key, spans[0].offset, buffers)
-        except (ObjectNotFoundError, ObjectTooShortError) as error:
-            raise missing_data_error(error, dotted(spans[0].fills[0].entry.path)) from None
+        self._store.read_into(spans[0].key, spans[0].offset, buffers)
         # Each hash releases the GIL. For small spans, contention for the GIL would cost more than the
         # hashing, so one thread at a time handles those.
         with self._one_at_a_time if position - spans[0].offset < len(spans) * _SMALL else nullcontext():
@@ -402,12 +440,15 @@ class Loader:
         index = span.start // block
         for start in range(0, span.size, block):
             if xxh3_64_intdigest(view[start : start + block]) != checksums[index]:
-                raise CorruptCheckpointError(
-                    f"{self._store.where(span.key)} is damaged: the block at byte {span.offset + start}, in "
-                    f"{dotted(span.fills[0].entry.path)}, fails its checksum. Use another copy or an earlier "
-                    "checkpoint."
-                )
+                raise self._damaged(span, start)
             index += 1
+
+    def _damaged(self, span: Span, start: int) -> CorruptCheckpointError:
+        return CorruptCheckpointError(
+            f"{self._store.where(span.key)} is damaged: the block at byte {span.offset + start}, in "
+            f"{dotted(span.fills[0].entry.path)}, fails its checksum. Use another copy or an earlier "
+            "checkpoint."
+        )
 
 
 def _in_turn(tasks: Sequence[Callable[[], None]]) -> None:

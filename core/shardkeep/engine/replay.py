@@ -5,12 +5,12 @@ rank sees the same version, and the manifest is read from storage once, whatever
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import msgspec
 from msgspec import Struct, field
 
-from shardkeep.interfaces.store import Buffer, ObjectInfo, Store, TransparentWrapper
+from shardkeep.interfaces.store import Buffer, ObjectInfo, ReadInto, Store, TransparentWrapper
 
 _MAX_RECORD = 256 << 20
 _WHOLE = -1
@@ -44,6 +44,9 @@ class ReplayStore(TransparentWrapper):
     def stop(self) -> bytes:
         record, self._record = self._record, None
         return msgspec.msgpack.encode(record)
+
+    def opened(self, key: str) -> AbstractContextManager[ReadInto | None]:
+        return self.inner.opened(key) if self._record is None else nullcontext()
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         record = self._record

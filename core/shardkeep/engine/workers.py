@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shardkeep.coordinator.operation import IoThread, Operation
-from shardkeep.interfaces.store import Buffer, ObjectInfo, Store, TransparentWrapper
+from shardkeep.interfaces.store import Buffer, ObjectInfo, ReadInto, Store, TransparentWrapper
 
 T = TypeVar("T")
 
@@ -152,6 +152,18 @@ class MeteredStore(TransparentWrapper):
         self.inner.read_into(key, offset, buffers)
         with self._lock:
             self.bytes_read += sum(map(len, buffers))
+
+    @contextmanager
+    def opened(self, key: str) -> Iterator[ReadInto | None]:
+        def metered(offset: int, buffers: Sequence[memoryview]) -> None:
+            assert read_into is not None
+            self.tick()
+            read_into(offset, buffers)
+            with self._lock:
+                self.bytes_read += sum(map(len, buffers))
+
+        with self.inner.opened(key) as read_into:
+            yield read_into and metered
 
     def read(self, key: str, *, limit: int) -> bytearray:
         self.tick()

@@ -17,6 +17,9 @@ from shardkeep.system.spool import spool_file
 
 Buffer = bytes | bytearray | memoryview
 
+ReadInto = Callable[[int, Sequence[memoryview]], None]
+"""`Store.read_into` without its first argument."""
+
 
 class ObjectNotFoundError(CheckpointNotFoundError):
     """The store answered, and has no such object."""
@@ -162,6 +165,13 @@ class Store(ABC):
         data = bytearray(length)
         self.read_into(key, offset, [memoryview(data)])
         return data
+
+    def opened(self, key: str) -> AbstractContextManager[ReadInto | None]:
+        """Yield a `read_into` for this object, if many short reads cost no more than a long one. Else None.
+
+        Core then verifies each piece while it is still in the CPU's cache.
+        """
+        return nullcontext()
 
     def local_path(self, key: str) -> str | None:
         """Return the object's path if it is a file on this machine, so that a format can memory-map it."""
