@@ -187,22 +187,30 @@ def on_two_ranks(rank, root, shapes):
     )
 
 
-def memory(rank, root, size, budget):
+def transposed():
     """The hard case: nothing can be written from or read into the tensors' own memory."""
-    state = {name: tensor.t() for name, tensor in llama_state(size).items()}
-    return peaks(root, state, {"memory_budget": budget})
+    return {name: tensor.t() for name, tensor in llama_state(3 * GIB).items()}
 
 
-def many_tensors(rank, root):
-    state = {f"layers.{n // 100}.experts.{n % 100}.weight": torch.ones(8) for n in range(200_000)}
-    return peaks(root, state, {})
+def many_tensors():
+    return {f"layers.{n // 100}.experts.{n % 100}.weight": torch.ones(8) for n in range(200_000)}
 
 
-def peaks(root, state, options):
-    sk.save(root / "imports", {"w": torch.ones(1)})
-    sk.load(root / "imports", {"w": torch.ones(1)})
-    calls = (partial(call, root / "m", state, options=options) for call in (sk.save, sk.load))
-    return "save {:.0f} MiB, load {:.0f} MiB".format(*(peak_memory(call) / MIB for call in calls))
+def extra_memory(make_state, budget):
+    """The save and the load each have a fresh process, so that neither reuses what the other has freed."""
+
+    def peak(rank, root, call):
+        call(root / "imports", {"w": torch.ones(1)})
+        return peak_memory(
+            partial(call, root / "state", make_state(), options={"memory_budget": budget * MIB})
+        )
+
+    with scratch() as root:
+        save, load = (on_ranks(1, peak, root, call) / MIB for call in (sk.save, sk.load))
+    verdict = "met" if max(save, load) <= budget else "MISSED"
+    print(
+        f"  {make_state.__name__}: save {save:.0f} MiB, load {load:.0f} MiB; budget {budget} MiB: {verdict}"
+    )
 
 
 def measure(ranks, body, *arguments):
@@ -234,6 +242,5 @@ def main():
         report("Warm load, 20,000 tensors of 4 KiB", loads, {"DCP": 40})
     if "memory" in PARTS:
         print("\nExtra memory")
-        for budget in (256, 32):
-            print(f"  3 GiB transposed, budget {budget} MiB: {measure(1, memory, 3 * GIB, budget * MIB)}")
-        print(f"  200,000 tensors, budget 256 MiB: {measure(1, many_tensors)}")
+        for make_state, budget in ((transposed, 256), (transposed, 32), (many_tensors, 256)):
+            extra_memory(make_state, budget)

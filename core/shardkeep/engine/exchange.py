@@ -31,6 +31,8 @@ logger = logging.getLogger("shardkeep")
 _MIN_EXCHANGE_BYTES = 16 << 10
 """Replicas that share fewer bytes each read them from storage, since connecting would cost more."""
 _REQUEST_THREADS = 2
+_FILLS_AT_ONCE = 10_000
+"""Reads are planned in batches, which bounds the memory for locating them."""
 MAX_SUBGROUP_SIZE = 64
 """Larger sets of replicas are split, because a rank has a connection and threads for each rank it serves."""
 
@@ -184,11 +186,16 @@ class Exchange:
         return self._fills[id(reader)][1]
 
     def _plan_reads(self) -> list[Reads]:
+        batches = (
+            (reader, fills[start : start + _FILLS_AT_ONCE])
+            for reader, fills in self._fills.values()
+            for start in range(0, len(fills), _FILLS_AT_ONCE)
+        )
         return [
             self._loader.plan(
                 fills, reader.locate([(f.entry, f.box) for f in fills]), sharing=bool(self._blocks)
             )
-            for reader, fills in self._fills.values()
+            for reader, fills in batches
         ]
 
     def _request_tasks(

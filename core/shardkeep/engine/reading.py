@@ -163,7 +163,7 @@ class Loader:
         users: dict[tuple[str, int], tuple[RawChunk, list[Fill]]] = {}
         spans: list[Span] = []
         pairs, work = self.split_views(fills, located)
-        space = address_space(pairs)
+        space = address_space([fill.tensor for fill, _ in pairs])
         for fill, chunks in pairs:
             if len(chunks) != 1 or chunks[0].box != fill.box:
                 self._require_cover(fill, chunks)

@@ -54,17 +54,19 @@ class Matching:
         self._may_be_extra = may_be_extra
         self._optimizers = [path for path, _ in tree.optimizers]
         root = tree.root
-        self._tops = set(map(str, root.children)) if isinstance(root, Branch) else None
+        self._tops = root.children if isinstance(root, Branch) else None
+        self._other_tops = {str(part) for part in self._tops or () if type(part) is not str}
         self._is_flat = isinstance(root, Branch) and all(
             isinstance(n, Tensor) for n in root.children.values()
         )
 
     def asks_for(self, path: Path) -> bool:
         """Whether a saved path lies under a top-level key of the state. A bare module asks for all."""
-        if self._tops is None or str(path[0]) in self._tops:
+        if (tops := self._tops) is None or path[0] in tops:
             return True
         words = dotted(path).split(".")
-        return any(".".join(words[:count]) in self._tops for count in range(1, len(words) + 1))
+        prefixes = (str(path[0]), *(".".join(words[:count]) for count in range(1, len(words) + 1)))
+        return any(prefix in tops or prefix in self._other_tops for prefix in prefixes)
 
     def message(self, binding: Binding, loader: Loader, workers: Workers, ranks: int) -> bytes:
         """Return what `decide` needs of this rank. `ranks` is the number of ranks that load together."""

@@ -123,6 +123,7 @@ class Binding:
         for path, memory in self._absent:
             covered = (memory in self._by_memory or memory in self._adapted) and self.saved.reader.tied(path)
             (self.tied if covered else self.missing).append(path)
+        self._by_memory.clear()
         if self._matched_by_key:
             # A key that matched only by its dotted form counts as missing if the saved path that it found
             # belongs to another live key.

@@ -33,6 +33,8 @@ _BUCKET = 32
 _WIDE = -1
 """The bucket for objects that span too many positions to be listed in each of their buckets."""
 _BATCH = 1 << 16
+_MANY_ENTRIES = 10_000
+"""A request for this many entries is a part of one pass over the catalog, so it evicts earlier headers."""
 
 
 class NativeReader(Reader):
@@ -112,6 +114,8 @@ class NativeReader(Reader):
         needed: dict[str, DataObject] = {}
 
         def resolve() -> int:
+            if len(requests) >= _MANY_ENTRIES:
+                self._contents = {key: self._contents[key] for key in needed if key in self._contents}
             contents, found = self._load(needed), 0
             for number, key, box in pending:
                 entry = requests[number][0]
@@ -174,22 +178,23 @@ class NativeReader(Reader):
 
     def _read(self, key: str, record: DataObject) -> Contents | CorruptCheckpointError:
         """Return an object's chunks, or the error if it is damaged. Both results are cached."""
-        if key not in self._contents:
+        if (contents := self._contents.get(key)) is None:
             try:
-                self._contents[key] = read_contents(self._store, key, record)
+                contents = read_contents(self._store, key, record)
             except CheckpointChangedError:
                 raise
             except CorruptCheckpointError as error:
-                self._contents[key] = error
-        return self._contents[key]
+                contents = error
+            self._contents[key] = contents
+        return contents
 
     def _load(self, objects: Mapping[str, DataObject]) -> dict[str, Contents]:
         self._workers.run(
             [partial(self._read, *pair) for pair in objects.items() if pair[0] not in self._contents]
         )
         loaded = {}
-        for key in objects:
-            if isinstance(contents := self._contents[key], CorruptCheckpointError):
+        for key, record in objects.items():
+            if isinstance(contents := self._read(key, record), CorruptCheckpointError):
                 raise CorruptCheckpointError(str(contents))
             loaded[key] = contents
         return loaded
