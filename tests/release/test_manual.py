@@ -24,7 +24,7 @@ from support.ranks import RankPool
 RUN = {"python", "sh", "console"}
 PARSED = {"toml": tomllib.loads, "json": json.loads}
 PROSE = {"text", "promql"}
-TWO_RANKS = {"docs/peer-replication.md"}
+TWO_RANKS = {"docs/peer-replication.md", "docs/transfer.md"}
 OWN_PACKAGES = {"docs/ray.md", "docs/torchtitan.md"}
 """tests/trainers/test_examples.py runs these."""
 TUTORIAL = ROOT / "plugins/shardkeep-sqlite"
