@@ -46,7 +46,7 @@ bench: $(VENV)/.bench
 # The user's own Python is preferred, because its torch is the one that fits their GPUs.
 gpu-check:
 	python=$$($(PYTHON) -c "import shardkeep, sys; print(sys.executable)" 2>/dev/null) \
-		|| { $(MAKE) $(VENV)/.base && python=$(BIN)/python; } && cd tests && "$$python" -m gpu_check
+		|| { $(MAKE) $(VENV)/.base && python=$(BIN)/python; } && cd tests && "$$python" -m gpu_check.run
 
 $(VENV)/.base: pyproject.toml requirements-torch.txt
 	$(PYTHON) -m venv $(VENV)

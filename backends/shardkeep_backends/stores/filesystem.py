@@ -121,7 +121,9 @@ class FileStore(Store):
         with self._opened(key) as read_into:
             read_into(offset, buffers)
 
-    def opened(self, key: str) -> AbstractContextManager[Callable[[int, Sequence[memoryview]], None] | None]:
+    def open_for_reads(
+        self, key: str
+    ) -> AbstractContextManager[Callable[[int, Sequence[memoryview]], None] | None]:
         # A subclass that overrides `read_into` must see every read.
         return self._opened(key) if type(self).read_into is FileStore.read_into else nullcontext()
 

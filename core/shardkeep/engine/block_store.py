@@ -112,8 +112,8 @@ class BlockStore(StoreWrapper):
         self._decode_into(key, found, 0, [memoryview(data := bytearray(size))])
         return data
 
-    def opened(self, key: str) -> AbstractContextManager[ReadInto | None]:
-        return self.inner.opened(key) if not self.active else nullcontext()
+    def open_for_reads(self, key: str) -> AbstractContextManager[ReadInto | None]:
+        return self.inner.open_for_reads(key) if not self.active else nullcontext()
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         if not self.active:

@@ -363,7 +363,7 @@ class Loader:
                 and spans[0].offset
                 and sum(span.size for span in spans) >= len(spans) * _STEP // 4
             ):
-                with self._store.opened(spans[0].key) as read_into:
+                with self._store.open_for_reads(spans[0].key) as read_into:
                     if read_into:
                         self._read_in_steps(spans, read_into)
                         return

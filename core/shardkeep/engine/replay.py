@@ -45,8 +45,8 @@ class ReplayStore(TransparentWrapper):
         record, self._record = self._record, None
         return msgspec.msgpack.encode(record)
 
-    def opened(self, key: str) -> AbstractContextManager[ReadInto | None]:
-        return self.inner.opened(key) if self._record is None else nullcontext()
+    def open_for_reads(self, key: str) -> AbstractContextManager[ReadInto | None]:
+        return self.inner.open_for_reads(key) if self._record is None else nullcontext()
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         record = self._record

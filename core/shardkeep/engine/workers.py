@@ -154,7 +154,7 @@ class MeteredStore(TransparentWrapper):
             self.bytes_read += sum(map(len, buffers))
 
     @contextmanager
-    def opened(self, key: str) -> Iterator[ReadInto | None]:
+    def open_for_reads(self, key: str) -> Iterator[ReadInto | None]:
         def metered(offset: int, buffers: Sequence[memoryview]) -> None:
             assert read_into is not None
             self.tick()
@@ -162,7 +162,7 @@ class MeteredStore(TransparentWrapper):
             with self._lock:
                 self.bytes_read += sum(map(len, buffers))
 
-        with self.inner.opened(key) as read_into:
+        with self.inner.open_for_reads(key) as read_into:
             yield read_into and metered
 
     def read(self, key: str, *, limit: int) -> bytearray:

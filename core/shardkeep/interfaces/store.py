@@ -166,7 +166,7 @@ class Store(ABC):
         self.read_into(key, offset, [memoryview(data)])
         return data
 
-    def opened(self, key: str) -> AbstractContextManager[ReadInto | None]:
+    def open_for_reads(self, key: str) -> AbstractContextManager[ReadInto | None]:
         """Yield a `read_into` for this object, if many short reads cost no more than a long one. Else None.
 
         Core then verifies each piece while it is still in the CPU's cache.
