@@ -85,6 +85,15 @@ def test_a_closure_runs_before_the_wait(tmp_path):
     assert_same(sk.read(tmp_path / "found"), sk.read(tmp_path / "expected"))
 
 
+def test_another_hook_runs_after_the_wait_even_with_a_closure(tmp_path):
+    state, seen = trained(), []
+    state["optim"].register_step_pre_hook(lambda *_: seen.append(saving.staged.done()))
+    with held(0.3):
+        saving = sk.async_save(tmp_path, state, options=OVERLAPPED)
+        state["optim"].step(lambda: None)
+    assert saving.result().committed and seen == [True]
+
+
 def test_a_compiled_step_waits(tmp_path):
     state = trained()
     (step := torch.compile(lambda: state["optim"].step(), backend="eager"))()

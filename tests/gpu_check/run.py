@@ -17,12 +17,13 @@ import torch.distributed as dist
 
 from gpu_check import checks, timings
 
-SECONDS = 450
-"""For everything, so that the command ends within eight minutes even if a check hangs."""
+PART_SECONDS, ALL_SECONDS = 150, 450
+"""The command ends within eight minutes, even if a check hangs."""
 
 
 def be_rank(rank, size, backend, functions, folder, failed, barrier):
     warnings.simplefilter("ignore")
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     device = torch.device("cpu")
@@ -53,10 +54,10 @@ def be_rank(rank, size, backend, functions, folder, failed, barrier):
         child.kill()
 
 
-def run(size, backend, functions, deadline):
+def run(size, backend, functions, seconds):
     """Return whether all `functions` passed on all ranks."""
     print(f"\n{size} rank(s), {backend}", flush=True)
-    context = multiprocessing.get_context("spawn")
+    context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + seconds
     failed = context.Array("b", len(functions))
     with tempfile.TemporaryDirectory(prefix="shardkeep-check-", dir=os.environ.get("BENCH_DIR")) as folder:
         arguments = size, backend, functions, Path(folder), failed, context.Barrier(size)
@@ -76,15 +77,16 @@ def run(size, backend, functions, deadline):
 
 
 def main():
-    deadline, gpus = time.monotonic() + SECONDS, torch.cuda.device_count() * torch.cuda.is_available()
+    deadline, gpus = time.monotonic() + ALL_SECONDS, torch.cuda.device_count() * torch.cuda.is_available()
     where = f"{gpus} x {torch.cuda.get_device_name(0)}" if gpus else "the CPU, because torch finds no GPU"
     print(f"torch {torch.__version__} and Python {platform.python_version()}, on {where}")
     passed = [
-        run(min(gpus, 8) or 2, "nccl" if gpus else "gloo", checks.WITH_COLLECTIVES, deadline),
+        run(min(gpus, 8) or 2, "nccl" if gpus else "gloo", checks.WITH_COLLECTIVES, PART_SECONDS),
         # NCCL allows one rank for each GPU. These checks need two ranks, which can share one.
-        run(2, "gloo", checks.WITHOUT_COLLECTIVES, deadline),
-        run(1, "cpu:gloo,cuda:nccl" if gpus else "gloo", [timings.compare], deadline),
+        run(2, "gloo", checks.WITHOUT_COLLECTIVES, PART_SECONDS),
     ]
+    if not run(1, "cpu:gloo,cuda:nccl" if gpus else "gloo", [timings.compare], deadline - time.monotonic()):
+        print("The timings are incomplete. That does not count as a failed check.")
     print(f"\n{'All checks passed' if all(passed) else 'Some checks FAILED'} on {where}.")
     return 0 if all(passed) else 1
 

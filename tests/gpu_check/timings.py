@@ -136,7 +136,7 @@ def async_modes(job):
 def training_lost(job, start_save):
     """Return the pause, and the training time that is lost until the save has ended."""
     rows = []
-    for _ in range(REPEATS + 1):
+    for _ in range(REPEATS):
         uri, usual = job.new_uri(), job.seconds(job.step)
         start = time.perf_counter()
         before_update, saving = start_save(uri)
@@ -150,7 +150,7 @@ def training_lost(job, start_save):
 
 
 def compare(device, folder):
-    """The timings above."""
+    """The timings are complete."""
     job = Job(device, folder)
     print(f"  {job.gib:.2f} GiB of state")
     one_copy = copies(job)

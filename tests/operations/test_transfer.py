@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -14,9 +15,11 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardkeep as sk
 from coordinator.test_failures import fails
+from shardkeep.coordinator.group import coordinator_of
 from shardkeep.engine.live_reader import LiveSource
 from shardkeep.planner.negotiation import Negotiation
 from shardkeep.transforms import Concat, Transpose
+from support.gated import eventually
 from support.models import Net, adamw, assert_same, train
 from support.trees import as_tree
 
@@ -135,6 +138,33 @@ def test_copies_that_differ_between_senders_are_refused(ranks):
         state = {"w": torch.full((4,), float(rank))}
         fails(sk.StateMismatchError, r"(?s)differ between the senders.*- w", sk.transfer, state, **SIDES)
         assert state["w"][0] == rank
+
+    ranks.run(4, body)
+
+
+@pytest.mark.parametrize("tree", [False, True])
+@pytest.mark.parametrize("absent", [[3], [2, 3], [0, 1], [0], [1]], ids=str)
+def test_after_a_call_that_some_ranks_left_out_the_next_sends_the_present_state(ranks, absent, tree):
+    def body(rank):
+        mesh, store = own_mesh(rank, *SIDES.values()), coordinator_of(None).kv
+        # The order of a list does not matter.
+        sides = {name: its[:: (-1) ** rank] for name, its in SIDES.items()}
+        with as_tree(rank) if tree else nullcontext():
+            for step in range(1, 5):
+                state = placed({"w": torch.full((4, 4), float(step * (rank < 2)))}, mesh, 0)
+                if step != 2:
+                    sk.transfer(state, **sides, timeout=20)
+                    assert state["w"].to_local().eq(step).all()
+                    continue
+                if rank not in absent:
+                    fails(
+                        sk.CoordinationError, "name the same ranks", sk.transfer, state, **sides, timeout=0.5
+                    )
+                # Only a sender that was absent without the other needs a collective of the whole group.
+                store.add("failed", 1)
+                eventually(lambda: store.add("failed", 0) == 4)
+                if absent in ([0], [1]):
+                    dist.barrier()
 
     ranks.run(4, body)
 

@@ -76,7 +76,11 @@ class Coordinator(Member):
                 store = dist.PrefixStore(f"shardkeep/among/{name}", self.kv.store)
                 global_ranks = [*self.group_ranks]
                 self._subgroups[ranks] = Coordinator(
-                    store, ranks.index(self.rank), [global_ranks[rank] for rank in ranks]
+                    store,
+                    ranks.index(self.rank),
+                    [global_ranks[rank] for rank in ranks],
+                    "",
+                    self._collectives,
                 )
             return self._subgroups[ranks]
 

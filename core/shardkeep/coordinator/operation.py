@@ -47,6 +47,13 @@ class Operation:
         self.timeout = timeout
         self.rank = rank
         self.size = size
+        self.joins_next: Callable[[Sequence[int]], bool] | None = None
+        """Whether this rank may join the others' next call, given the ranks that their last call missed."""
+        self.advice = (
+            "Every rank of the group must make this call; look for a rank that has died or is elsewhere. "
+            "If one has left out an earlier call, a save to another URI brings the ranks back in step."
+        )
+        """Ends the error for absent ranks."""
         self._error: BaseException | None = None
         self._sealed = False
         self._progress_at = time.monotonic()

@@ -274,7 +274,7 @@ class GroupOperation(Operation):
             announced = self._key(f"opening/{self.rank}") if self._member.has_timed_out else None
             if announced:
                 self._kv.put(announced, msgspec.msgpack.encode(replace(opening, payload=b"")))
-            self._may_be_behind = self.rank != 0 and self._member.tree is not None
+            self._may_be_behind = bool(self.joins_next or (self.rank and self._member.tree))
             try:
                 reply = exchange()
             except _LeftBehind:
@@ -345,7 +345,10 @@ class GroupOperation(Operation):
         raises their failure, since joining their next call late would mix two steps in one checkpoint.
         """
         while (failure := self._failure()) and self.rank in failure.missing:
-            omitted = 1 if failure.signature != self.action else self._calls_behind(failure, mine)
+            is_free = failure.signature != self.action or (
+                self.joins_next and self.joins_next(failure.missing)
+            )
+            omitted = 1 if is_free else self._calls_behind(failure, mine)
             if not omitted:
                 self._missing = failure.missing
                 raise failure.error()
@@ -420,8 +423,7 @@ class GroupOperation(Operation):
             self._missing = tuple(absent)
             return CoordinationError(
                 f"Could not {self.action}: no response from {describe(absent)} for {self.timeout:g} s. "
-                "Every rank of the group must make this call; look for a rank that has died or is elsewhere. "
-                "If one has left out an earlier call, a save to another URI brings the ranks back in step."
+                + self.advice
             )
         if not self._waiting:
             return super()._stalled()

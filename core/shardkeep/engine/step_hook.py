@@ -8,6 +8,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from shardkeep.tensors.torch_private import step_pre_hooks
+
 _unfinished: set[Future[None]] = set()
 os.register_at_fork(after_in_child=_unfinished.clear)
 
@@ -33,10 +35,12 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if not _unfinished:
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure) or not type(optimizer).step.__module__.startswith("torch.optim."):
+    is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+    if not callable(closure) or not is_torchs or step_pre_hooks(optimizer) > 1:
         return await_staging()
 
     # A closure runs the forward and backward pass, and torch's own optimizers change nothing before it.
+    # Another hook might.
     def closure_then_wait() -> Any:
         loss = closure()
         await_staging()

@@ -38,6 +38,10 @@ from shardkeep.system.interrupts import interrupts_deferred
 from shardkeep.tensors.fingerprint import fingerprints_of
 
 _FORMAT = "live"
+_ADVICE = (
+    "All ranks of both sides must make this call, and name the same ranks. If only some of the senders have "
+    "left out a call, a barrier of the whole group brings them back in step."
+)
 _OPTIONS = ("allow_pickle", "compare_copies", "memory_budget", "verify")
 
 
@@ -78,10 +82,12 @@ def transfer(
         raise CheckpointError(
             f"Rank {whole.rank} is neither a sender nor a receiver. Only those make this call."
         )
+    numbers = {rank: number for number, rank in enumerate(sorted(sending | receiving))}
+    sides = (describe(numbers[rank] for rank in side) for side in (sending, receiving))
     wording = _Wording(
         "transfer",
-        f"transfer from {describe(sending)} to {describe(receiving)}",
-        describe(sending),
+        "transfer from {} to {}".format(*sides),
+        "the senders",
         "the senders lack some of the shards that are needed",
         "The receivers' state is now undefined: transfer it again, or load a checkpoint.",
     )
@@ -141,12 +147,16 @@ def _run(
     with notes_on_error() as notes, coordinator.begin(wording.action, timeout) as operation:
         if members[-1] >= len(members):
             notes.append(_numbering(members))
+        sending = {number for number, rank in enumerate(members) if rank in senders}
+        # A receiver wants the senders' present state. The senders may move on only together, since they
+        # would otherwise send the shards of different steps.
+        operation.joins_next = lambda missing: whole.rank in receivers or sending.issubset(missing)
+        operation.advice = _ADVICE
         resolved = settle(options).values
         if unused := sorted(set(options or ()) - set(_OPTIONS)):
             raise CheckpointError(
                 f"{wording.function} takes the options {', '.join(_OPTIONS)}, and not {unused[0]}."
             )
-        sending = {number for number, rank in enumerate(members) if rank in senders}
         side = _Side(coordinator, operation, sending, wording, resolved, clock)
         return side.send(state) if whole.rank in senders else side.receive(state, match_options, notes)
 

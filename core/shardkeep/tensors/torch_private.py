@@ -90,6 +90,13 @@ def sharded_tensor_like(template: Any, dtype: torch.dtype) -> Tensor:
     )
 
 
+def step_pre_hooks(optimizer: Any) -> int:
+    """Return how many hooks run before this optimizer's step, including those for all optimizers."""
+    from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+    return len(_global_optimizer_pre_hooks) + len(optimizer._optimizer_step_pre_hooks)
+
+
 def version_of(tensor: Tensor) -> int:
     """Return the counter that each in-place operator on a tensor, or on a view of it, increments."""
     return tensor._version
