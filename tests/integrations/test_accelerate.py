@@ -11,9 +11,10 @@ from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from torch import nn
 from torch.utils.data import DataLoader
 
+import shardkeep as sk
 from shardkeep.integrations.accelerate import attach
 from support.launch import as_torchrun, kill_in_save
-from support.steps import folders
+from support.steps import corrupt, folders
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +75,13 @@ def on_ranks(rank, keywords):
 
 def since(epoch, losses):
     return {key: loss for key, loss in losses.items() if key[0] >= epoch}
+
+
+def test_a_step_with_damaged_weights_is_passed_over(tmp_path):
+    unbroken = loop(tmp_path)
+    corrupt(tmp_path / "checkpoints", 4, "weights")
+    assert loop(tmp_path, resume=True) == since(4, unbroken)
+    sk.verify(tmp_path / "checkpoints/step-4")
 
 
 def test_a_killed_run_resumes_exactly(ranks, tmp_path):

@@ -8,15 +8,17 @@ import torch
 import torch.distributed as dist
 from lightning import Fabric, LightningModule, Trainer
 from lightning.fabric.strategies import ModelParallelStrategy as FabricModelParallel
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import shardkeep as sk
+from background.test_overlapped import held
 from shardkeep.integrations.lightning import attach, load_from_checkpoint
 from support.launch import as_torchrun, kill_in_save
+from support.models import assert_same
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:lightning")]
 
@@ -181,3 +183,15 @@ def test_fabric(ranks, tmp_path, strategy):
     resized = ranks.run(3, fabric_loop, tmp_path / "resized", strategy, 5, saved)[0]
     assert resized == pytest.approx(since(2, unbroken), rel=1e-4)
     assert ranks.run(2, fabric_loop, saved, strategy, 5, saved)[0] == since(2, unbroken)
+
+
+@pytest.mark.parametrize("averages", [False, True])
+def test_overlapped_staging_stores_the_weights_of_the_step(tmp_path, averages):
+    def weights(folder, options):
+        callbacks = [ModelCheckpoint(folder, "{epoch}", save_top_k=-1), *[WeightAveraging()] * averages]
+        trainer = Trainer(accelerator="cpu", max_epochs=3, callbacks=callbacks, logger=False)
+        attach(trainer, options=options).fit(Net(), DataLoader(DATA, 12))
+        return [sk.read(folder / f"epoch={n}.ckpt", ["state_dict", "optimizer_states"]) for n in range(3)]
+
+    with held(0.1):
+        assert_same(weights(tmp_path / "a", {"staging": "overlapped"}), weights(tmp_path / "b", {}))

@@ -128,13 +128,20 @@ def test_a_run_that_the_trainer_began_goes_on(tmp_path):
     assert folders(tmp_path) == [8]
 
 
-def test_a_damaged_step_is_passed_over(tmp_path, caplog):
+@pytest.mark.parametrize("part", ["manifest", "weights"])
+def test_a_damaged_step_is_passed_over(tmp_path, caplog, part):
     unbroken = Job(tmp_path).train()
-    corrupt(tmp_path, 8)
+    corrupt(tmp_path, 8, part)
     resumed = Job(tmp_path, resume=True).train()
     assert "step-8" in caplog.text
     assert losses(resumed) == losses(unbroken)
     assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_two_ranks_pass_over_damaged_weights(ranks, tmp_path):
+    unbroken = ranks.run(2, train, Job(tmp_path))[0]
+    corrupt(tmp_path, 8, "weights")
+    assert_same(ranks.run(2, train, Job(tmp_path, resume=True))[0], unbroken)
 
 
 def test_a_new_run_does_not_replace_an_old_one(tmp_path):

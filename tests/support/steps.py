@@ -1,5 +1,6 @@
 """States and roots for tests of the Checkpointer."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -39,8 +40,16 @@ def contents(root):
 
 
 def corrupt(root, step, part="data"):
-    """Flip a byte in the manifest, or of the last tensor in the last data object."""
+    """Flip a byte in the manifest, of the last tensor in the last data object, or of one of the "weights"."""
     folder = Path(root) / f"step-{step}"
+    if part == "weights":
+        for path in folder.rglob("*.safetensors"):
+            size = int.from_bytes((data := bytearray(path.read_bytes()))[:8], "little")
+            slots = json.loads(data[8 : 8 + size])
+            if name := next((name for name in slots if name.startswith("model.")), None):
+                data[8 + size + slots[name]["data_offsets"][0]] ^= 1
+                path.write_bytes(data)
+        return
     path = folder / "shardkeep.json" if part == "manifest" else max(folder.rglob("*.safetensors"))
     data = bytearray(path.read_bytes())
     data[-100 if part == "manifest" else -200] ^= 1

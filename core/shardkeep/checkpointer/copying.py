@@ -1,5 +1,6 @@
 """Copying the steps of one root to another."""
 
+import logging
 import time
 
 import msgspec
@@ -15,7 +16,10 @@ from shardkeep.errors import (
     CheckpointExistsError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
+    bullets,
 )
+
+logger = logging.getLogger("shardkeep")
 
 _MAX_PASSES = 3
 """How often the source is listed, if its job keeps pruning steps before they are copied."""
@@ -26,15 +30,18 @@ def copy_steps(source: Root, target: Root, mirror: bool) -> list[int]:
         raise CheckpointError(f"Cannot copy {source.uri} onto itself.")
     if not target.manageable:
         raise CheckpointError(f"The {target.format} format has no place for a run's pins and metrics.")
+    for name in sorted(source.block_layers - target.block_layers):
+        logger.warning("The copies go without the %s layer, which %s does not name.", name, target.uri)
     copied: list[int] = []
     for _ in range(_MAX_PASSES):
         one_pass = _Pass(source, target)
         one_pass.run()
         copied += one_pass.copied
+        heading = f"These steps of {source.uri} were not copied, though any others were:"
         if one_pass.damage:
-            raise CorruptCheckpointError.listing(
-                f"These steps of {source.uri} were not copied, though the others were:", one_pass.damage
-            )
+            raise CorruptCheckpointError.listing(heading, one_pass.damage + one_pass.unreadable)
+        if one_pass.unreadable:
+            raise CheckpointError(heading + bullets(one_pass.unreadable))
         if not one_pass.overtaken:
             if mirror:
                 one_pass.delete_the_rest()
@@ -61,6 +68,7 @@ class _Pass:
         self._present = {step.number: step for step in list_steps(target).steps}
         self.copied: list[int] = []
         self.damage: list[str] = []
+        self.unreadable: list[str] = []
         self.overtaken = False
         """Whether a step was pruned or replaced before it was copied."""
 
@@ -71,7 +79,8 @@ class _Pass:
             there = self._present.get(step.number)
             try:
                 if step.status != "committed":
-                    self.damage.append(f"Step {step.number} is {step.status}: {step.problem}")
+                    found = self.unreadable if step.status == "unreadable" else self.damage
+                    found.append(f"Step {step.number} is {step.status}: {step.problem}")
                 elif there and step.is_same_save(there) and self._is_sound(there):
                     self._update_marks(step, there)
                 else:

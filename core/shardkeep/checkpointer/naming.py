@@ -75,6 +75,11 @@ def _decide(leader: int, messages: list[bytes]) -> bytes:
 
 
 def _best(steps: list[Step], mode: str, metric: str, place: str) -> Step:
+    if unreadable := next((step for step in steps if step.status == "unreadable"), None):
+        raise CheckpointError(
+            f"The best step in {place} is unknown, since step {unreadable.number} cannot be read: "
+            f"{unreadable.problem}"
+        )
     if not (best := ranked(steps, metric, mode)):
         known = {name for step in steps for name in step.notes.metrics}
         raise CheckpointNotFoundError(

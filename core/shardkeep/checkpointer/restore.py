@@ -99,9 +99,10 @@ class Search:
             ]:
                 last = max(superseded)
                 lines.append(f"Step {last} was superseded by a rollback. To load it, pass step={last}.")
+            advice = "To start afresh, use another root." if wanted is None else "Name an earlier step."
             raise CorruptCheckpointError(
                 f"{'No step' if wanted is None else f'No copy of step {wanted}'} in {where} can be loaded, "
-                f"and the state is undefined. To start afresh, use another root.{bullets(lines)}"
+                f"and the state is undefined. {advice}{bullets(lines)}"
             )
         if wanted is not None:
             there = ", ".join(map(str, discovery.numbers()[-20:])) or "none"

@@ -52,6 +52,7 @@ class Root:
         self._target = target = target.with_format(target.format or registry().default_format())
         self.given = options
         self.options = target.options
+        self.block_layers = {layer.name for layer in target.block_layers}
         self.layered = bool(target.layers)
         """Whether a layer may keep its own objects, or change the store's view. Block layers do not."""
         with self._opened(alone().begin("open", timeout)) as session:

@@ -33,6 +33,7 @@ class Run:
         self, root: UriLike, *, timeout: float = 600, options: Mapping[str, Any] | None = None
     ) -> None:
         self._root = _shared_root(root, options, timeout)
+        self._unreadable: set[int] = set()
 
     def steps(self) -> list[StepInfo]:
         """The steps that are committed now, ascending, without those that a rollback has superseded."""
@@ -73,7 +74,11 @@ class Run:
         seen = {(step.number, step.save) for step in self._live(exact=False) if step.number < lowest}
         last = time.monotonic()
         while True:
-            new = [step for step in self._live(exact=False) if (step.number, step.save) not in seen]
+            new = [
+                step
+                for step in self._live(exact=False, is_required=False)
+                if (step.number, step.save) not in seen
+            ]
             for listed in new:
                 seen.add((listed.number, listed.save))
                 with ExitStack() as stack:
@@ -122,9 +127,19 @@ class Run:
             )
         return self._root.drop(found, keys)
 
-    def _live(self, exact: bool) -> list[Step]:
+    def _live(self, exact: bool, is_required: bool = True) -> list[Step]:
+        """With `is_required`, raise if no step can be read. A wrong key would otherwise hide them all."""
         steps = list_steps(self._root, exact=exact).steps
-        return [step for step in Timeline.of(steps).live(steps) if step.status == "committed"]
+        live = Timeline.of(steps).live(steps)
+        committed = [step for step in live if step.status == "committed"]
+        for step in reversed(steps):
+            if step.status == "unreadable" and step.number not in self._unreadable:
+                problem = f"Step {step.number} of {self._root.uri} cannot be read: {step.problem}"
+                if not committed and is_required:
+                    raise CheckpointError(problem)
+                self._unreadable.add(step.number)
+                logger.warning("%s", problem)
+        return committed
 
     def _step(self, number: int) -> Step:
         return self._root.committed(step_number(number))

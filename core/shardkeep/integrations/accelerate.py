@@ -91,8 +91,11 @@ class _Accelerator(Accelerator):  # type: ignore[misc]
             hook(models, uri)
         state = self._state(models)
         if project.automatic_checkpoint_naming and (own := uri.removeprefix(f"{self._root}/step-")).isdigit():
-            self._checkpointer.restore(state, int(own))
-            project.iteration = int(own) + 1
+            # The newest step may turn out to be damaged. A hook has already read its folder, though.
+            may_fall_back = step is not None and not self._load_model_state_pre_hook
+            project.iteration = (
+                self._checkpointer.restore(state, None if may_fall_back else int(own)) or 0
+            ) + 1
         else:
             self._saves.load(uri, state)
         self.step = state["step"]

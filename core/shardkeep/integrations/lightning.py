@@ -48,6 +48,10 @@ def attach(
     # Each of these saves at the same step, and should not wait for the one before it.
     at_once = sum((callback.save_top_k != 0) + (callback.save_last is True) for callback in callbacks)
     options = {"max_in_flight": max(at_once, 1), **(options or {})}
+    kinds = (kind.__name__ for each in getattr(target, "callbacks", ()) for kind in type(each).__mro__)
+    if {"StochasticWeightAveraging", "WeightAveraging"}.intersection(kinds):
+        # These replace the weights between a save and the next step.
+        options["staging"] = "blocking"
     strategy.shardkeep = NamedSaves(not is_fabric if background is None else background, timeout, options)
     mix_in(strategy, _FabricStrategy if is_fabric else _TrainerStrategy)
     for callback in callbacks:

@@ -59,6 +59,7 @@ class _Run:
     keywords: Mapping[str, Any]
     source: int | str | None = None
     """The step of `root`, or the URI, that Shardkeep resumes from."""
+    may_fall_back: bool = False
     saved: set[int] = dataclasses.field(default_factory=set)
 
     def uri(self, step: int) -> str:
@@ -69,6 +70,10 @@ class _Run:
             sk.load(self.source, state, **self.keywords)
         else:
             self.source = self.checkpointer.restore(state, self.source)
+
+
+class _FellBack(Exception):
+    """Starts `train` again with an earlier step's trainer state, since the Trainer has used a later one."""
 
 
 class _Trainer(Trainer):  # type: ignore[misc]
@@ -84,10 +89,15 @@ class _Trainer(Trainer):  # type: ignore[misc]
         ):
             self._run = _Run(root, steps, keywords)
             try:
-                if (state := self._find_source(resume_from_checkpoint)) is not None:
+                state = self._find_source(resume_from_checkpoint)
+                self._run.may_fall_back = resume_from_checkpoint is True
+                while state is not None:
                     # The Trainer reads its state from a file in the folder that it resumes from.
                     Path(folder, _STATE_FILE).write_text(state, "utf-8")
-                    resume_from_checkpoint = folder
+                    try:
+                        return super().train(folder, trial, *args, **kwargs)
+                    except _FellBack as earlier:
+                        state = earlier.args[0]
                 return super().train(resume_from_checkpoint, trial, *args, **kwargs)
             finally:
                 self._run = None
@@ -182,7 +192,12 @@ class _Trainer(Trainer):  # type: ignore[misc]
         if self._run is None or not self._resumes:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        self._run.load(self._training_state())
+        expected, state = self._run.source, {**self._training_state(), "trainer": None}
+        if self._run.may_fall_back:
+            self._run.source, self._run.may_fall_back = None, False
+        self._run.load(state)
+        if self._run.source != expected:
+            raise _FellBack(state["trainer"])
         self._run.saved.update(self._run.checkpointer.steps())
         self._run.saved = {step for step in self._run.saved if step <= self.state.global_step}
         if self.state.best_global_step in self._run.saved:

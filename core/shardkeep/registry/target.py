@@ -1,7 +1,9 @@
 """Resolves a URI and its options to a `Target`, and opens the target's store."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -111,12 +113,27 @@ class Target:
 
 def resolve(uri: UriLike, options: Mapping[str, Any] | None, *, writing: bool = False) -> Target:
     """Return the `Target` of a URI. With `writing`, a URI that names no format gets the default format."""
-    target = _expanded(parse(uri), options, ())
+    parsed = parse(uri)
+    if parsed.scheme is None and "+" in parsed.location:
+        _warn_of_lost_prefixes(parsed.location)
+    target = _expanded(parsed, options, ())
     if writing and target.store.read_only:
         raise BackendError(
             f"The {target.scheme}:// store is read-only. Save to a folder or a bucket instead."
         )
     return target.with_format(target.format or (registry().default_format() if writing else None))
+
+
+def _warn_of_lost_prefixes(path: str) -> None:
+    """Warn of a path such as `encrypt+run`, which only names a folder."""
+    *names, _ = path.partition("/")[0].split("+")
+    with suppress(CheckpointError):
+        if prefixes := "".join(f"{registry().prefix(name).name}+" for name in names):
+            warnings.warn(
+                f"{path} is a plain path, in which {prefixes} has no effect. To use that, write {prefixes}"
+                f"file://{path.removeprefix(prefixes)}. For a folder of this name, put ./ in front.",
+                stacklevel=2,
+            )
 
 
 def _expanded(uri: Uri, options: Mapping[str, Any] | None, aliases: tuple[str, ...]) -> Target:

@@ -180,3 +180,29 @@ def test_a_bad_key_is_refused_and_not_repeated(tmp_path, monkeypatch, name, as_v
     with pytest.raises(sk.CheckpointError, match=f"(?i){name}") as raised:
         sk.save(f"encrypt+file://{tmp_path}", state(), options=None if as_variable else {name: almost})
     assert almost not in f"{raised.value} {raised.value.__cause__}" and not stored(tmp_path)
+
+
+def test_a_run_with_the_wrong_key_is_neither_empty_nor_damaged(tmp_path):
+    root = f"encrypt+file://{tmp_path}/run"
+    with sk.Checkpointer(root, options=keys(OLD)) as steps:
+        steps.save(1, state(1), {"loss": 1})
+    run = sk.Run(root, options=keys(NEW))
+    for call in (
+        run.steps,
+        lambda: next(run.follow(idle=0.1)),
+        lambda: run.copy_to(tmp_path / "copy"),
+        lambda: sk.read(f"{root}/min:loss", options=keys(NEW)),
+    ):
+        with pytest.raises(sk.CheckpointError, match="key") as raised:
+            call()
+        assert not isinstance(raised.value, sk.CorruptCheckpointError | sk.CheckpointNotFoundError)
+
+
+def test_saving_or_copying_without_the_layer_by_mistake_warns(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match=r"write zstd\+encrypt\+file://runs/a"):
+        sk.save("zstd+encrypt+runs/a", state())
+    with sk.Checkpointer("encrypt+file://run", options=keys(OLD)) as steps:
+        steps.save(1, state(1))
+    sk.Run("encrypt+file://run", options=keys(OLD)).copy_to("copy")
+    assert "without the encrypt layer" in caplog.text
