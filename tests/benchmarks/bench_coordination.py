@@ -103,6 +103,8 @@ def server_cost(rank):
 
 
 def main():
+    # torch looks up the name of each store that it connects to. This keeps those queries from being sent.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     if "real" in PARTS:
         print(f"\nRank 0's requests, with real ranks and {RANKS_PER_NODE} on each node")
         for size in (8, 16, 32):

@@ -17,6 +17,8 @@ from shardkeep.errors import CoordinationError
 Address = tuple[str, int]
 LOOPBACK = "127.0.0.1"
 CONNECT_TIMEOUT = 10.0
+_WITH_LOOKUP = timedelta(minutes=2)
+"""For torch's own connect, which also waits for a reverse DNS lookup. That can take many seconds."""
 _FOREVER = timedelta(days=20)
 """Disables the client's timeout, since `Operation.check` detects stalls. It must fit 31 bits, in ms."""
 
@@ -39,7 +41,7 @@ def connect(address: Address, timeout: float) -> Any:
 
     # torch retries a refused connection until its timeout, and logs each attempt. This fails at once.
     socket.create_connection(address, timeout).close()
-    client = TCPStore(*address, is_master=False, timeout=timedelta(seconds=timeout), wait_for_workers=False)
+    client = TCPStore(*address, is_master=False, timeout=_WITH_LOOKUP, wait_for_workers=False)
     client.set_timeout(_FOREVER)
     return client
 
