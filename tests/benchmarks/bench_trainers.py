@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardkeep as sk
-from benchmarks.harness import REPEATS, on_ranks, report, scratch
+from benchmarks.harness import REPEATS, on_ranks, report, scratch, touch_free_memory
 from support.launch import as_torchrun
 
 OURS = "shardkeep"
@@ -29,24 +30,47 @@ def network():
     return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(21)))
 
 
-def timed(work):
-    """The seconds of the slowest rank."""
+class Resumed(Exception):
+    """Stops a resumed trainer before its first step."""
+
+
+def start_clock():
+    os.sync()
+    touch_free_memory()
     dist.barrier()
-    start = time.perf_counter()
-    work()
+    return time.perf_counter()
+
+
+def seconds_since(start):
+    """The seconds of the slowest rank."""
     dist.all_reduce(seconds := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
     return seconds.item()
 
 
-def measure(save, finish, resume):
-    """The first pause, the median of the later ones, and the median resume. Saves do not overlap."""
+def timed(work):
+    start = start_clock()
+    with suppress(Resumed):
+        work()
+    return seconds_since(start)
+
+
+def time_pauses(save, finish):
+    """Each save finishes before the next one starts."""
     pauses = []
     for number in range(REPEATS + 1):
-        pauses.append(timed(lambda number=number: save(number)))
+        pauses.append(timed(partial(save, number)))
         finish()
-        os.sync()
-    resumes = [timed(resume()) for _ in range(REPEATS + 1)]
+    return pauses
+
+
+def summary(pauses, prepare_resume):
+    """The first pause, the median of the later ones, and the median resume."""
+    resumes = [timed(prepare_resume()) for _ in range(REPEATS + 1)]
     return pauses[0], statistics.median(pauses[1:]), statistics.median(resumes[1:])
+
+
+def measure(save, finish, prepare_resume):
+    return summary(time_pauses(save, finish), prepare_resume)
 
 
 def start():
@@ -100,6 +124,9 @@ def lightning(rank, folder, mode):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
+        def on_train_batch_end(self, *_):
+            pauses.extend(time_pauses(lambda n: self.trainer.save_checkpoint(folder / f"{n}.ckpt"), finish))
+
     def make():
         quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
         plugins = [AsyncCheckpointIO()] if mode == "async" else []
@@ -122,9 +149,9 @@ def lightning(rank, folder, mode):
         sk.wait()
         trainer.strategy.checkpoint_io.teardown()
 
-    trainer, loader = make(), torch.utils.data.DataLoader(BATCHES)
+    trainer, loader, pauses = make(), torch.utils.data.DataLoader(BATCHES), []
     trainer.fit(Module(), loader)
-    return measure(lambda number: trainer.save_checkpoint(folder / f"{number}.ckpt"), finish, resume)
+    return summary(pauses, resume)
 
 
 def transformers(rank, folder, mode):
@@ -143,23 +170,24 @@ def transformers(rank, folder, mode):
     pauses = []
 
     class Stopwatch(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            if len(pauses) > REPEATS:
+                raise Resumed
+
         def on_step_end(self, *_, **__):
-            dist.barrier()
-            self.start = time.perf_counter()
+            self.start = start_clock()
 
         def on_save(self, *_, **__):
-            dist.all_reduce(seconds := torch.tensor(time.perf_counter() - self.start), dist.ReduceOp.MAX)
-            pauses.append(seconds.item())
+            pauses.append(seconds_since(self.start))
             if mode == OURS:
                 trainer._run.checkpointer.wait()
-            os.sync()
 
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 6, "num_attention_heads": 8}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=6000, **sizes))
     data = [{"input_ids": row, "labels": row} for row in torch.randint(6000, (64, 4))]
 
     def make():
-        steps = {"max_steps": REPEATS + 1, "save_steps": 1, "save_total_limit": 2}
+        steps = {"max_steps": REPEATS + 2, "save_steps": 1, "save_total_limit": 2}
         arguments = TrainingArguments(
             str(folder), per_device_train_batch_size=1, use_cpu=True, report_to=[], disable_tqdm=True, **steps
         )
@@ -167,9 +195,9 @@ def transformers(rank, folder, mode):
         made.remove_callback(PrinterCallback)
         return attach(made) if mode == OURS else made
 
-    (trainer := make()).train()
-    resumes = [timed(partial(make().train, True)) for _ in range(REPEATS + 1)]
-    return pauses[0], statistics.median(pauses[1 : REPEATS + 1]), statistics.median(resumes[1:])
+    with suppress(Resumed):
+        (trainer := make()).train()
+    return summary(pauses, lambda: partial(make().train, True))
 
 
 def accelerate(rank, folder, mode):

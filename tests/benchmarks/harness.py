@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -70,6 +71,16 @@ def random_state(shapes, shard_dim=None):
     return state
 
 
+def touch_free_memory():
+    """Write to 3 GiB and free it, so that the next allocations get pages that are really in RAM.
+
+    A virtual machine hands idle pages back to its host, and their next use takes up to 3 s a GiB. That would
+    count against whichever contender happened to allocate next.
+    """
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        numpy.ones(3 * GIB, numpy.uint8)
+
+
 def race(contenders, *, before=lambda name: None, repeats=REPEATS, warm_up=True):
     """The median seconds of each callable. They take turns, so that drift hits all alike.
 
@@ -79,6 +90,7 @@ def race(contenders, *, before=lambda name: None, repeats=REPEATS, warm_up=True)
     for _ in range(repeats + warm_up):
         for name, contender in contenders.items():
             before(name)
+            touch_free_memory()
             _barrier()
             start = time.perf_counter()
             contender()
