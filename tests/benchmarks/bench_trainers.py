@@ -14,15 +14,18 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import shardkeep as sk
-from benchmarks.harness import REPEATS, on_ranks, report, scratch, touch_free_memory
+from benchmarks.harness import GIB, REPEATS, on_ranks, report, scratch
 from support.launch import as_torchrun
 
 OURS = "shardkeep"
+OVERLAPPED = "shardkeep, overlapped"
+OPTIONS = {OURS: {}, OVERLAPPED: {"staging": "overlapped"}}
 BATCHES = torch.randn(8, 2048)
 
 
@@ -36,7 +39,10 @@ class Resumed(Exception):
 
 def start_clock():
     os.sync()
-    touch_free_memory()
+    # Writing to 3 GiB and freeing it gives the next allocations pages that are in RAM. A virtual machine
+    # hands idle pages back to its host, and getting them again takes up to 3 s a GiB.
+    if dist.get_rank() == 0:
+        numpy.ones(3 * GIB, numpy.uint8)
     dist.barrier()
     return time.perf_counter()
 
@@ -139,7 +145,7 @@ def lightning(rank, folder, mode):
             enable_checkpointing=False,
             **quiet,
         )
-        return attach(trainer) if mode == OURS else trainer
+        return attach(trainer, options=OPTIONS[mode]) if mode in OPTIONS else trainer
 
     def resume():
         fresh, module = make(), Module()
@@ -179,7 +185,7 @@ def transformers(rank, folder, mode):
 
         def on_save(self, *_, **__):
             pauses.append(seconds_since(self.start))
-            if mode == OURS:
+            if mode in OPTIONS:
                 trainer._run.checkpointer.wait()
 
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 6, "num_attention_heads": 8}
@@ -193,7 +199,7 @@ def transformers(rank, folder, mode):
         )
         made = Trainer(model, arguments, train_dataset=data, callbacks=[Stopwatch()])
         made.remove_callback(PrinterCallback)
-        return attach(made) if mode == OURS else made
+        return attach(made, options=OPTIONS[mode]) if mode in OPTIONS else made
 
     with suppress(Resumed):
         (trainer := make()).train()
@@ -208,7 +214,7 @@ def accelerate(rank, folder, mode):
 
     accelerator = Accelerator(cpu=True)
     if mode.startswith(OURS):
-        attach(accelerator, background=mode == OURS)
+        attach(accelerator, background=mode in OPTIONS, options=OPTIONS.get(mode))
     model = network()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     accelerator.backward(model(BATCHES).square().mean())
@@ -275,9 +281,9 @@ def ray_train(folder, mode):
 
 TRAINERS = {
     torchtitan: ["default", "async"],
-    lightning: ["default", "async"],
-    transformers: ["default"],
-    accelerate: [f"{OURS}, blocking", "default"],
+    lightning: [OVERLAPPED, "default", "async"],
+    transformers: [OVERLAPPED, "default"],
+    accelerate: [OVERLAPPED, f"{OURS}, blocking", "default"],
     ray_train: ["default", "async"],
 }
 

@@ -10,7 +10,6 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy
 import torch
 import torch.distributed as dist
 
@@ -54,8 +53,10 @@ def random_state(shapes, shard_dim=None):
     noise = torch.randn(1 << 20).to(torch.bfloat16)
 
     def random(shape):
-        count = torch.Size(shape).numel()
-        return noise.repeat(-(-count // len(noise)))[:count].view(shape).clone()
+        tensor = torch.empty(shape, dtype=noise.dtype)
+        for part in tensor.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)])
+        return tensor
 
     if shard_dim is None:
         return {name: random(shape) for name, shape in shapes.items()}
@@ -71,16 +72,6 @@ def random_state(shapes, shard_dim=None):
     return state
 
 
-def touch_free_memory():
-    """Write to 3 GiB and free it, so that the next allocations get pages that are really in RAM.
-
-    A virtual machine hands idle pages back to its host, and their next use takes up to 3 s a GiB. That would
-    count against whichever contender happened to allocate next.
-    """
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        numpy.ones(3 * GIB, numpy.uint8)
-
-
 def race(contenders, *, before=lambda name: None, repeats=REPEATS, warm_up=True):
     """The median seconds of each callable. They take turns, so that drift hits all alike.
 
@@ -90,7 +81,6 @@ def race(contenders, *, before=lambda name: None, repeats=REPEATS, warm_up=True)
     for _ in range(repeats + warm_up):
         for name, contender in contenders.items():
             before(name)
-            touch_free_memory()
             _barrier()
             start = time.perf_counter()
             contender()
