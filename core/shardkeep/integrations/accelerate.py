@@ -10,6 +10,7 @@ from accelerate import Accelerator
 import shardkeep as sk
 from shardkeep.integrations.mixing import mix_in
 from shardkeep.integrations.named_saves import NamedSaves
+from shardkeep.integrations.one_host import options_for
 
 __all__ = ["attach"]
 
@@ -115,7 +116,8 @@ class _Accelerator(Accelerator):  # type: ignore[misc]
     @cached_property
     def _checkpointer(self) -> sk.Checkpointer:
         limit, saves = self.project_configuration.total_limit, self._saves
-        return sk.Checkpointer(self._root, keep_last=limit, timeout=saves.timeout, options=saves.options)
+        options = options_for(self._root, saves.options)
+        return sk.Checkpointer(self._root, keep_last=limit, timeout=saves.timeout, options=options)
 
     def _state(self, models: list[Any]) -> dict[str, Any]:
         loaders = [

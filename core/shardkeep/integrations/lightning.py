@@ -52,7 +52,8 @@ def attach(
     if {"StochasticWeightAveraging", "WeightAveraging"}.intersection(kinds):
         # These replace the weights between a save and the next step.
         options["staging"] = "blocking"
-    strategy.shardkeep = NamedSaves(not is_fabric if background is None else background, timeout, options)
+    background = not is_fabric if background is None else background
+    strategy.shardkeep = NamedSaves(background, timeout, options, getattr(strategy, "num_nodes", 1) == 1)
     mix_in(strategy, _FabricStrategy if is_fabric else _TrainerStrategy)
     for callback in callbacks:
         mix_in(callback, _ModelCheckpoint)

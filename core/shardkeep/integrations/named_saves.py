@@ -7,13 +7,21 @@ from concurrent.futures import Future
 from typing import Any
 
 import shardkeep as sk
+from shardkeep.integrations.one_host import options_for
 
 logger = logging.getLogger("shardkeep")
 _lock = threading.Condition()
 
 
 class NamedSaves:
-    def __init__(self, background: bool, timeout: float, options: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self,
+        background: bool,
+        timeout: float,
+        options: Mapping[str, Any] | None,
+        one_host: bool | None = None,
+    ) -> None:
+        self._one_host = one_host
         self.background = background
         self.timeout = timeout
         # The frameworks themselves save only rank 0's copy of whatever is not sharded.
@@ -50,7 +58,8 @@ class NamedSaves:
                 _lock.wait_for(lambda: not self._actions, self.timeout)
 
     def load(self, uri: str, state: Mapping[str, Any], **keywords: Any) -> sk.LoadReport:
-        return sk.load(uri, state, timeout=self.timeout, options=self.options, **keywords)
+        options = options_for(uri, self.options, self._one_host)
+        return sk.load(uri, state, timeout=self.timeout, options=options, **keywords)
 
     def is_saving(self, uri: str) -> bool:
         return uri in self._running and not self._running[uri].done()

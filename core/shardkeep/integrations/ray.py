@@ -7,6 +7,7 @@ from typing import Any
 import ray.train
 
 import shardkeep as sk
+from shardkeep.integrations.one_host import options_for
 
 __all__ = ["report", "restore"]
 
@@ -75,7 +76,8 @@ def restore(
             f"The run's latest checkpoint, {checkpoint.path}, does not come from Shardkeep's report. Load it "
             "as before, from ray.train.get_checkpoint(). Later restarts can use restore."
         )
-    sk.load(_uri_of(checkpoint), state, timeout=timeout, options=options)
+    uri = _uri_of(checkpoint)
+    sk.load(uri, state, timeout=timeout, options=options_for(uri, options))
     return step
 
 

@@ -14,6 +14,7 @@ from transformers.trainer_callback import ExportableState
 
 import shardkeep as sk
 from shardkeep.integrations.mixing import mix_in
+from shardkeep.integrations.one_host import options_for
 
 __all__ = ["attach"]
 
@@ -38,8 +39,8 @@ def attach(
         raise sk.CheckpointError('The Trainer cannot push Shardkeep\'s checkpoints. Set hub_strategy="end".')
     mix_in(target, _Trainer)
     # The Trainer itself saves only rank 0's copy of whatever is not sharded.
-    keywords = {"timeout": timeout, "options": {"on_resize": "first", **(options or {})}}
-    target._settings = _Settings(os.fspath(root) if root else None, background, keywords)
+    options = {"on_resize": "first", **(options or {})}
+    target._settings = _Settings(os.fspath(root) if root else None, background, timeout, options)
     return trainer
 
 
@@ -47,7 +48,11 @@ def attach(
 class _Settings:
     root: str | None
     background: bool
-    keywords: Mapping[str, Any]
+    timeout: float
+    options: Mapping[str, Any]
+
+    def keywords(self, uri: str) -> dict[str, Any]:
+        return {"timeout": self.timeout, "options": options_for(uri, self.options)}
 
 
 @dataclasses.dataclass
@@ -56,7 +61,7 @@ class _Run:
 
     root: str
     checkpointer: sk.Checkpointer
-    keywords: Mapping[str, Any]
+    settings: _Settings
     source: int | str | None = None
     """The step of `root`, or the URI, that Shardkeep resumes from."""
     may_fall_back: bool = False
@@ -67,7 +72,7 @@ class _Run:
 
     def load(self, state: dict[str, Any]) -> None:
         if isinstance(self.source, str):
-            sk.load(self.source, state, **self.keywords)
+            sk.load(self.source, state, **self.settings.keywords(self.source))
         else:
             self.source = self.checkpointer.restore(state, self.source)
 
@@ -82,12 +87,11 @@ class _Trainer(Trainer):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         root = (self._settings.root or self._get_output_dir(trial)).removesuffix("/")
-        keywords = self._settings.keywords
         with (
-            sk.Checkpointer(root, **self._retention(), **keywords) as steps,
+            sk.Checkpointer(root, **self._retention(), **self._settings.keywords(root)) as steps,
             tempfile.TemporaryDirectory() as folder,
         ):
-            self._run = _Run(root, steps, keywords)
+            self._run = _Run(root, steps, self._settings)
             try:
                 state = self._find_source(resume_from_checkpoint)
                 self._run.may_fall_back = resume_from_checkpoint is True
@@ -216,4 +220,4 @@ class _Trainer(Trainer):  # type: ignore[misc]
             return
         if self._run is not None:
             self._run.checkpointer.wait()
-        sk.load(best, {"model": self._weights()}, **self._settings.keywords)
+        sk.load(best, {"model": self._weights()}, **self._settings.keywords(best))
