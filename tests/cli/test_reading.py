@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import shardkeep as sk
-from shardkeep_backends.stores.filesystem import FileStore
 from support.faults import flip
 
 NAN, INF = math.nan, math.inf
@@ -91,13 +91,13 @@ def test_verify_finds_nan_and_inf_on_request_and_reads_once(run, tmp_path, monke
         *((key, None, 1, 0) for key in odd),
         ("own.x", 0, 0, 1),
     ]
-    read_into, sizes = FileStore.read_into, []
+    preadv, sizes = os.preadv, []
 
-    def counting(self, key, offset, buffers):
-        sizes.extend(map(len, buffers))
-        read_into(self, key, offset, buffers)
+    def counting(*arguments):
+        sizes.append(size := preadv(*arguments))
+        return size
 
-    monkeypatch.setattr(FileStore, "read_into", counting)
+    monkeypatch.setattr(os, "preadv", counting)
     run("verify", tmp_path, "--finite", "-o", "memory_budget=64MiB")
     assert large.nbytes < sum(sizes) < 1.1 * large.nbytes
 

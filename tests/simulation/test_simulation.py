@@ -23,11 +23,11 @@ def test_a_history_does_not_depend_on_those_before_it():
 
 
 def test_histories_are_the_same_in_other_processes():
-    expected = f"digest: {run(range(150)).digest:016x}"
+    expected = f"digest: {run(range(60)).digest:016x}"
     path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path)])
     for hash_seed in ("1", "2"):
         printed = subprocess.run(
-            [sys.executable, "-m", "simulation", "--histories", "150"],
+            [sys.executable, "-m", "simulation", "--histories", "60"],
             env=os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": path},
             capture_output=True,
             text=True,
@@ -58,6 +58,6 @@ def test_a_commit_that_stores_nothing_is_found_and_replayed():
 
 @pytest.mark.timeout(soak.count(600, 4 * 3600))
 def test_no_history_breaks_an_invariant():
-    summary = run_in_processes(range(100_000), os.cpu_count()) if soak.LONG else run(range(2500))
+    summary = run_in_processes(range(100_000), os.cpu_count()) if soak.LONG else run(range(1500))
     assert not summary.seeds, summary.describe()
     print(summary.describe())

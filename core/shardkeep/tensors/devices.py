@@ -98,5 +98,6 @@ device_of = cache(Device)
 
 def accelerators_of(tensors: Iterable[Tensor]) -> list[Device]:
     """Return the devices of `tensors` that queue their work."""
-    devices = map(device_of, {tensor.device for tensor in tensors if not tensor.is_cpu})
+    # A ShardedTensor has `device`, but raises for `is_cpu`.
+    devices = (device_of(each) for each in {tensor.device for tensor in tensors} if each.type != "cpu")
     return [device for device in devices if device.has_queue]
