@@ -62,7 +62,8 @@ class _Runtime:
         return 0
 
 
-class _Module(backend_registration._DummyBackendModule):
+# The base is absent before torch 2.10, where the tests that install the device are skipped.
+class _Module(getattr(backend_registration, "_DummyBackendModule", object)):
     generator = torch.Generator()
     Stream, cudart, default = Stream, _Runtime, Stream()
 
