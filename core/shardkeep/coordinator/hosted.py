@@ -27,12 +27,19 @@ def start_server(*, public: bool) -> Any:
     """Return a new store on a free port. Unless it is `public`, only this host can reach it."""
     from torch.distributed import TCPStore
 
+    from shardkeep.tensors.torch_private import LIBUV_TAKES_A_SOCKET
+
     if public:
         return TCPStore(LOOPBACK, 0, is_master=True, wait_for_workers=False)
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     return TCPStore(
-        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+        use_libuv=LIBUV_TAKES_A_SOCKET,
     )
 
 

@@ -21,6 +21,8 @@ from torch import Tensor, nn
 WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 """Where torch.compile, activation checkpointing and FSDP1 keep the module that they wrap."""
 EXTRA_STATE = "_extra_state"
+LIBUV_TAKES_A_SOCKET = torch.__version__ >= "2.8"
+"""Whether TCPStore's libuv server accepts a socket that is already bound. Its older server always does."""
 _SAVING = ("state_dict", "_save_to_state_dict")
 _LOADING = ("load_state_dict", "_load_from_state_dict", "get_extra_state", "set_extra_state")
 _META_LOAD_SKIPS_DATA = torch.__version__ >= "2.12"
