@@ -126,7 +126,10 @@ def test_the_digests_do_not_depend_on_the_sharding(ranks, tmp_path, layout):
         model.blocks.load_state_dict(models.Net(0).blocks.state_dict())
         model.blocks.requires_grad_(False)
         next(model.blocks.parameters()).view(-1)[-1] += spoil
-        return models.parallelize(model, layout) if layout else model
+        parallel = models.parallelize(model, layout) if layout else model
+        # In torch 2.7, tensor parallelism makes the parameters that it shards trainable again.
+        model.blocks.requires_grad_(False)
+        return parallel
 
     def save(rank):
         model = build(layout, 1)

@@ -9,7 +9,6 @@ import torch
 
 import shardkeep as sk
 from shardkeep.backend import Defaults, register_plugin
-from shardkeep.background.saver import default_saver
 from shardkeep_backends.stores.object_store.failures import RequestFailure
 from shardkeep_backends.stores.object_store.parts import BLOCK, BlockPool, cut
 from support import gated
@@ -23,9 +22,7 @@ STATE = {"w": torch.arange(4.0)}
 def doomed(tmp_path, monkeypatch):
     (folder := tmp_path / "doomed").mkdir()
     monkeypatch.chdir(folder)
-    yield folder
-    default_saver().close()
-    default_saver.cache_clear()
+    return folder
 
 
 def stored(uri, **keywords):
