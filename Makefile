@@ -29,7 +29,7 @@ matrix: $(VENV)/.dev
 	$(BIN)/python -m pytest -m matrix tests/matrix
 
 soak: $(VENV)/.dev
-	SOAK=1 $(BIN)/python -m pytest -s --timeout 3600 $(or $(ARGS),tests/soak tests/simulation)
+	SOAK=1 $(BIN)/python -m pytest -s -m "not matrix" --timeout 3600 $(or $(ARGS),tests/soak tests/simulation)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

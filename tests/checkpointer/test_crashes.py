@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from support.models import assert_same
@@ -16,6 +17,7 @@ KILLS = 8
 TORCHRUN = "import torch._dynamo, support.models; from torch.distributed.run import main; main()"
 
 
+@pytest.mark.slow
 def test_a_job_that_is_killed_at_random_ends_bit_for_bit_like_an_unbroken_one(tmp_path):
     command = [sys.executable, "-c", TORCHRUN, "--nproc-per-node=2", f"--max-restarts={KILLS}"]
     command += [

@@ -88,6 +88,7 @@ def test_bad_tiers_are_refused(tmp_path):
         sk.Checkpointer(tmp_path, durable=sk.Tier(f"file://{tmp_path}/", every_steps=1))
 
 
+@pytest.mark.slow
 def test_nodes_are_lost_one_by_one_until_only_s3_is_left(ranks, tmp_path, s3):
     far = s3.uri("run")
 

@@ -112,6 +112,7 @@ def test_one_ranks_error_reaches_all_with_its_cause(ranks, tmp_path, culprit):
     ranks.run(4, body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("victim", [2, 3])
 def test_a_dead_or_frozen_rank_is_named_and_its_children_are_not(ranks, tmp_path, victim, fate):
@@ -131,6 +132,7 @@ def test_a_dead_or_frozen_rank_is_named_and_its_children_are_not(ranks, tmp_path
     assert_same(sk.read(tmp_path), replicated())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("absent", [0, 2, 3])
 def test_a_rank_that_leaves_out_a_call_is_named_and_joins_the_next(ranks, tmp_path, absent):
     def body(rank):
@@ -199,6 +201,7 @@ def test_the_roll_call_waits_for_ranks_that_poll_slowly(ranks):
     assert all("rank 1 made no progress" in message for message in ranks.run(2, body))
 
 
+@pytest.mark.slow
 def test_the_busiest_rank_makes_no_more_requests_in_a_larger_job():
     small, large = simulate(160), simulate(2200)
     for call in ("save", "load"):

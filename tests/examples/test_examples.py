@@ -10,9 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(
-    ("script", "resumed_steps"), [("demo.py", 6), pytest.param("smollm2.py", 2, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "resumed_steps"), [("demo.py", 6), ("smollm2.py", 2)])
 def test_the_resumed_run_follows_the_unbroken_one(script, resumed_steps):
     output = subprocess.check_output([sys.executable, ROOT / "docs/examples" / script], text=True)
     pairs = [

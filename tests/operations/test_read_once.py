@@ -70,6 +70,7 @@ def test_rows_to_columns_from_a_bucket(ranks, s3):
     assert shared < 1.05 and alone > 3.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", ["", "zstd+", "hf+", "dcp+"])
 @pytest.mark.parametrize(
     "layout", [((4,), 1), ((4,), 2), ((4,), 0), ((2, 2), 0, 1), ((2, 2), None, 1), ((3,), 1)], ids=str
@@ -141,6 +142,7 @@ def test_ranks_that_cannot_connect_read_from_the_store(ranks, tmp_path, broken):
     assert first > 3.9 and second < 1.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variable", [("TORCH_GLOO_LAZY_INIT", "1"), ("GLOO_SOCKET_IFNAME", "lo,lo")], ids=str
 )

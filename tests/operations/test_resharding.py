@@ -37,6 +37,7 @@ def sources(ranks, tmp_path_factory):
     return {root / layout: ranks.run(4, save_trained, layout, root / layout)[0] for layout in LAYOUTS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_loads_from_every_other(ranks, sources, layout):
     ranks.run(4, load_each, layout, sources)

@@ -142,6 +142,7 @@ def test_copies_that_differ_between_senders_are_refused(ranks):
     ranks.run(4, body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tree", [False, True])
 @pytest.mark.parametrize("absent", [[3], [2, 3], [0, 1], [0], [1]], ids=str)
 def test_after_a_call_that_some_ranks_left_out_the_next_sends_the_present_state(ranks, absent, tree):

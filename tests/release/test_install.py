@@ -102,6 +102,7 @@ def test_the_wheel_holds_both_packages_and_nothing_else(wheel, repository):
     assert metadata.get_all("Provides-Extra") == ["azure", "gcs", "hf", "s3", "zstd"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installation_runs_the_quick_start(source, wheel, repository, tmp_path):
     programs = environment_in(tmp_path / "environment")

@@ -18,10 +18,12 @@ from simulation.runner import replay, run, run_in_processes
 from support import soak
 
 
+@pytest.mark.slow
 def test_a_history_does_not_depend_on_those_before_it():
     assert run(range(60)).digest == run(reversed(range(60))).digest
 
 
+@pytest.mark.slow
 def test_histories_are_the_same_in_other_processes():
     expected = f"digest: {run(range(60)).digest:016x}"
     path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path)])
@@ -56,6 +58,7 @@ def test_a_commit_that_stores_nothing_is_found_and_replayed():
     assert invariants.NEWEST in report
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(soak.count(600, 4 * 3600))
 def test_no_history_breaks_an_invariant():
     summary = run_in_processes(range(100_000), os.cpu_count()) if soak.LONG else run(range(1500))

@@ -105,6 +105,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("patch", "invariants", "plan"), CASES)
 def test_a_history_breaks_an_invariant_without(patch, invariants, plan):
     with mock.patch.object(world, "draw_plan", plan):

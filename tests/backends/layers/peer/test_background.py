@@ -105,6 +105,7 @@ def test_tiers_restore_from_peers_while_they_can_and_then_from_s3(ranks, tmp_pat
     assert sk.Checkpointer(far, options=s3.options).steps() == [4, 6]
 
 
+@pytest.mark.slow
 def test_the_example_loses_a_node_and_follows_the_unbroken_run():
     script = ROOT / "docs/examples/node_loss.py"
     before, after = subprocess.check_output([sys.executable, script], text=True).split("is lost")

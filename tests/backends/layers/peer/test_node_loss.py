@@ -33,6 +33,7 @@ def assert_protected(cluster, copies):
         assert set(holders) >= set(nodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "replicas"), [("ab", 1), ("abc", 1), ("abcde", 1), ("aabbc", 1), ("abc", 2), ("abcde", 2)]
 )
