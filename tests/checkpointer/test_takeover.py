@@ -233,6 +233,26 @@ def test_a_late_commit_in_a_durable_root_that_the_successor_has_not_saved_to_doe
     assert resume(tmp_path / "new node", durable=durable) == (11, NEW)
 
 
+def test_a_step_that_only_the_durable_root_shows_is_superseded_after_its_takeover(store, tmp_path):
+    main, durable = tmp_path / "near", sk.Tier(f"held://{tmp_path}/far", every_steps=20)
+    with sk.Checkpointer(main, durable=durable, keep_last=1) as old:
+        old.save(10, state_at(10, OLD))
+        old.wait()
+        new = resumed(main, durable=durable)
+        old.save(20, state_at(20, OLD))
+        old.restore(state_at(0))
+        old.save(20, state_at(20, OLD))
+    with new:
+        with store.holding("put", "epoch-") as takeover:
+            new.save(11, state_at(11, NEW))
+            takeover.await_arrival()
+            new.wait()
+            assert resume(main, durable=durable) == (20, OLD)
+        new._tiers[1].await_takeover()
+        new.save(12, state_at(12, NEW))
+    assert resume(main, durable=durable) == (12, NEW)
+
+
 def test_the_first_save_takes_over_the_durable_root_too(tmp_path):
     durable = sk.Tier(tmp_path / "far", every_steps=10)
     old = sk.Checkpointer(tmp_path / "old node", durable=durable)

@@ -89,6 +89,8 @@ class Judge:
                 continue
             if steps and found.step > promised.step and not self._rolled_back(found, promised):
                 continue
+            if steps and self._awaits_durable_takeover(found, promised):
+                continue
             invariant = NEWEST
             if steps and promised.kind != "step":
                 invariant = PLAIN
@@ -135,6 +137,21 @@ class Judge:
         if rollback is None or self._world.plan.listing_lag:
             return False
         return (found.started if found.kind == "step" else found.acknowledged) < rollback.started
+
+    def _awaits_durable_takeover(self, found, promised):
+        """Whether `promised` saved the step of `found` again, and a new job then superseded it.
+
+        That job's first commit does not wait for its takeover of the durable root, so `found` may stay there.
+        """
+        if (found.job, found.step) != (promised.job, promised.step) or DURABLE not in found.roots:
+            return False
+        return DURABLE not in promised.roots and any(
+            save.kind == "step"
+            and save.job != found.job
+            and save.step < found.step
+            and save.job_restored < found.acknowledged
+            for save in self._record.saves
+        )
 
     def _read(self, uri, step=None):
         try:
