@@ -6,7 +6,7 @@ timeout. So it works in jobs whose only backend is NCCL, and it can show which r
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 from shardkeep.coordinator.timed_calls import TimedCaller
@@ -16,10 +16,19 @@ T = TypeVar("T")
 
 _PIECE = 4 << 20
 """Longer values are split over several keys, because a TCPStore refuses values over 8 MiB."""
+_SHORT_PIECE = 32 << 10
 _BATCH = 1024
 _MIN_TIMEOUT = 5.0
 POLLS_PER_SECOND = 20_000
 """The limit on how often all waiting ranks together poll the store."""
+
+
+@cache
+def piece_size() -> int:
+    """The most bytes of a value that one request may carry."""
+    from shardkeep.tensors.torch_private import LIBUV_DROPS_LONG_REQUESTS
+
+    return _SHORT_PIECE if LIBUV_DROPS_LONG_REQUESTS else _PIECE
 
 
 def pauses(ranks: int, longest: float = 0.02) -> Iterator[None]:
@@ -111,14 +120,16 @@ class KeyValueStore:
 
     def _put_tail(self, key: str, value: bytes) -> bytes:
         """Store all pieces of `value` but the first. Return the first, prefixed with the count of others."""
-        extra = max(len(value) - 1, 0) // _PIECE
+        size = piece_size()
+        extra = max(len(value) - 1, 0) // size
         for index in range(1, extra + 1):
-            self._call(
-                self.store.set, f"shardkeep/{key}+{index}", value[index * _PIECE : (index + 1) * _PIECE]
-            )
+            self._call(self.store.set, f"shardkeep/{key}+{index}", value[index * size : (index + 1) * size])
+            if size == _SHORT_PIECE:
+                # `set` has no reply. Waiting for one keeps two pieces from reaching the server together.
+                self.has(key)
         if extra:
             self._pieces[key] = extra
-        return extra.to_bytes(4) + value[:_PIECE]
+        return extra.to_bytes(4) + value[:size]
 
     def _call(self, method: Callable[..., Any], *arguments: object) -> Any:
         try:

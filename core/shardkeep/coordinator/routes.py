@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 
 from shardkeep.coordinator.hosted import HostedStore
-from shardkeep.coordinator.kv import KeyValueStore, pauses
+from shardkeep.coordinator.kv import KeyValueStore, pauses, piece_size
 from shardkeep.coordinator.operation import IoThread
 from shardkeep.coordinator.tree import Builder, Tree
 from shardkeep.errors import CoordinationError
@@ -73,7 +73,7 @@ class Route(ABC):
     def _post(self, kv: KeyValueStore, round: int, bundle: Bundle) -> int:
         """Return how many children have posted now."""
         encoded = msgspec.msgpack.encode(bundle)
-        if len(encoded) > _MAX_APPENDED:
+        if len(encoded) > min(_MAX_APPENDED, piece_size()):
             kv.put(f"{self._prefix}/{round}/{self._rank}", encoded)
             encoded = msgspec.msgpack.encode(self._rank)
         kv.append(f"{self._prefix}/{round}/messages", encoded)

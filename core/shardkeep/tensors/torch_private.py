@@ -23,6 +23,8 @@ WRAPPER_ATTRIBUTES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsd
 EXTRA_STATE = "_extra_state"
 LIBUV_TAKES_A_SOCKET = torch.__version__ >= "2.8"
 """Whether TCPStore's libuv server accepts a socket that is already bound. Its older server always does."""
+LIBUV_DROPS_LONG_REQUESTS = torch.__version__ < "2.8"
+"""Whether that server may close a connection on which 64 KiB arrive at once (pytorch/pytorch#150987)."""
 _SAVING = ("state_dict", "_save_to_state_dict")
 _LOADING = ("load_state_dict", "_load_from_state_dict", "get_extra_state", "set_extra_state")
 _META_LOAD_SKIPS_DATA = torch.__version__ >= "2.12"
