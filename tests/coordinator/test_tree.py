@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections import Counter
 from contextlib import nullcontext
 from unittest import mock
 
@@ -14,9 +15,10 @@ from hypothesis import strategies as st
 
 import shardkeep as sk
 from coordinator.test_failures import Broken, fails, replicated, works
-from shardkeep.coordinator import hosted, topology
+from shardkeep.coordinator import hosted, kv, topology
 from shardkeep.coordinator.group import coordinator_of
 from shardkeep.coordinator.rounds import GroupOperation
+from shardkeep.tensors import torch_private
 from simulation.scale import simulate
 from support.faults import faulty
 from support.logs import logged
@@ -206,3 +208,33 @@ def test_the_busiest_rank_makes_no_more_requests_in_a_larger_job():
     small, large = simulate(160), simulate(2200)
     for call in ("save", "load"):
         assert large[call].requests < 1.2 * small[call].requests < 150
+
+
+def test_on_torch_2_7_no_server_is_sent_64_kib_at_once(ranks):
+    def body(rank):
+        messages = [bytes([n]) * 200_000 for n in range(4)]
+        call, unanswered, most = hosted._Client._call, Counter(), 0
+
+        def measured(client, method, *arguments):
+            nonlocal most
+            unanswered[client] += sum(len(each) for each in arguments if isinstance(each, bytes))
+            most = max(most, unanswered[client])
+            if method.__name__ not in ("set", "append"):
+                unanswered[client] = 0
+            return call(client, method, *arguments)
+
+        with (
+            as_tree(rank),
+            mock.patch.object(torch_private, "LIBUV_DROPS_LONG_REQUESTS", True),
+            mock.patch.object(hosted._Client, "_call", measured),
+        ):
+            kv.piece_size.cache_clear()
+            try:
+                for _ in range(2):
+                    with coordinator_of(None).begin("talk", 30) as operation:
+                        assert operation.agree(messages[rank], b"|".join) == b"|".join(messages)
+            finally:
+                kv.piece_size.cache_clear()
+        return most
+
+    assert all(0 < most < 64 << 10 for most in ranks.run(4, body))
