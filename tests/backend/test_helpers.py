@@ -181,3 +181,17 @@ with FileDescriptor(lambda: os.open(sys.argv[1], os.O_RDWR)) as number:
 def test_a_forked_child_gets_neither_the_file_nor_the_mapping(tmp_path):
     (tmp_path / "object").write_bytes(b"data")
     subprocess.run([sys.executable, "-c", FORKING, tmp_path / "object"], check=True)
+
+
+@pytest.mark.parametrize("stored", [1, 2])
+def test_checked_json_of_several_versions(stored):
+    def decode(data):
+        return decode_checked_json(data, list[int], version=(1, 2), where="my.json")
+
+    data = encode_checked_json([7], version=stored)
+    assert decode(data) == [7]
+    for other in {0, 1, 2, 3} - {stored}:
+        with pytest.raises(ValueError, match="fails its checksum"):
+            decode(data.replace(b'"version":%d' % stored, b'"version":%d' % other))
+    with pytest.raises(CheckpointError, match="format version 3, and this release reads up to version 2"):
+        decode(encode_checked_json([7], version=3))

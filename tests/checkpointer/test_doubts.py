@@ -123,7 +123,7 @@ def make_undecodable(how, root, step):
         with plugin(LayerBackend("scrambled", Scrambled)):
             sk.save(f"scrambled+file://{root}/step-{step}", state_at(step), overwrite=True)
     elif how == "later version":
-        manifest.write_text('{"version": 2}')
+        manifest.write_text('{"version": 3}')
     else:
         manifest.unlink()
         manifest.symlink_to(manifest)

@@ -21,11 +21,13 @@ def test_encrypted():
     assert_same(sk.read(f"encrypt+file://{FOLDER}/encrypted", options=KEY), weights(blocks=True))
 
 
-def test_trainable():
-    sk.load(FOLDER / "trainable", {"model": (model := tuned(0))})
+@pytest.mark.parametrize("name", ["trainable_native", "trainable_dcp", "trainable"])
+def test_trainable(name):
+    """The folder `trainable` has the same content as `trainable_native`, under version number 1."""
+    sk.load(FOLDER / name, {"model": (model := tuned(0))})
     assert_same(model.state_dict(), tuned(7).state_dict())
     with pytest.raises(sk.StateMismatchError, match=r"0\.weight was frozen"):
-        sk.load(FOLDER / "trainable", {"model": tuned(0, frozen=2)})
+        sk.load(FOLDER / name, {"model": tuned(0, frozen=2)})
 
 
 def test_an_incremental_run_goes_on(tmp_path):

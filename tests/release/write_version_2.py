@@ -35,7 +35,8 @@ if __name__ == "__main__":
     for name, tensor in weights().items():
         sk.save(f"zstd+file://{FOLDER}/zstd/{name}", {name: tensor})
     sk.save(f"zstd+encrypt+file://{FOLDER}/encrypted", weights(blocks=True), options=KEY)
-    sk.save(FOLDER / "trainable", {"model": sk.Trainable(tuned(7))})
+    for name in ("native", "dcp"):
+        sk.save(f"{name}+file://{FOLDER}/trainable_{name}", {"model": sk.Trainable(tuned(7))})
     with sk.Checkpointer(FOLDER / "incremental", incremental=True, keep_last=1) as checkpointer:
         for step in range(3):
             checkpointer.save(step, {"model": tuned(step)})

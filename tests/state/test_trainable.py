@@ -9,6 +9,8 @@ from torch import nn
 import shardkeep as sk
 from shardkeep.planner.boxes import Box
 from shardkeep.tensors.digests import added, box_digest
+from shardkeep_backends.formats.dcp import extended_index
+from shardkeep_backends.formats.native import manifest
 from support import models
 from support.models import assert_same
 
@@ -190,3 +192,22 @@ def test_the_digest_is_the_one_that_the_format_specifies():
         for k in range(4)
     )
     assert box_digest(tensor, Box((0, 0), (3, 4500)), (3, 4500)) == expected
+
+
+@pytest.mark.parametrize(
+    ("prefix", "wrap"), [("", lambda part: part), ("", sk.PerRank), ("dcp+", lambda part: part)]
+)
+def test_a_reader_of_version_1_refuses_it_by_version(tmp_path, monkeypatch, prefix, wrap):
+    saved, copy, whole = (f"{prefix}file://{tmp_path}/{name}" for name in ("saved", "copy", "whole"))
+    sk.save(saved, {"model": wrap(sk.Trainable(tuned(1)))})
+    sk.convert(saved, copy)
+    sk.load(copy, {"model": wrap(model := tuned(2))})
+    assert_same(model.state_dict(), tuned(1).state_dict())
+    sk.save(whole, {"model": wrap(model)})
+    monkeypatch.setattr(extended_index if prefix else manifest, "VERSIONS", (1,))
+    sk.verify(whole)
+    for uri in (saved, copy):
+        with pytest.raises(
+            sk.CheckpointError, match="format version 2, and this release reads up to version 1"
+        ):
+            sk.verify(uri)

@@ -6,12 +6,15 @@ from shardkeep.backend import (
     Catalog,
     CheckpointError,
     CheckpointNotFoundError,
+    Entry,
     ObjectInfo,
     Store,
     WriteItem,
     dotted,
 )
 
+VERSIONS = (1, 2)
+"""The versions of the native manifest, and of the dcp format's extended index, that this release reads."""
 _MIN_OBJECT = 32 << 20
 _MAX_OBJECT = 2 << 30
 
@@ -38,9 +41,19 @@ def not_committed(store: Store, index_key: str) -> CheckpointNotFoundError:
     )
 
 
+def version_for(entries: Iterable[Entry]) -> int:
+    """Return the lowest format version whose readers understand these entries."""
+    return 2 if _frozen_keys(entries) else 1
+
+
+def _frozen_keys(entries: Iterable[Entry]) -> list[str]:
+    """Return the keys of the parameters of which `Trainable` has stored only a digest."""
+    return [dotted(entry.path[:-1]) for entry in entries if entry.path[-1:] == ("__frozen__",)]
+
+
 def require_frozen_weights(catalog: Catalog) -> None:
     """For a format that other libraries read: raise if `Trainable` has left out a parameter."""
-    if absent := [dotted(entry.path[:-1]) for entry in catalog.entries if entry.path[-1:] == ("__frozen__",)]:
+    if absent := _frozen_keys(catalog.entries):
         raise CheckpointError.listing(
             "This format cannot hold an sk.Trainable. Use the native or the dcp format, or load the state "
             "into the model and export that. These frozen parameters have only a digest:",

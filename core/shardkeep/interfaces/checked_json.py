@@ -1,5 +1,6 @@
 """JSON documents that carry a format version and a checksum."""
 
+from collections.abc import Collection
 from typing import TypeVar
 
 import msgspec
@@ -32,29 +33,33 @@ def decode_checked_json(
     data: bytes | bytearray,
     type: type[T],
     *,
-    version: int,
+    version: int | Collection[int],
     where: str,
     format: str | None = None,
     field: str = "body",
 ) -> T:
     """Verify a document from `encode_checked_json`, and return its value as `type`.
 
-    Raises `ValueError` with the reason if the document is damaged. A later version raises a plain
-    `CheckpointError` that names `where`, because a `Checkpointer` skips and prunes corrupt checkpoints.
+    `version` is the one that the caller reads, or all that it reads. Raises `ValueError` with the reason if
+    the document is damaged. A later version raises a plain `CheckpointError` that names `where`, because a
+    `Checkpointer` skips and prunes corrupt checkpoints.
     """
+    known = [version] if isinstance(version, int) else sorted(version)
     try:
         stored_version = msgspec.json.decode(data, type=_Versioned).version
         fields = msgspec.json.decode(data, type=dict[str, Raw])
         stated = bytes(fields.get("checksum", b""))
-        intact = field in fields and stated == f'"{_checksum(version, fields[field])}"'.encode()
-        # The checksum covers the version. If it matches the expected one, the stored number is damaged.
-        if stored_version > version and not intact:
+        body = fields.get(field)
+        matching = (n for n in known if body is not None and stated == f'"{_checksum(n, body)}"'.encode())
+        sealed_as = next(matching, None)
+        # The checksum covers the version. If it matches a known one, a higher stored number is damaged.
+        if stored_version > known[-1] and sealed_as is None:
             raise CheckpointError(
                 f"{where} has format version {stored_version}, and this release reads up to version "
-                f"{version}. Upgrade Shardkeep."
+                f"{known[-1]}. Upgrade Shardkeep."
             )
-        if stored_version != version or not intact:
-            also = f" (it says format version {stored_version})" if stored_version != version else ""
+        if stored_version != sealed_as:
+            also = f" (it says format version {stored_version})" if stored_version not in known else ""
             raise ValueError(f"it fails its checksum{also}")
         if format is not None and bytes(fields.get("format", b"")) != msgspec.json.encode(format):
             raise ValueError(f"its format is not {format!r}")

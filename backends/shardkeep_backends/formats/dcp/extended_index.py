@@ -14,13 +14,13 @@ import xxhash
 from msgspec import Struct
 
 from shardkeep.backend import ITEMSIZE, Box, Catalog, CheckpointError, Entry, RawChunk, Store
+from shardkeep_backends.formats.common import VERSIONS, version_for
 from shardkeep_backends.formats.dcp.metadata import KEY, ArchiveRange, StockIndex, damaged
 from shardkeep_backends.limits import MAX_DIMENSIONS, stays_inside
 
 logger = logging.getLogger("shardkeep")
 
 BLOCK = 2 << 20
-_VERSION = 1
 _DIGEST = 8
 
 
@@ -40,7 +40,7 @@ def digest(entries: Iterable[Entry], extents: Mapping[str, Sequence[tuple[Box, A
 
 
 def seal(extended: ExtendedIndex) -> bytes:
-    body = bytes([_VERSION]) + msgspec.msgpack.encode(extended)
+    body = bytes([version_for(extended.catalog.entries)]) + msgspec.msgpack.encode(extended)
     return xxhash.xxh3_64_digest(body) + body
 
 
@@ -49,14 +49,15 @@ def unseal(index: StockIndex, store: Store) -> ExtendedIndex | None:
     if index.extended is None:
         return None
     where, body = store.where(KEY), index.extended[_DIGEST:]
-    intact = xxhash.xxh3_64_digest(bytes([_VERSION]) + body[1:]) == index.extended[:_DIGEST]
-    # The checksum covers the version. If it matches the known version, the stored number is damaged.
-    if body and body[0] > _VERSION and not intact:
+    stated = index.extended[:_DIGEST]
+    sealed_as = next((n for n in VERSIONS if xxhash.xxh3_64_digest(bytes([n]) + body[1:]) == stated), None)
+    # The checksum covers the version. If it matches a known one, a higher stored number is damaged.
+    if body and body[0] > VERSIONS[-1] and sealed_as is None:
         raise CheckpointError(
-            f"{where} has format version {body[0]}, and this release reads up to version {_VERSION}. "
+            f"{where} has format version {body[0]}, and this release reads up to version {VERSIONS[-1]}. "
             "Upgrade Shardkeep."
         )
-    if not body or body[0] != _VERSION or not intact:
+    if not body or body[0] != sealed_as:
         raise damaged(where, "it fails its checksum")
     try:
         extended = msgspec.msgpack.decode(body[1:], type=ExtendedIndex)

@@ -17,12 +17,11 @@ from shardkeep.backend import (
     decode_checked_json,
     encode_checked_json,
 )
-from shardkeep_backends.formats.common import not_committed
+from shardkeep_backends.formats.common import VERSIONS, not_committed
 from shardkeep_backends.limits import MAX_MANIFEST, require_readable
 from shardkeep_backends.safetensors_header import Count
 
 KEY = "shardkeep.json"
-VERSION = 1
 FOLDER = re.compile(r"shardkeep-[0-9a-f]{32}/")
 """The folder of one save's objects."""
 
@@ -46,6 +45,8 @@ class DataObject(Struct, array_like=True, frozen=True, gc=False):
     """For an object that an incremental save may reuse: the XXH3-128 of its header and its chunks."""
     reuses: Count = 0
     """How many saves in a row have reused the object since it was written."""
+    version: Count = 1
+    """The format version that the object's entries need. The catalog does not list per-rank entries."""
 
 
 class Manifest(Struct, frozen=True):
@@ -56,6 +57,10 @@ class Manifest(Struct, frozen=True):
     notes: dict[str, Any] = field(default_factory=dict)
     unchanged: list[Count] | UnsetType = UNSET
     """The catalog positions of the entries that an incremental save found unchanged, on any rank."""
+
+    @property
+    def version(self) -> int:
+        return max((record.version for record in self.objects), default=1)
 
     def keyed(self) -> Iterator[tuple[str, DataObject]]:
         """Yield each data object's key and record."""
@@ -93,11 +98,16 @@ def seal(body: Struct) -> bytes:
     """Encode `body` as JSON with a format version and a checksum."""
     if isinstance(body, Manifest) and (lost := [record for record in body.objects if record.first < 0]):
         raise CorruptCheckpointError(f"The part of rank {lost[0].rank} lists a key that its catalog lacks.")
+    version = 1
     if isinstance(body, Manifest):
-        # A row has its last two items only if it needs them, so that a plain save writes the original rows.
-        rows: list[Any] = [record if record.digest else astuple(record)[:-2] for record in body.objects]
+        version = body.version
+        # A row has its last three items only if it needs them, so that a plain save writes the original rows.
+        rows: list[Any] = [
+            record if record.version > 1 else astuple(record)[: -1 if record.digest else -3]
+            for record in body.objects
+        ]
         body = replace(body, objects=rows)
-    sealed = encode_checked_json(body, version=VERSION, format="shardkeep")
+    sealed = encode_checked_json(body, version=version, format="shardkeep")
     require_readable(len(sealed), MAX_MANIFEST, "The manifest")
     return sealed
 
@@ -106,7 +116,7 @@ def unseal(store: Store, key: str, kind: type[T]) -> T:
     """Read the object `key`, verify it, and decode it as `kind`."""
     data = store.read(key, limit=MAX_MANIFEST)
     try:
-        return decode_checked_json(data, kind, version=VERSION, where=store.where(key), format="shardkeep")
+        return decode_checked_json(data, kind, version=VERSIONS, where=store.where(key), format="shardkeep")
     except ValueError as error:
         raise damaged(store, key, error) from None
 

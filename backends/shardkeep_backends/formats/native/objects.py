@@ -19,6 +19,7 @@ from shardkeep.backend import (
     dotted,
     missing_as_corrupt,
 )
+from shardkeep_backends.formats.common import version_for
 from shardkeep_backends.formats.native.manifest import DataObject, damaged
 from shardkeep_backends.limits import MAX_HEADER
 from shardkeep_backends.safetensors_header import (
@@ -83,7 +84,11 @@ def write_object(
         yield table
 
     store.put(key, content(), size=size)
-    return DataObject(rank, label, size, len(header), digest.hexdigest(), *span_of(items)), checksums
+    first, last = span_of(items)
+    version = version_for(item.entry for item in items)
+    return DataObject(
+        rank, label, size, len(header), digest.hexdigest(), first, last, version=version
+    ), checksums
 
 
 def span_of(items: Sequence[WriteItem]) -> tuple[int, int]:

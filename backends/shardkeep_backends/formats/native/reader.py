@@ -22,7 +22,7 @@ from shardkeep.backend import (
     missing_as_corrupt,
 )
 from shardkeep_backends.formats.native.dropping import read_dropped
-from shardkeep_backends.formats.native.manifest import KEY, VERSION, DataObject, Manifest, Positions, damaged
+from shardkeep_backends.formats.native.manifest import KEY, DataObject, Manifest, Positions, damaged
 from shardkeep_backends.formats.native.objects import Contents, read_contents
 
 Source = tuple[Box | None, int]
@@ -92,7 +92,7 @@ class NativeReader(Reader):
         manifest = self._manifest
         stored = sum(record.size for _, record in self._stored)
         return {
-            "version": VERSION,
+            "version": manifest.version,
             "id": manifest.id,
             "created": manifest.created,
             "stored_bytes": stored,
