@@ -84,6 +84,13 @@ def test_a_step_with_damaged_weights_is_passed_over(tmp_path):
     sk.verify(tmp_path / "checkpoints/step-4")
 
 
+def test_a_new_run_in_a_used_folder_is_told_to_load_the_state(tmp_path):
+    loop(tmp_path, epochs=2)
+    with pytest.raises(sk.CheckpointExistsError, match=r"call accelerator\.load_state\(\) first"):
+        loop(tmp_path)
+    assert folders(tmp_path / "checkpoints") == [0, 1]
+
+
 def test_a_killed_run_resumes_exactly(ranks, tmp_path):
     unbroken = ranks.run(2, on_ranks, {"folder": tmp_path / "whole"})[0]
     job = {"folder": tmp_path / "run", "background": True}

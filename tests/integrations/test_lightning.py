@@ -1,6 +1,8 @@
 """Lightning's `Trainer` and `Fabric`. An unbroken run without Shardkeep is the judge."""
 
 import os
+import subprocess
+import sys
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -116,6 +118,50 @@ def test_the_same_checkpoints_are_kept_as_without_shardkeep(tmp_path, background
     for name in os.listdir(stock.folder):
         theirs = Net.load_from_checkpoint(stock.folder / name).state_dict()
         torch.testing.assert_close(load_from_checkpoint(Net, ours.folder / name).state_dict(), theirs)
+
+
+STANDALONE = """
+import sys
+
+sys.modules["lightning"] = None  # Importing it now fails.
+import lightning_fabric, pytorch_lightning as pl, torch
+import shardkeep as sk
+from shardkeep.integrations.lightning import attach, load_from_checkpoint
+
+class Net(pl.LightningModule):
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.layer = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.1)
+
+def fit(folder, epochs, module, wrap=attach):
+    keep = pl.callbacks.ModelCheckpoint(folder, "{epoch}", save_last=True)
+    trainer = wrap(pl.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=[keep], logger=False))
+    trainer.fit(module, torch.utils.data.DataLoader(torch.eye(4)), ckpt_path="last")
+    return module.layer.weight
+
+unbroken = fit("stock", 4, Net(), lambda trainer: trainer)
+fit("run", 2, Net())
+assert fit("run", 4, Net(seed=1)).equal(unbroken)
+assert sk.read("run/last.ckpt", "epoch") == {"epoch": 3}
+assert load_from_checkpoint(Net, "run/last.ckpt").layer.weight.equal(unbroken)
+
+fabric = attach(lightning_fabric.Fabric(accelerator="cpu"))
+fabric.save("fabric", {"model": fabric.setup(Net())})
+fabric.load("fabric", {"model": (model := fabric.setup(Net(seed=1)))})
+assert sk.inspect("fabric").format == "native" and model.layer.weight.equal(Net().layer.weight)
+"""
+
+
+def test_the_standalone_packages(tmp_path):
+    subprocess.run([sys.executable, "-c", STANDALONE], cwd=tmp_path, check=True)
+    assert sorted(os.listdir(tmp_path / "run")) == sorted(os.listdir(tmp_path / "stock"))
 
 
 def test_a_run_that_lightning_began_goes_on(tmp_path):

@@ -6,13 +6,11 @@ import inspect
 import io
 import json
 import re
-import sys
 import tempfile
 import types
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
-from unittest import mock
 
 import msgspec
 import torch
@@ -28,11 +26,9 @@ from shardkeep.registry.options import CORE_OPTIONS
 from shardkeep.registry.plugins import registry
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
+FRAMEWORKS = ("accelerate", "lightning", "transformers", "ray", "torchtitan")
 MODULES = ["shardkeep", "shardkeep.backend", "shardkeep.dcp", "shardkeep.testing", "shardkeep.transforms"]
-MODULES += [f"shardkeep.integrations.{name}" for name in ("accelerate", "lightning", "transformers")]
-MODULES += [f"shardkeep.integrations.{name}" for name in ("ray", "torchtitan")]
-ABSENT = ("ray", "ray.train", "torchtitan.components.checkpointer")
-"""Frameworks that only `make trainers` installs. The signatures of their adapters do not depend on them."""
+MODULES += [f"shardkeep.integrations.{name}" for name in FRAMEWORKS]
 INTERNAL = {
     *("Catalog.holds", "Catalog.pieces_held", "Registration.__init__", "Tier.expired"),
     *("FormatContract.subject", "LayerContract.subject", "StoreContract.open_store", "StoreContract.store"),
@@ -84,9 +80,7 @@ def describe_class(name, cls, public):
 def python_names():
     found = {}
     for module in MODULES:
-        needed = {name: mock.MagicMock() for name in ABSENT if f".{name.partition('.')[0]}" in module}
-        with mock.patch.dict(sys.modules, needed) if needed else nullcontext():
-            imported = import_module(module)
+        imported = import_module(module)
         found |= {f"{module}.{name}": getattr(imported, name) for name in imported.__all__}
     classes = [value for value in found.values() if isinstance(value, type)]
     described = {}

@@ -1,1 +1,1 @@
-"""Adapters that make a training framework checkpoint with Shardkeep. Each imports only its own framework."""
+"""Adapters that make a training framework checkpoint with Shardkeep. Each imports it only when called."""

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
-from accelerate import Accelerator
-
 import shardkeep as sk
-from shardkeep.integrations.mixing import mix_in
+from shardkeep.integrations.mixing import Mixin, mix_in
 from shardkeep.integrations.named_saves import NamedSaves
 from shardkeep.integrations.one_host import options_for
 
@@ -50,7 +48,7 @@ class _Epoch:
         vars(self._holder).update(state)
 
 
-class _Accelerator(Accelerator):  # type: ignore[misc]
+class _Accelerator(Mixin):  # type: ignore[misc]
     _saves: NamedSaves
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **_: Any) -> str:
@@ -70,13 +68,22 @@ class _Accelerator(Accelerator):  # type: ignore[misc]
             model for model, own in zip(self._models, weights, strict=True) if any(own is w for w in left)
         ]
         if numbered:
-            self._checkpointer.save(project.iteration, self._state(kept))
-            if not self._saves.background:
-                self._checkpointer.wait()
+            self._save_step(project.iteration, self._state(kept))
         else:
             self._saves.save(uri, self._state(kept))
         project.iteration += 1
         return uri
+
+    def _save_step(self, step: int, state: dict[str, Any]) -> None:
+        try:
+            self._checkpointer.save(step, state)
+        except sk.CheckpointExistsError as error:
+            raise sk.CheckpointExistsError(
+                f"Cannot save checkpoint {step}: {self._root} already has that one or a later one. To go on "
+                "from there, call accelerator.load_state() first. For a new run, use another project_dir."
+            ) from error
+        if not self._saves.background:
+            self._checkpointer.wait()
 
     def load_state(self, input_dir: Any = None, load_kwargs: Any = None, **keywords: Any) -> None:
         sk.wait()

@@ -5,20 +5,13 @@ import os
 import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import import_module
 from typing import Any, TypeVar
 
-from lightning.fabric import Fabric
-from lightning.fabric.strategies import Strategy as FabricStrategy
-from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.core.saving import _load_state
-from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
-from lightning.pytorch.utilities.model_helpers import is_overridden
+import fsspec
 
 import shardkeep as sk
-from shardkeep.integrations.mixing import mix_in
+from shardkeep.integrations.mixing import Mixin, mix_in
 from shardkeep.integrations.named_saves import NamedSaves, top_level_keys
 
 __all__ = ["attach", "load_from_checkpoint"]
@@ -26,6 +19,7 @@ __all__ = ["attach", "load_from_checkpoint"]
 T = TypeVar("T")
 
 _WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
+_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 _MANIFEST = "/shardkeep.json"
 
 
@@ -41,15 +35,16 @@ def attach(
     By default a `Trainer` saves in the background, and a `Fabric` does not.
     """
     target: Any = trainer
-    strategy, is_fabric = target.strategy, isinstance(target, Fabric)
+    strategy, is_fabric = target.strategy, _is_a(target, "Fabric")
     if any(kind.__name__.startswith(("DeepSpeed", "XLA")) for kind in type(strategy).__mro__):
         raise sk.CheckpointError(f"Shardkeep cannot save the state of a {type(strategy).__name__}.")
-    callbacks = [] if is_fabric else [c for c in target.callbacks if isinstance(c, ModelCheckpoint)]
+    callbacks = [] if is_fabric else [c for c in target.callbacks if _is_a(c, "ModelCheckpoint")]
     # Each of these saves at the same step, and should not wait for the one before it.
     at_once = sum((callback.save_top_k != 0) + (callback.save_last is True) for callback in callbacks)
     options = {"max_in_flight": max(at_once, 1), **(options or {})}
-    kinds = (kind.__name__ for each in getattr(target, "callbacks", ()) for kind in type(each).__mro__)
-    if {"StochasticWeightAveraging", "WeightAveraging"}.intersection(kinds):
+    if any(
+        _is_a(c, "StochasticWeightAveraging", "WeightAveraging") for c in getattr(target, "callbacks", ())
+    ):
         # These replace the weights between a save and the next step.
         options["staging"] = "blocking"
     background = not is_fabric if background is None else background
@@ -73,13 +68,31 @@ def load_from_checkpoint(
     options = {"on_resize": "first", **(options or {})}
     checkpoint = dict.fromkeys(set(top_level_keys(sk.inspect(uri, options=options))) - {_OPTIMIZERS})
     sk.load(uri, checkpoint, group=sk.ALONE, options=options)
-    module: T = _load_state(module_class, checkpoint, strict=strict, **hyperparameters)
+    saving = _imported(module_class, "core.saving")
+    module: T = saving._load_state(module_class, checkpoint, strict=strict, **hyperparameters)
     return module
+
+
+def _is_a(instance: object, *names: str) -> bool:
+    """Compare classes by name, because each of Lightning's packages has its own copy of them."""
+    kinds = (kind for kind in type(instance).__mro__ if kind.__module__.partition(".")[0] in _PACKAGES)
+    return any(kind.__name__ in names for kind in kinds)
+
+
+def _imported(module_class: type, name: str) -> Any:
+    """Import a module from the package, `lightning.pytorch` or `pytorch_lightning`, that the class uses."""
+    packages = {kind.__module__.partition(".")[0] for kind in module_class.__mro__}
+    package = "pytorch_lightning" if "pytorch_lightning" in packages else "lightning.pytorch"
+    return import_module(f"{package}.{name}")
+
+
+def _files(path: str) -> Any:
+    return fsspec.url_to_fs(path)[0]
 
 
 def _is_lightnings(path: str) -> bool:
     """Whether Lightning itself wrote this checkpoint: a file, or a folder of a sharded strategy."""
-    files = get_filesystem(path)
+    files = _files(path)
     return bool(files.isfile(path) or files.isfile(f"{path}/meta.pt"))
 
 
@@ -98,7 +111,7 @@ def _saved_keys(strategy: Any, path: str) -> list[str] | None:
     return agreed
 
 
-class _TrainerStrategy(Strategy):  # type: ignore[misc]
+class _TrainerStrategy(Mixin):  # type: ignore[misc]
     """Saves the live module and optimizers in place of their state dicts, so they load in any sharding."""
 
     shardkeep: NamedSaves
@@ -128,9 +141,7 @@ class _TrainerStrategy(Strategy):  # type: ignore[misc]
             os.remove(filepath)
         # A name with a metric in it may differ between ranks.
         path = self.broadcast(os.fspath(filepath))
-        self.shardkeep.save(
-            path, checkpoint, may_continue=module.trainer.state.status == TrainerStatus.RUNNING
-        )
+        self.shardkeep.save(path, checkpoint, may_continue=module.trainer.state.status == "running")
 
     def on_validation_start(self) -> None:
         # A callback may now swap in averaged weights.
@@ -142,8 +153,8 @@ class _TrainerStrategy(Strategy):  # type: ignore[misc]
             path = os.fspath(filepath)
             if os.path.islink(path):
                 self.shardkeep.after_commit(partial(os.remove, path))
-            elif get_filesystem(path).isfile(path):
-                self.shardkeep.after_commit(partial(get_filesystem(path).rm, path))
+            elif _files(path).isfile(path):
+                self.shardkeep.after_commit(partial(_files(path).rm, path))
             else:
                 self.shardkeep.drop(path)
 
@@ -158,11 +169,12 @@ class _TrainerStrategy(Strategy):  # type: ignore[misc]
         if (keys := _saved_keys(self, path)) is None:
             return super().load_checkpoint(path, weights_only)  # type: ignore[no-any-return]
         checkpoint: dict[str, Any] = dict.fromkeys(key for key in keys if key != _OPTIMIZERS)
-        fitting = _OPTIMIZERS in keys and module.trainer.state.fn == TrainerFn.FITTING
+        fitting = _OPTIMIZERS in keys and module.trainer.state.fn == "fit"
         optimizers = {_OPTIMIZERS: list(self.optimizers)} if fitting else {}
         # A hook may change the saved weights, so it gets a copy of them, which the module then loads.
-        hooked = is_overridden("on_load_checkpoint", module, LightningModule) or any(
-            is_overridden("on_load_checkpoint", callback, Callback) for callback in module.trainer.callbacks
+        is_overridden = _imported(type(module), "utilities.model_helpers").is_overridden
+        hooked = any(
+            is_overridden("on_load_checkpoint", each) for each in (module, *module.trainer.callbacks)
         )
         # The module is loaded in any case, because the optimizers' state is stored by parameter name.
         checkpoint |= {_WEIGHTS: module, **({} if hooked else optimizers)}
@@ -199,7 +211,7 @@ class _TrainerStrategy(Strategy):  # type: ignore[misc]
             super().teardown()
 
 
-class _ModelCheckpoint(ModelCheckpoint):  # type: ignore[misc]
+class _ModelCheckpoint(Mixin):  # type: ignore[misc]
     """Lets `ModelCheckpoint` see saves that are still running, and overlook those that were killed."""
 
     def file_exists(self, filepath: Any, trainer: Any) -> bool:
@@ -215,7 +227,7 @@ class _ModelCheckpoint(ModelCheckpoint):  # type: ignore[misc]
             path for name in listed if _is_whole(trainer.strategy.shardkeep, path := scheme + found + name)
         ]
         # Lightning chooses by modification time, which a folder in a bucket lacks, so it gets the manifest.
-        return {path + _MANIFEST if get_filesystem(path).isfile(path + _MANIFEST) else path for path in paths}
+        return {path + _MANIFEST if _files(path).isfile(path + _MANIFEST) else path for path in paths}
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         super().on_train_start(trainer, module)
@@ -246,7 +258,7 @@ def _link(target: str, link: str) -> None:
         os.replace(temporary, link)
 
 
-class _FabricStrategy(FabricStrategy):  # type: ignore[misc]
+class _FabricStrategy(Mixin):  # type: ignore[misc]
     shardkeep: NamedSaves
 
     def save_checkpoint(

@@ -3,12 +3,12 @@
 from functools import cache
 from typing import Any
 
+Mixin: Any = object
+"""The base of a mixin. It is untyped, because `super()` reaches a class that is known only at run time."""
+
 
 def mix_in(target: Any, mixin: type) -> None:
-    """Put `mixin` before the class of `target`. That works for any subclass that the user has chosen.
-
-    `mixin` must derive from the framework's base class, or Python refuses to change the object's class.
-    """
+    """Put `mixin` before the class of `target`. That works for any subclass that the user has chosen."""
     if not isinstance(target, mixin):
         target.__class__ = _mixed(mixin, target.__class__)
 
@@ -19,7 +19,11 @@ def _mixed(mixin: type, base: type) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _new, (mixin, base), self.__getstate__()
 
-    return type(base.__name__, (mixin, base), {"__reduce_ex__": reduce, "__module__": base.__module__})
+    # Python changes an object's class only to one with the same memory layout, and takes the layout from the
+    # first base. So that is an empty subclass of `base`.
+    layout = type(base.__name__, (base,), {"__module__": base.__module__})
+    members = {"__reduce_ex__": reduce, "__module__": base.__module__}
+    return type(base.__name__, (layout, mixin, base), members)
 
 
 def _new(mixin: type, base: type) -> object:

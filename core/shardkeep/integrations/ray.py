@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import ray.train
-
 import shardkeep as sk
 from shardkeep.integrations.one_host import options_for
 
@@ -26,6 +24,8 @@ def report(
     options: Mapping[str, Any] | None = None,
 ) -> None:
     """On every worker, in place of `ray.train.report`: save a step, and report it once it has committed."""
+    import ray.train
+
     storage = ray.train.get_context().get_storage()
     name = f"step-{step}"
     checkpoint = ray.train.Checkpoint(
@@ -68,6 +68,8 @@ def restore(
     state: Mapping[str, Any], *, timeout: float = 600, options: Mapping[str, Any] | None = None
 ) -> int | None:
     """On every worker: load the run's latest checkpoint, if it has one, and return its step."""
+    import ray.train
+
     checkpoint = ray.train.get_checkpoint()
     if checkpoint is None:
         return None

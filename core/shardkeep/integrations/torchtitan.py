@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torchtitan.components.checkpointer import CheckpointManager
 
 import shardkeep as sk
+from shardkeep.integrations.mixing import Mixin
 
 __all__ = ["attach"]
 
@@ -20,6 +20,8 @@ def attach(
     config: T, *, background: bool = True, timeout: float = 600, options: Mapping[str, Any] | None = None
 ) -> T:
     """Replace the checkpoint manager in a trainer's `config`, keeping its settings. Return `config`."""
+    from torchtitan.components.checkpointer import CheckpointManager
+
     field = "checkpointer" if hasattr(config, "checkpointer") else "checkpoint"
     stock = getattr(config, field, None)
     if stock is None:
@@ -32,7 +34,7 @@ def attach(
 
     # The arguments are class attributes and not fields, because torchtitan prints and uploads the fields of
     # its config, and `options` may hold credentials.
-    class ShardkeepManager(_Manager):
+    class ShardkeepManager(_Manager, CheckpointManager):  # type: ignore[misc]
         in_background = background
         keywords: ClassVar = {"timeout": timeout, "options": defaults | dict(options or {})}
 
@@ -45,7 +47,7 @@ def attach(
     return config
 
 
-class _Manager(CheckpointManager):  # type: ignore[misc]
+class _Manager(Mixin):  # type: ignore[misc]
     """Stores the keys that torchtitan's own manager stores: the model's are at the top level."""
 
     in_background: ClassVar[bool]

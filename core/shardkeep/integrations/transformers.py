@@ -9,11 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from transformers import Trainer
-from transformers.trainer_callback import ExportableState
-
 import shardkeep as sk
-from shardkeep.integrations.mixing import mix_in
+from shardkeep.integrations.mixing import Mixin, mix_in
 from shardkeep.integrations.one_host import options_for
 
 __all__ = ["attach"]
@@ -81,7 +78,7 @@ class _FellBack(Exception):
     """Starts `train` again with an earlier step's trainer state, since the Trainer has used a later one."""
 
 
-class _Trainer(Trainer):  # type: ignore[misc]
+class _Trainer(Mixin):  # type: ignore[misc]
     _settings: _Settings
     _run: _Run | None = None
 
@@ -161,6 +158,8 @@ class _Trainer(Trainer):  # type: ignore[misc]
         return {"model": self._weights(), **present}
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        from transformers.trainer_callback import ExportableState
+
         run, step, best = self._run, self.state.global_step, self.state.best_global_step
         assert run is not None
         self.store_flos()
