@@ -268,9 +268,12 @@ def delete(uri: UriLike, *, options: Mapping[str, Any] | None = None) -> bool:
 
     Only objects that Shardkeep wrote are deleted. Call this in one process, while nothing saves to `uri`.
     """
+    from shardkeep.checkpointer.naming import refuse_step_name
     from shardkeep.operations.delete import delete
 
-    return delete(uri, options)
+    if not (deleted := delete(uri, options)):
+        refuse_step_name(uri, options)
+    return deleted
 
 
 def wait() -> None:

@@ -77,3 +77,13 @@ def test_one_rank_saves_and_loads_alone(ranks, tmp_path):
 
     assert ranks.run(2, body) == [True, True]
     assert [sk.inspect(tmp_path / name).world_size for name in ("a", "all")] == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["latest", "min:loss"])
+def test_a_name_for_a_step_is_refused_with_the_steps_own_uri(tmp_path, name):
+    assert not sk.delete(tmp_path / name)
+    with sk.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(7, state_at(7), {"loss": 1.0})
+    with pytest.raises(sk.CheckpointError, match=r"Nothing was deleted.*/step-7\.$"):
+        sk.delete(tmp_path / name)
+    sk.verify(tmp_path / "step-7")

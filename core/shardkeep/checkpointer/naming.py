@@ -16,6 +16,7 @@ from shardkeep.checkpointer.root import Root
 from shardkeep.coordinator.group import Coordinator, alone
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, CheckpointNotFoundError, nearest
+from shardkeep.operations.inspect import LOCAL_TIMEOUT
 from shardkeep.registry.uri import UriLike
 
 T = TypeVar("T")
@@ -45,6 +46,18 @@ def with_steps(
         if not any(steps):
             raise
     return call(*(step or uri for step, uri in zip(steps, given, strict=True)))
+
+
+def refuse_step_name(uri: UriLike, options: Options) -> None:
+    """For `delete`: raise if `uri` names the latest or the best step, which a commit may change."""
+    if _NAMED.fullmatch(os.fspath(uri)):
+        with alone().begin("look for steps", LOCAL_TIMEOUT) as operation:
+            step = _step_uri(uri, options, operation, None)
+        if step:
+            raise CheckpointError(
+                f"Nothing was deleted, because the step that {uri} names can change at any moment. Give the "
+                f"step's own URI, which is now {step}."
+            )
 
 
 def _step_uri(uri: UriLike, options: Options, operation: Operation, reader: int | None) -> str | None:

@@ -97,7 +97,20 @@ def settle(
             value = _checked(option, candidate)
             chosen[name] = _merged(chosen[name], value) if number else value
         sources[name] = [candidate.source for candidate in candidates]
+    for name in given.keys() - sources.keys():
+        _refuse_option_of_absent_layer(name)
     return Settings(resolve_options(chosen, declared), sources)
+
+
+def _refuse_option_of_absent_layer(name: str) -> None:
+    layers: list[LayerBackend | BlockLayerBackend]
+    layers = [*registry().provided(LayerBackend), *registry().provided(BlockLayerBackend)]
+    for layer in layers:
+        if any(option.name == name for option in layer.options):
+            raise CheckpointError(
+                f"Unknown option {name!r}. It belongs to the {layer.name} layer, which the URI does not "
+                f"name. For a folder, write {layer.name}+file://PATH."
+            )
 
 
 def every_option() -> set[str]:

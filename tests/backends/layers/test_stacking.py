@@ -214,3 +214,9 @@ def test_the_dcp_adapter_takes_layers_without_a_collective_step(tmp_path, kind):
 def test_a_layer_twice_or_before_the_format_is_refused(tmp_path, prefix):
     with pytest.raises(sk.BackendError, match="not of the form"):
         sk.save(f"{prefix}+file://{tmp_path}", weights())
+
+
+def test_an_option_of_a_layer_that_the_uri_lacks_names_that_layer(tmp_path):
+    with pytest.raises(sk.CheckpointError, match=r"belongs to the encrypt layer.*encrypt\+file://"):
+        sk.save(tmp_path / "plain", {"step": 1}, options={"encrypt_keys": bytes(32)})
+    assert not any(tmp_path.iterdir())
