@@ -89,7 +89,7 @@ class Judge:
                 continue
             if steps and found.step > promised.step and not self._rolled_back(found, promised):
                 continue
-            if steps and self._awaits_durable_takeover(found, promised):
+            if steps and self._awaits_durable_takeover(found, promised, before):
                 continue
             invariant = NEWEST
             if steps and promised.kind != "step":
@@ -138,20 +138,22 @@ class Judge:
             return False
         return (found.started if found.kind == "step" else found.acknowledged) < rollback.started
 
-    def _awaits_durable_takeover(self, found, promised):
+    def _awaits_durable_takeover(self, found, promised, before):
         """Whether `promised` saved the step of `found` again, and a new job then superseded it.
 
-        That job's first commit does not wait for its takeover of the durable root, so `found` may stay there.
+        That job's first commit does not wait for its takeover of the durable root, so `found` may stay there
+        until a save commits that began after this takeover.
         """
         if (found.job, found.step) != (promised.job, promised.step) or DURABLE not in found.roots:
             return False
-        return DURABLE not in promised.roots and any(
-            save.kind == "step"
-            and save.job != found.job
-            and save.step < found.step
-            and save.job_restored < found.acknowledged
+        newer = [
+            save
             for save in self._record.saves
-        )
+            if save.kind == "step" and save.job != found.job and save.job_restored < found.acknowledged
+        ]
+        if any(save.held_every_root and save in self._record.promised(before) for save in newer):
+            return False
+        return DURABLE not in promised.roots and any(save.step < found.step for save in newer)
 
     def _read(self, uri, step=None):
         try:

@@ -28,6 +28,8 @@ class Save:
     started: float
     job_restored: float = -math.inf
     """When its job first began to restore."""
+    held_every_root: bool = False
+    """Whether its job had taken over the main and the durable root when rank 0 made the call."""
     rollback: Rollback | None = None
     pinned: bool = False
     loss: float = math.inf

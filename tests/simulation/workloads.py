@@ -1,4 +1,4 @@
-"""The program of one rank. It uses only the public functions."""
+"""The program of one rank. It calls only the public functions."""
 
 from contextlib import suppress
 
@@ -8,6 +8,10 @@ from simulation.jobs import JobEnded
 from simulation.plans import PADDING, TIMEOUT
 from simulation.primitives import exit_normally
 from simulation.record import DURABLE, LATEST, ROOT, Rollback
+
+
+def _is_taken_over(tier):
+    return tier.owner.holds_root and not (tier._taking_over and tier._taking_over.is_alive())
 
 
 class Rank:
@@ -184,6 +188,8 @@ class CheckpointerRank(Rank):
             pinned=pin,
             loss=world.random.random(),
         )
+        if self.rank == 0:
+            save.held_every_root = all(map(_is_taken_over, self.checkpointer._tiers))
         metrics = None if "evaluate" in world.plan.sidecars else {"loss": save.loss}
         started, error = world.call(
             f"save step {step}{', pinned' * pin}",
