@@ -193,7 +193,8 @@ def test_listing_and_deleting_steps_needs_no_torch(tmp_path):
     script = f"""
 import sys, shardkeep as sk
 from shardkeep.checkpointer.root import Root
-Root({str(tmp_path)!r}).remove(1)
+from shardkeep.checkpointer.step_removal import remove_step
+remove_step(Root({str(tmp_path)!r}), 1)
 with sk.Checkpointer({str(tmp_path)!r}) as ckpt:
     assert ckpt.steps() == [2]
 assert "torch" not in sys.modules

@@ -442,14 +442,14 @@ def test_a_save_that_begins_while_its_step_is_read_is_not_taken_for_a_users_file
     (tmp_path / "step-1/shardkeep.json").unlink()
     [data] = (tmp_path / "step-1").iterdir()
     data.rename(tmp_path / "aside")
-    read = root_module._read
+    read = root_module.read_step
 
     def read_then_write(*arguments):
         step = read(*arguments)
         (tmp_path / "aside").rename(data)
         return step
 
-    monkeypatch.setattr(root_module, "_read", read_then_write)
+    monkeypatch.setattr(root_module, "read_step", read_then_write)
     step = root_module.Root(tmp_path, None, 20).examine([1], (), None)[1]
     assert (step.status, step.removable) == ("incomplete", True)
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from shardkeep.checkpointer import history, retention, root
+from shardkeep.checkpointer import history, retention, step_removal
 from shardkeep.checkpointer.pruning import Pruner
 from shardkeep.coordinator.launch import Launch
 from shardkeep.coordinator.rounds import GroupOperation
@@ -97,7 +97,7 @@ CASES = [
     without(retention.Retention, "expired", expire_damaged_steps_too, broken.DAMAGED),
     without(retention, "unranked", lambda *_: [], broken.BEST),
     without(convert, "_metrics_and_pin", lambda *_: {}, broken.COPIED),
-    without(root.Root, "_close_marks", lambda *_: [], broken.PINNED, plan=a_sidecar_pins_the_oldest_step),
+    without(step_removal, "_close_marks", lambda *_: [], broken.PINNED, plan=a_sidecar_pins_the_oldest_step),
     # Incremental saves.
     without(incremental._Planner, "_digest", lambda *_: "0", broken.REUSED, plan=five_incremental_saves),
     # A full disk.

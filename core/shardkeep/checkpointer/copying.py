@@ -10,6 +10,7 @@ from shardkeep.checkpointer.annotating import annotate
 from shardkeep.checkpointer.history import Step, Timeline
 from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.root import Root
+from shardkeep.checkpointer.step_removal import clear_unfinished, remove_step
 from shardkeep.errors import (
     CheckpointChangedError,
     CheckpointError,
@@ -100,7 +101,7 @@ class _Pass:
             is_behind = step.number < self._steps[0].number or timeline.supersedes(step)
             is_kept = step.number in wanted or step.notes.pinned or step.marks.held
             if is_behind and not is_kept and self._is_copy(step) and self._is_gone(step, timeline):
-                self._target.remove(step.number, step, before=self._started)
+                remove_step(self._target, step.number, step, before=self._started)
 
     def _is_gone(self, step: Step, timeline: Timeline) -> bool:
         return timeline.supersedes(step) or not step.is_same_save(self._source.step(step.number))
@@ -136,7 +137,7 @@ class _Pass:
 
         source, target = self._source, self._target
         if there and there.status == "incomplete" and there.removable:
-            target.clear(there, self._started)
+            clear_unfinished(target, there, self._started)
 
         def confirm() -> None:
             if not step.is_same_save(source.step(step.number)):

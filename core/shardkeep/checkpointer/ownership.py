@@ -27,6 +27,7 @@ from shardkeep.checkpointer.history import Step, Timeline
 from shardkeep.checkpointer.index import RootIndex, latest_epoch, remove_indexes_before, write_index
 from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.root import Root
+from shardkeep.checkpointer.step_removal import clear_unfinished
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import BackendError, CheckpointError, RootTakenOverError
 from shardkeep.interfaces.store import ObjectExistsError, ObjectNotFoundError, ObjectNotStoredError, Store
@@ -114,7 +115,7 @@ class Owner:
         except ObjectNotStoredError:
             # The leftovers of a killed save may fill the disk so that not even the claim fits.
             for number in list_steps(self.root, parent, exact=False).index.begun.values():
-                self.root.clear(Step(number, "incomplete"), time.time(), self.fence, parent)
+                clear_unfinished(self.root, Step(number, "incomplete"), time.time(), self.fence, parent)
             self._take_over(parent, replacing)
 
     def begin(self, number: int, attempt: str, parent: Operation) -> bool:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from shardkeep.checkpointer.history import Step, Timeline
 from shardkeep.checkpointer.ownership import Owner
 from shardkeep.checkpointer.retention import Retention, has_rule, leaders, unranked
+from shardkeep.checkpointer.step_removal import clear_unfinished, remove_empty_folders, remove_step
 from shardkeep.coordinator.operation import Operation
 from shardkeep.errors import CheckpointError, RootTakenOverError, nearest
 
@@ -115,7 +116,7 @@ class Pruner:
                 if step is None:
                     steps.pop(number, None)
                     if number in listed and number < owner.proven:
-                        owner.root.remove_empty_folders(number, parent)
+                        remove_empty_folders(owner.root, number, parent)
                 elif step.status != "unreadable" or number not in steps:
                     steps[number] = step
                 elif steps[number].status == "committed":
@@ -129,7 +130,7 @@ class Pruner:
         # The step is forgotten first. If the delete fails, the next prune lists it as new and reads it again.
         del owner.steps[step.number]
         owner.abandoned.add(step.number)
-        size = owner.root.remove(step.number, step, owner.fence, parent)
+        size = remove_step(owner.root, step.number, step, owner.fence, parent)
         if size is None:
             if step.is_same_save(now := owner.root.step(step.number, parent)):
                 assert now is not None
@@ -155,7 +156,7 @@ class Pruner:
             before = max(before, self._since)
 
         def clear() -> int | None:
-            cleared = owner.root.clear(step, before, owner.fence, parent)
+            cleared = clear_unfinished(owner.root, step, before, owner.fence, parent)
             if step.status != "incomplete":
                 owner.abandoned.discard(step.number)
             elif cleared:

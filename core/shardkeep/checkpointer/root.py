@@ -1,10 +1,9 @@
-"""Reading and deleting the steps under one root, with no other rank involved and without torch."""
+"""Reading and marking the steps under one root, with no other rank involved and without torch."""
 
-import math
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from shardkeep.checkpointer.folder_store import FolderStore
 from shardkeep.checkpointer.history import Notes, Step
 from shardkeep.coordinator.failure import explain
 from shardkeep.coordinator.group import alone
@@ -22,12 +22,11 @@ from shardkeep.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
-    RootTakenOverError,
 )
 from shardkeep.interfaces.format import StoredObjects, SupportsStoredObjects
-from shardkeep.interfaces.store import ObjectInfo, ObjectNotStoredError, Store, StoreContext, StoreWrapper
+from shardkeep.interfaces.store import Store, StoreContext
 from shardkeep.operations.fence import FOLDER, Fence
-from shardkeep.operations.marks import Marks, append_marks, log_keys, marks_among, read_marks
+from shardkeep.operations.marks import Marks, append_marks, marks_among, read_marks
 from shardkeep.operations.session import Session
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import resolve
@@ -49,7 +48,7 @@ class Root:
         self.timeout = timeout
         # Not resolved for writing, since the steps of a read-only store can be listed and restored.
         target = resolve(uri, options)
-        self._target = target = target.with_format(target.format or registry().default_format())
+        self.target = target = target.with_format(target.format or registry().default_format())
         self.given = options
         self.options = target.options
         self.block_layers = {layer.name for layer in target.block_layers}
@@ -68,7 +67,7 @@ class Root:
             path = session.meter.local_path("")
             location = path if path and session.meter.uri == f"{target.scheme}://{path}" else target.location
         self.location = location
-        self._target = replace(target, location=location)
+        self.target = replace(target, location=location)
         schemes = "+".join([*parse(uri).prefixes, target.scheme])
         # A URI with an alias is kept as it was written, because the alias's options apply only to that form.
         self.uri = os.fspath(uri) if target.alias else f"{schemes}://{location}"
@@ -84,7 +83,7 @@ class Root:
 
         Detection would need a listing, which may lag.
         """
-        named = self._target.format
+        named = self.target.format
         assert named is not None
         uri = self.uri_of(step.number)
         unnamed = named.default and named.name not in parse(uri).prefixes
@@ -92,7 +91,7 @@ class Root:
 
     def run(self, verb: str, work: Callable[[Store], T], parent: Operation | None) -> T:
         """Run `work` on the root's store, within the timeout."""
-        return self._within(f"{verb} {self.uri}", None, lambda session: work(session.meter), parent)
+        return self.within(f"{verb} {self.uri}", None, lambda session: work(session.meter), parent)
 
     def folders(self, parent: Operation | None) -> tuple[list[int], list[str]]:
         """The numbers of the folders that are named `step-N`, ascending, and the names of the others."""
@@ -115,7 +114,7 @@ class Root:
         def examine_one(operation: Operation, number: int) -> Step | None:
             start = time.monotonic()
             try:
-                return self._look(operation, number, cancelled)
+                return self.look(operation, number, cancelled)
             except Exception as error:
                 operation.raise_if_failed()
                 # A failure this slow means that the store is down, so every other step would take as long.
@@ -128,13 +127,13 @@ class Root:
                 [partial(examine_one, session.operation, number) for number in numbers]
             )
 
-        found = self._within(f"list the steps in {self.uri}", None, examine_all, parent)
+        found = self.within(f"list the steps in {self.uri}", None, examine_all, parent)
         return dict(zip(numbers, found, strict=True))
 
     def step(self, number: int, parent: Operation | None = None) -> Step | None:
         """Read one step. Unlike `examine`, this raises if the store fails."""
         action = f"read {self.uri_of(number)}"
-        return self._within(action, None, lambda session: self._look(session.operation, number, ()), parent)
+        return self.within(action, None, lambda session: self.look(session.operation, number, ()), parent)
 
     def committed(self, number: int) -> Step:
         """Read one step, and raise unless it is committed."""
@@ -148,7 +147,7 @@ class Root:
     def mark(self, step: Step, marks: Marks) -> bool:
         """Append to the marks that `step` was read with. Return False if they have changed since."""
         action, folder = f"mark {self.uri_of(step.number)}", f"step-{step.number}"
-        return self._within(
+        return self.within(
             action, folder, lambda session: append_marks(session.meter, step.save, marks), None
         )
 
@@ -159,14 +158,14 @@ class Root:
             if step.format != self.format:
                 raise CheckpointError(f"{uri} is in the {step.format} format, and is never changed.")
             session.store.start()
-            if not step.is_same_save(_read(session, step.number, ())):
+            if not step.is_same_save(read_step(session, step.number, ())):
                 raise CheckpointChangedError(f"{uri} has just been replaced or removed.")
             save_id = session.open().details().get("id", "")
             session.store.stop()
             return session.format.drop(save_id, keys)
 
         uri = self.uri_of(step.number)
-        return self._within(f"drop keys from {uri}", f"step-{step.number}", drop, None)
+        return self.within(f"drop keys from {uri}", f"step-{step.number}", drop, None)
 
     def format_at(self, folder: str, parent: Operation | None) -> str | None:
         """The format of the checkpoint in a folder of the root, if any. "" is the root itself."""
@@ -175,7 +174,7 @@ class Root:
             session.layer.before_read(whole=False)
             return found.name if (found := session.detect()) else None
 
-        return self._within(f"look at {self.uri}", folder or None, detect, parent)
+        return self.within(f"look at {self.uri}", folder or None, detect, parent)
 
     def require_folder(self, parent: Operation | None) -> None:
         """Raises `BackendError` if the root looks empty only because it cannot be a folder."""
@@ -207,7 +206,7 @@ class Root:
             except (CheckpointNotFoundError, CorruptCheckpointError):
                 return False
 
-        return self._within(f"check {self.uri_of(step.number)}", f"step-{step.number}", check, parent)
+        return self.within(f"check {self.uri_of(step.number)}", f"step-{step.number}", check, parent)
 
     def reaffirm(self, step: Step, fence: Fence, parent: Operation | None) -> bool:
         """Call `Format.reaffirm` on a step. Return False if that is not possible for the step."""
@@ -215,115 +214,16 @@ class Root:
             return False
 
         def reaffirm(session: Session) -> bool:
-            with session.fenced(fence, self._target):
+            with session.fenced(fence, self.target):
                 return session.format.reaffirm(fence.epoch)
 
-        return self._within(f"take over {self.uri}", f"step-{step.number}", reaffirm, parent)
+        return self.within(f"take over {self.uri}", f"step-{step.number}", reaffirm, parent)
 
-    def remove(
-        self,
-        number: int,
-        expected: Step | None = None,
-        fence: Fence | None = None,
-        parent: Operation | None = None,
-        before: float = math.inf,
-    ) -> int | None:
-        """Delete a step, committed or not: its commit first, and nothing that its format did not write.
-
-        Return its size. If the folder no longer holds the `expected` save, or its marks have changed,
-        delete nothing and return None.
-        An uncommitted save that has written since `before` stays, since it may be about to commit.
-        """
-
-        def remove(session: Session) -> int | None:
-            # The store's answers are recorded and replayed, so the delete applies to the checked save.
-            session.store.start()
-            size = 0
-            if expected:
-                # A layer that has been read from hides the bare location, so it gets a session of its own.
-                now = (
-                    self._look(session.operation, number, ()) if self.layered else _read(session, number, ())
-                )
-                if now is None or not expected.is_same_save(now):
-                    return None
-                size = now.bytes
-            with session.fenced(fence, self._target):
-                marks = self._close_marks(session, expected)
-                if marks is None:
-                    return None
-                session.layer.remove()
-                found = _stored_objects(session)
-                session.store.delete(found.markers)
-                # Marks are stored with no layer, so through one they need a request of their own.
-                own, apart = ([], marks) if self.layered else (marks, [])
-                session.store.delete([*found.data, *_ended_saves(found, before), *own])
-                session.meter.delete(apart)
-            return size
-
-        return self._within(f"prune {self.uri_of(number)}", f"step-{number}", remove, parent)
-
-    def clear(
-        self, step: Step, before: float, fence: Fence | None = None, parent: Operation | None = None
-    ) -> bool:
-        """Delete the uncommitted saves of a step that have not written since `before`, if there are any."""
-        if step.status == "incomplete" and step.notes.attempt:
-            # An incomplete step with notes is the late manifest of a cancelled save. All of it is removed.
-            as_stored = msgspec.structs.replace(step, status="committed")
-            return self.remove(step.number, as_stored, fence, parent) is not None
-
-        def clear(session: Session) -> bool:
-            with session.fenced(fence, self._target):
-                if self.layered and step.status == "incomplete":
-                    now = self._look(session.operation, step.number, ())
-                    if now is None or now.status != "incomplete" or now.modified >= before:
-                        return False
-                    session.layer.remove()
-                session.store.start()
-                # Marks that were listed before the step was found to have no commit belong to a deleted save.
-                marks = _listed_marks(session) if step.status == "incomplete" else []
-                found = _stored_objects(session)
-                keys = _ended_saves(found, before)
-                session.store.delete(keys)
-                if not found.markers:
-                    session.meter.delete(marks)
-                    keys += marks
-            if self.layered and step.status == "incomplete":
-                return not any(True for _ in session.meter.list())
-            return bool(keys)
-
-        return self._within(f"prune {self.uri_of(step.number)}", f"step-{step.number}", clear, parent)
-
-    def remove_empty_folders(self, number: int, parent: Operation | None) -> None:
-        """Remove a step's empty folders on a disk, which a kill in the middle of a prune can leave."""
-
-        def remove(store: Store) -> None:
-            path = store.local_path(f"step-{number}")
-            for folder, _, _ in os.walk(path, topdown=False) if path and not os.path.islink(path) else ():
-                with suppress(OSError):
-                    os.rmdir(folder)
-
-        self.run("prune", remove, parent)
-
-    def _close_marks(self, session: Session, expected: Step | None) -> list[str] | None:
-        """Refuse further marks on a step, and return the keys of its marks. None if it has unread ones."""
-        if expected is None:
-            return _listed_marks(session)
-        marks = expected.marks
-        if not self.shared or marks.deleting:
-            return log_keys(expected.save, marks.count)
-        try:
-            closed = append_marks(session.meter, expected.save, msgspec.structs.replace(marks, deleting=True))
-        except RootTakenOverError:
-            raise
-        except ObjectNotStoredError:
-            # A full disk must not keep a prune from freeing space.
-            closed = read_marks(session.meter, expected.save).count == marks.count
-        return log_keys(expected.save, marks.count + 1) if closed else None
-
-    def _look(self, operation: Operation, number: int, cancelled: Collection[str]) -> Step | None:
+    def look(self, operation: Operation, number: int, cancelled: Collection[str]) -> Step | None:
+        """Read one step, as a part of an operation that is already running."""
         with self._opened(operation, f"step-{number}") as session:
             session.store.start()
-            if step := _read(session, number, cancelled):
+            if step := read_step(session, number, cancelled):
                 can_be_marked = self.shared and step.status == "committed" and step.removable
                 return step.marked(read_marks(session.meter, step.save)) if can_be_marked else step
             if not (objects := list(session.meter.list())):
@@ -338,19 +238,20 @@ class Root:
             ours = self.layered or not self.manageable or bool(marks_among(info.key for info in objects))
             # A plugin may find its objects through its index, which an unfinished save lacks.
             with suppress(CheckpointNotFoundError):
-                ours = ours or bool(_stored_objects(session).leftovers)
+                ours = ours or bool(stored_objects(session).leftovers)
                 if not ours:
                     # The recorded listing may predate the first write, so the format is asked again. If the
                     # folder changes meanwhile, that answer is unreliable too.
                     session.store.start()
-                    found = _stored_objects(session)
+                    found = stored_objects(session)
                     ours = bool(found.markers or found.leftovers) or objects != list(session.meter.list())
         size, modified = sum(info.size for info in objects), max(info.modified for info in objects)
         return Step(number, "incomplete", removable=ours, bytes=size, modified=modified)
 
-    def _within(
+    def within(
         self, action: str, folder: str | None, work: Callable[[Session], T], parent: Operation | None
     ) -> T:
+        """Run `work` on a session in `folder`, or in the root if that is None, within the timeout."""
         with _ChildOperation(action, self.timeout, parent) as operation:
 
             def run() -> T:
@@ -362,12 +263,12 @@ class Root:
     @contextmanager
     def _opened(self, operation: Operation, folder: str | None = None) -> Iterator[Session]:
         """Open a session on the root or on one of its folders. An error in the block spares the operation."""
-        target = self._target
+        target = self.target
         if folder is not None:
             open_root = target.store.factory
 
             def open_folder(context: StoreContext) -> Store:
-                return _Folder(open_root(context), f"{folder}/")
+                return FolderStore(open_root(context), f"{folder}/")
 
             target = replace(target, store=replace(target.store, factory=open_folder))
         session = Session(target, operation)
@@ -399,7 +300,7 @@ class _ChildOperation(Operation):
             super()._raise_if_interrupted()
 
 
-def _read(session: Session, number: int, cancelled: Collection[str]) -> Step | None:
+def read_step(session: Session, number: int, cancelled: Collection[str]) -> Step | None:
     """Read a step's manifest, or return None if it has none. Another format is detected but not read."""
     name, removable = session.format_name, isinstance(session.format, SupportsStoredObjects)
     try:
@@ -431,50 +332,6 @@ def _dangling_links(path: str | None) -> list[str]:
         return [child.name for child in children if child.is_symlink() and not os.path.exists(child.path)]
 
 
-def _listed_marks(session: Session) -> list[str]:
-    return marks_among(info.key for info in session.meter.list(recursive=False))
-
-
-def _stored_objects(session: Session) -> StoredObjects:
+def stored_objects(session: Session) -> StoredObjects:
     assert isinstance(session.format, SupportsStoredObjects)
     return session.format.stored_objects()
-
-
-def _ended_saves(found: StoredObjects, before: float) -> list[str]:
-    """Return the keys of the uncommitted saves that have not written since `before`."""
-    return [i.key for save in found.leftovers if all(i.modified < before for i in save) for i in save]
-
-
-class _Folder(StoreWrapper):
-    """A view of one folder of the root's store. Deleting through the root also removes the emptied folder."""
-
-    def __init__(self, inner: Store, folder: str) -> None:
-        super().__init__(inner)
-        self._folder = folder
-        self.uri = inner.where(folder.removesuffix("/"))
-
-    def put(self, key: str, data: Iterable[Any], *, size: int | None = None, exclusive: bool = False) -> None:
-        self.inner.put(self._name(key), data, size=size, exclusive=exclusive)
-
-    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        self.inner.read_into(self._name(key), offset, buffers)
-
-    def read(self, key: str, *, limit: int) -> bytearray:
-        return self.inner.read(self._name(key), limit=limit)
-
-    def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[ObjectInfo]:
-        for info in self.inner.list(self._folder + folder, recursive=recursive):
-            yield replace(info, key=info.key.removeprefix(self._folder))
-
-    def delete(self, keys: Sequence[str]) -> None:
-        self.inner.delete([self._name(key) for key in keys])
-
-    def stat(self, key: str) -> ObjectInfo | None:
-        info = self.inner.stat(self._name(key))
-        return info and replace(info, key=key)
-
-    def local_path(self, key: str) -> str | None:
-        return self.inner.local_path(self._name(key))
-
-    def _name(self, key: str) -> str:
-        return self._folder + key if key else self._folder.removesuffix("/")

@@ -9,6 +9,7 @@ from shardkeep.checkpointer.listing import list_steps
 from shardkeep.checkpointer.pruning import STALE_AFTER
 from shardkeep.checkpointer.retention import Retention, unranked
 from shardkeep.checkpointer.root import Root
+from shardkeep.checkpointer.step_removal import clear_unfinished, remove_step
 from shardkeep.cli.exits import Exit
 from shardkeep.cli.listing import problems_of, row_of
 from shardkeep.cli.output import Result, complain, counted, moment, progress_bar, size, table
@@ -105,10 +106,10 @@ def _require_known(retention: Retention, steps: Sequence[Step], delete: Collecti
 def _delete(root: Root, step: Step, before: float, *, by_name: bool) -> str:
     try:
         if by_name:
-            root.remove(step.number)
+            remove_step(root, step.number)
         elif step.status == "incomplete":
-            return "deleted" if root.clear(step, before) else "keep"
-        elif root.remove(step.number, step, before=before) is None:
+            return "deleted" if clear_unfinished(root, step, before) else "keep"
+        elif remove_step(root, step.number, step, before=before) is None:
             return "keep"
     except CheckpointError as error:
         complain("error", str(error))

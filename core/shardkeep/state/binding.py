@@ -14,16 +14,14 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardkeep.planner.dtypes import can_cast
-from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import SUBCLASS, Part, Path, dotted
 from shardkeep.planner.layouts import Mesh
-from shardkeep.planner.merge import root_in
-from shardkeep.state import module_metadata, objects, torch_composites
+from shardkeep.state import module_metadata, objects
 from shardkeep.state.adapting import adapting_parts
 from shardkeep.state.flattening import flattens_to_nothing
 from shardkeep.state.forms import Former
 from shardkeep.state.markers import RNG
-from shardkeep.state.nesting import nest
+from shardkeep.state.rebuilding import NOTHING, Allocator, Rebuilder, new_tensor
 from shardkeep.state.refitting import refit, retype
 from shardkeep.state.saved import Saved, SavedLeaf
 from shardkeep.state.schedulers import Regrouping
@@ -42,16 +40,11 @@ from shardkeep.state.tree import (
     walk,
 )
 from shardkeep.tensors import torch_private
-from shardkeep.tensors.memory import DTYPES, allocate
+from shardkeep.tensors.memory import DTYPES
 from shardkeep.tensors.shards import CompositeTensorError, LocalPart, Sharder, is_sharded, memory_of
 
 Put = Callable[[Any], None]
 """A callback that replaces a live object with a new one, in the container that holds it."""
-Allocator = Callable[[Path, Entry], Tensor]
-"""Returns the tensor to read a saved entry into, given the entry's path within the restored subtree."""
-
-NOTHING: Any = object()
-"""Means that nothing was saved at a path. None cannot mean that, because it is a valid saved value."""
 
 
 class TensorRead(Struct, gc=False):
@@ -163,61 +156,10 @@ class Binding:
         *,
         as_saved: bool = True,
     ) -> Any:
-        """Build the subtree saved at `found` as new objects for the state's `path`, or return NOTHING.
-
-        Its tensors come from `allocator` and are added to `reads`, so they hold no data until the load reads
-        them. Per-rank parts that keep their live value are taken from `live`. The classes of dataclasses,
-        enums and the like are taken from `model`. With `as_saved`, new tensors get their saved `form`.
-        """
-        saved = self.saved
-        leaves = saved.under(found)
-        if not saved.resized:
-            # Keep only the leaves that this rank saved: another rank's container may have had more keys.
-            leaves = [(at, leaf) for at, leaf in leaves if self.saved.was_held(leaf)] or leaves
-        tensors: dict[tuple[int, Path], Tensor] = {}
-        built: list[tuple[Path, Any]] = []
-        if roots := {at[:-1] for at, _ in leaves if at[-1] == SUBCLASS}:
-            # A tensor subclass is built from its description, which also claims its inner tensors.
-            roots = {root for root in roots if not root_in(roots, root[:-1])}
-            leaves = [(at, leaf) for at, leaf in leaves if at[:-1] in roots or not root_in(roots, at)]
-        for at, leaf in leaves:
-            leaf.used = True
-            if at[-1] == SUBCLASS:
-                below = at[len(found) : -1]
-                composite = self._composite(at[:-1], (*path, *below))
-                like, entry = (live or {}).get(below), composite.entry()
-                if composite.record.form.name in torch_composites.SPARSE:
-                    # Only the device is needed, and a dense tensor of this shape might not fit in memory.
-                    dense = new_tensor(Entry(at, entry.dtype, device=entry.device), like)
-                else:
-                    dense = allocator(below, entry)
-                built.append((at[:-1], composite.build(dense, like)))
-                continue
-            if leaf.entry.kind == "value":
-                built.append((at, saved.value(leaf)))
-                continue
-            source = (id(leaf.reader), leaf.entry.path)
-            if source not in tensors:
-                tensors[source] = allocator(at[len(found) :], leaf.entry)
-                if as_saved and tensors[source] is not (live or {}).get(at[len(found) :]):
-                    tensors[source] = self._former.formed(tensors[source], leaf.entry, leaf.reader)
-                try:
-                    self._fill(tensors[source], (*path, *at[len(found) :]), leaf)
-                except CompositeTensorError:
-                    # The allocator offered a live subclass, but a plain tensor was saved.
-                    tensors[source] = plain_like(tensors[source], tensors[source].dtype)
-                    self._fill(tensors[source], (*path, *at[len(found) :]), leaf)
-            built.append((at, tensors[source]))
-        for at in saved.kept:
-            if at[: len(found)] == found and (node := (live or {}).get(at[len(found) :])) is not None:
-                built.append((at, object_of(node)))
-        value = nest(built, saved.containers, found) if built else NOTHING
-        if any(saved.may_hold_objects(at, leaf) for at, leaf in leaves):
-            try:
-                return objects.Reviver(model).revive(value)
-            except objects.CannotRebuild as problem:
-                self.problems.append(f"{dotted(path)} {problem}")
-        return value
+        """Call `Rebuilder.build`, and add the new tensors to `reads`."""
+        # The rebuilder refers to this object, and is not kept: the reference cycle would keep tensors alive.
+        rebuilder = Rebuilder(self.saved, self._former, self._fill, self._composite)
+        return rebuilder.build(found, path, allocator, live or {}, model, as_saved)
 
     def _locate(self, path: Path) -> Path | None:
         found = self.saved.locate(path)
@@ -553,21 +495,3 @@ def _is_replaced(node: Node) -> bool:
     if isinstance(node, Branch) and (isinstance(node.live, tuple) or node.record is not None):
         return any(map(_is_replaced, node.children.values()))
     return isinstance(node, Value)
-
-
-def new_tensor(entry: Entry, live: object) -> Tensor:
-    """Allocate an uninitialised tensor for `entry`.
-
-    It goes on the device of `live` if that is a tensor, else on the saved device type if this process has it,
-    else on the CPU.
-    """
-    device = torch.device("cpu")
-    if isinstance(live, Tensor) and not live.is_meta:
-        device = live.device
-    elif entry.device != "cpu":
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if accelerator is not None and accelerator.type == entry.device:
-            device = accelerator
-    if device.type == "cpu":
-        return allocate(entry.shape, DTYPES[entry.dtype])
-    return torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device=device)

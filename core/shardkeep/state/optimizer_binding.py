@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from shardkeep.planner.entries import Entry
 from shardkeep.planner.keys import Part, Path, dotted
 from shardkeep.state import fsdp1, values
-from shardkeep.state.binding import NOTHING, Action, Allocator, Binding, new_tensor
+from shardkeep.state.binding import Action, Binding
 from shardkeep.state.optimizer_loading import converts_on_saving, load_exactly
 from shardkeep.state.optimizer_matching import SavedNames, saved_parameter
 from shardkeep.state.optimizer_naming import (
@@ -30,6 +30,7 @@ from shardkeep.state.optimizer_naming import (
     split_by_sizes,
 )
 from shardkeep.state.optimizer_tensors import StateTensors, fits, tensors_in
+from shardkeep.state.rebuilding import NOTHING, Allocator, new_tensor
 from shardkeep.state.refitting import nested_optimizer_paths, refit
 from shardkeep.state.schedulers import Regrouping
 from shardkeep.state.tree import OptimizerNode, StateTree, call_with_note
