@@ -31,7 +31,7 @@ logger = logging.getLogger("shardkeep")
 _MIN_EXCHANGE_BYTES = 16 << 10
 """Replicas that share fewer bytes each read them from storage, since connecting would cost more."""
 _REQUEST_THREADS = 2
-_FILLS_AT_ONCE = 10_000
+_FILLS_AT_ONCE = 4_000
 """Reads are planned in batches, which bounds the memory for locating them."""
 MAX_SUBGROUP_SIZE = 64
 """Larger sets of replicas are split, because a rank has a connection and threads for each rank it serves."""

@@ -20,7 +20,7 @@ class Range(Struct, gc=False):
     offset: int
     size: int
     into: memoryview | None
-    """The destination that the store fills directly. None if the bytes go through a scratch buffer."""
+    """The memory of which the store fills a part directly. None if the bytes go through a scratch buffer."""
 
 
 class _Numbered(Range):

@@ -35,6 +35,7 @@ from shardkeep.tensors.memory import (
     bytes_as_tensor,
     clear,
     copy,
+    has_plain_bytes,
     new_buffer,
     tensor_bytes,
 )
@@ -83,6 +84,8 @@ class Span(Range):
     fills: Sequence[Fill]
     moves: Sequence[Move] = ()
     """Computed before the read, because Python is several times slower once a read flushes the CPU caches."""
+    at: int = 0
+    """The span's position in `into`. Spans share one view, since a view takes more memory than a span."""
 
 
 Work = list[tuple[Callable[[], None], Sequence[Fill]]]
@@ -165,15 +168,21 @@ class Loader:
         pairs, work = self.split_views(fills, located)
         space = address_space([fill.tensor for fill, _ in pairs])
         for fill, chunks in pairs:
+            tensor = fill.tensor
             if len(chunks) != 1 or chunks[0].box != fill.box:
                 self._require_cover(fill, chunks)
-            elif isinstance(chunk := chunks[0], RawChunk) and fill.tensor.dtype is DTYPES[fill.entry.dtype]:
+            elif (
+                isinstance(chunk := chunks[0], RawChunk)
+                and tensor.dtype is DTYPES[fill.entry.dtype]
+                and has_plain_bytes(tensor)
+                and (size := tensor.nbytes) <= self._request
+            ):
                 # Fast path: the chunk matches the destination byte for byte. With many small tensors, this
                 # loop dominates the load time.
-                view = tensor_bytes(fill.tensor, space)
-                if view is not None and (size := len(view)) <= self._request:
-                    spans.append(Span(chunk.key, chunk.offset, size, view, chunk, 0, (fill,)))
-                    continue
+                spans.append(
+                    Span(chunk.key, chunk.offset, size, space, chunk, 0, (fill,), (), tensor.data_ptr())
+                )
+                continue
             for chunk in chunks:
                 if isinstance(chunk, RawChunk):
                     users.setdefault((chunk.key, chunk.offset), (chunk, []))[1].append(fill)
@@ -337,8 +346,10 @@ class Loader:
         if low < inner_low:
             add_windows(low, inner_low)
         for start in range(inner_low, inner_high, step):
-            into = view[start - low : min(start + step, inner_high) - low]
-            spans.append(Span(chunk.key, chunk.offset + start, len(into), into, chunk, start, fills))
+            size = min(step, inner_high - start)
+            spans.append(
+                Span(chunk.key, chunk.offset + start, size, view, chunk, start, fills, at=start - low)
+            )
         if inner_high < high:
             add_windows(inner_high, high)
 
@@ -375,9 +386,11 @@ class Loader:
         """Hash each piece while it is still in the CPU's cache, where hashing is three times as fast."""
         scratch = None
         for span in spans:
-            if (view := span.into) is None:
+            if span.into is None:
                 scratch = scratch or self._scratch_for(spans)
                 view = scratch[: span.size]
+            else:
+                view = span.into[span.at : span.at + span.size]
             if not (self._verify and (checksums := span.chunk.checksums)):
                 read_into(span.offset, [view])
             else:
@@ -399,7 +412,8 @@ class Loader:
         scratch = borrowed = None
         position = spans[0].offset
         for span in spans:
-            view, gap = span.into, span.offset - position
+            view = None if span.into is None else span.into[span.at : span.at + span.size]
+            gap = span.offset - position
             if view is None or gap:
                 if scratch is None:
                     scratch = borrowed = self._scratch_for(spans)

@@ -90,11 +90,15 @@ def load(
         restoration = _transformed(operation, coordinator, opened, tree, match_options)
         on_meta = MetaModels(tree)
         stack.enter_context(on_meta.allocated(warns=operation.rank == 0))
-        restoration.bind(coordinator.group_ranks)
-        reads, match = restoration.binding.reads, restoration.match(operation, opened.workers)
+        reads = restoration.bind(coordinator.group_ranks).reads
+        match = restoration.match(operation, opened.workers)
         exchange = _plan_reads(operation, coordinator, opened, reads, match, reader is None)
+        on_meta.note_filled(reads)
+        tensors = [shard.tensor for read in reads for shard in read.local.shards]
+        # The exchange has all that it needs of the reads. Freeing them makes room for the located chunks.
+        reads.clear()
         exchange.locate()
-        on_meta.initialize(restoration.binding, restoration.imported.loaded_apart)
+        on_meta.initialize(restoration.imported.loaded_apart)
         # A format may refuse a tensor when it reads the header. No rank writes until every rank is past that.
         fill = exchange.agree()
         clock.lap("plan")
@@ -102,7 +106,7 @@ def load(
         notes.append(
             "The state was partly overwritten and is now undefined: load a checkpoint before using it."
         )
-        with overwriting(operation, [shard.tensor for read in reads for shard in read.local.shards]):
+        with overwriting(operation, tensors):
             fill()
         _confirm(operation, opened.reader, reader if operation.size > 1 else None)
         if opened.session:

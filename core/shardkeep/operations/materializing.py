@@ -1,11 +1,11 @@
 """The steps of a load for models that were built on the meta device."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from shardkeep.planner.keys import Path, dotted
 from shardkeep.pretrained.meta import Materialization
-from shardkeep.state.binding import Binding
+from shardkeep.state.binding import TensorRead
 from shardkeep.state.tree import StateTree
 
 
@@ -16,6 +16,7 @@ class MetaModels:
         self._tree = tree
         found = ((path, live, Materialization(live)) for path, live in tree.modules)
         self._models = [model for model in found if model[2].is_needed]
+        self._filled: dict[Path, set[str]] = {}
         self._empty: dict[Path, list[str]] = {}
 
     def __bool__(self) -> bool:
@@ -35,10 +36,13 @@ class MetaModels:
             for *_, model in self._models:
                 model.undo()
 
-    def initialize(self, binding: Binding, loaded_apart: Collection[str]) -> None:
+    def note_filled(self, reads: Sequence[TensorRead]) -> None:
+        for path, *_ in self._models:
+            own = (read for read in reads if read.path[: len(path)] == path)
+            self._filled[path] = {str(read.path[len(path)]) for read in own if not read.leaf.has_gaps}
+
+    def initialize(self, loaded_apart: Collection[str]) -> None:
         """Initialise what the load does not fill. This comes first, so that it cannot overwrite anything."""
         for path, _, model in self._models:
-            reads = (read for read in binding.reads if read.path[: len(path)] == path)
-            filled = {str(read.path[len(path)]) for read in reads if not read.leaf.has_gaps}
             apart = {key.removeprefix(f"{dotted(path)}." if path else "") for key in loaded_apart}
-            self._empty[path] = model.initialize(filled, apart)
+            self._empty[path] = model.initialize(self._filled[path], apart)

@@ -24,6 +24,7 @@ from shardkeep.interfaces.plugin import FormatBackend
 from shardkeep.interfaces.store import ObjectInfo, ObjectNotFoundError, ObjectTooShortError, Store
 from shardkeep.operations.fence import Fence
 from shardkeep.operations.layers import NEEDS, LayerStack
+from shardkeep.planner.entries import intern_fields
 from shardkeep.registry.plugins import registry
 from shardkeep.registry.target import Target
 from shardkeep.registry.uri import UriLike
@@ -223,6 +224,7 @@ class Session:
         self._reader = self.format.open()
         if problem := self._reader.catalog.problem():
             raise CorruptCheckpointError(f"The index of {self.store.uri} has {problem}.")
+        intern_fields(self._reader.catalog.entries)
         self.store.on_missing = self._raise_if_changed
         return self._reader
 

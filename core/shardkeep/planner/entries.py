@@ -1,9 +1,11 @@
 """The rows of a catalog: the leaves of a state, and its containers."""
 
+from collections.abc import Iterable
 from math import prod
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from shardkeep.planner.boxes import Shape
 from shardkeep.planner.dtypes import ITEMSIZE
@@ -75,6 +77,15 @@ class Entry(Struct, frozen=True, gc=False, omit_defaults=True):
     def nbytes(self) -> int:
         """The size of the whole tensor; 0 for other kinds."""
         return prod(self.shape) * ITEMSIZE[self.dtype] if self.dtype else 0
+
+
+def intern_fields(entries: Iterable[Entry]) -> None:
+    """Make equal dtypes and shapes share one object. Decoding makes a new one for every entry."""
+    dtypes: dict[str, str] = {}
+    shapes: dict[Shape, Shape] = {}
+    for entry in entries:
+        force_setattr(entry, "dtype", dtypes.setdefault(entry.dtype, entry.dtype))
+        force_setattr(entry, "shape", shapes.setdefault(entry.shape, entry.shape))
 
 
 class Container(Struct, frozen=True, gc=False, array_like=True):

@@ -108,6 +108,7 @@ class Binding:
         self._refilled: set[int] = set()
         self._updated: set[int] = set()
         self._in_state_dict = False
+        self._has_inference_tensors = False
 
     def bind_root(self, root: Node) -> None:
         """Match the whole state tree to the checkpoint, filling in this object's lists."""
@@ -117,6 +118,9 @@ class Binding:
             covered = (memory in self._by_memory or memory in self._adapted) and self.saved.reader.tied(path)
             (self.tied if covered else self.missing).append(path)
         self._by_memory.clear()
+        self._has_inference_tensors = torch.is_inference_mode_enabled() and any(
+            shard.tensor.is_inference() for read in self.reads for shard in read.local.shards
+        )
         if self._matched_by_key:
             # A key that matched only by its dotted form counts as missing if the saved path that it found
             # belongs to another live key.
@@ -135,9 +139,7 @@ class Binding:
             if action.collective:
                 runs.append([])
             runs[-1].append(action)
-        inference_only = torch.is_inference_mode_enabled() and any(
-            shard.tensor.is_inference() for read in self.reads for shard in read.local.shards
-        )
+        inference_only = self._has_inference_tensors
 
         def perform(run: list[Action]) -> None:
             with nullcontext() if inference_only else _outside_inference_mode():

@@ -53,25 +53,30 @@ class _Memory(ctypes.Array[ctypes.c_ubyte]):
 
 
 def address_space(owner: object) -> memoryview:
-    """Return a view of the whole address space, for `tensor_bytes` to slice. Slices keep `owner` alive."""
+    """Return a view of the whole address space, to slice by address. Slices keep `owner` alive."""
     memory = _Memory.from_address(0)
     memory.owner = owner
     return memoryview(memory).cast("B")
 
 
-def tensor_bytes(tensor: Tensor, space: memoryview | None = None) -> memoryview | None:
+def has_plain_bytes(tensor: Tensor) -> bool:
+    """Whether the host memory at `data_ptr` holds exactly the tensor's elements, in order."""
+    plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous()
+    return plain and not tensor.is_conj() and not tensor.is_neg()
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview | None:
     """Return a zero-copy byte view of a plain, contiguous CPU tensor, or None for any other tensor.
 
-    The view keeps the tensor alive. If `space` from `address_space` is given, its owner must do that instead.
+    The view keeps the tensor alive.
     """
-    plain = type(tensor) in _PLAIN and tensor.is_cpu and tensor.is_contiguous()
-    if not plain or tensor.is_conj() or tensor.is_neg():
+    if not has_plain_bytes(tensor):
         return None
     size = tensor.nbytes
     if not size:
         return memoryview(bytearray())
     start = tensor.data_ptr()
-    return (address_space(tensor) if space is None else space)[start : start + size]
+    return address_space(tensor)[start : start + size]
 
 
 def host_bytes(tensor: Tensor) -> memoryview:

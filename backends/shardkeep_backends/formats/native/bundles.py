@@ -9,7 +9,7 @@ from shardkeep_backends.formats.common import target_object_size
 
 _TINY = 1 << 20
 """Top-level subtrees smaller than this are stored together, under the label "state"."""
-_MAX_ITEMS = 10_000
+_MAX_ITEMS = 4_000
 """Bounds the memory for a header, which each I/O thread builds or parses at once."""
 
 Bundle = tuple[str, list[WriteItem]]

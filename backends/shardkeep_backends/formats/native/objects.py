@@ -110,7 +110,9 @@ def read_contents(store: Store, key: str, record: DataObject) -> Contents:
             raise ValueError("its header does not match its size")
         with missing_as_corrupt():
             table = store.read_range(key, record.header + start, stop - start)
-        if xxhash.xxh3_64_hexdigest(header + table) != record.checksum:
+        digest = xxhash.xxh3_64(header)
+        digest.update(table)
+        if digest.hexdigest() != record.checksum:
             raise ValueError("its header or its table of checksums fails the checksum")
         # Reading the table succeeded, so the file really contains all chunks that end before the table.
         if start != sum(slot.data_offsets[1] - slot.data_offsets[0] for slot in slots.values()):

@@ -33,7 +33,7 @@ _BUCKET = 32
 _WIDE = -1
 """The bucket for objects that span too many positions to be listed in each of their buckets."""
 _BATCH = 1 << 16
-_MANY_ENTRIES = 10_000
+_MANY_ENTRIES = 4_000
 """A request for this many entries is a part of one pass over the catalog, so it evicts earlier headers."""
 
 
