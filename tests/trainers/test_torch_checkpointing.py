@@ -92,7 +92,7 @@ def test_verify_checks_the_files(folder):
         sk.verify(folder)
 
 
-@pytest.mark.parametrize("content, message", [({"version": "3.0"}, "version 3.0"), (print, "damaged")])
+@pytest.mark.parametrize("content, message", [({"version": "3.0"}, "version 3.0"), (len, "damaged")])
 def test_other_metadata_is_refused(folder, content, message):
     (folder / "metadata.pkl").write_bytes(pickle.dumps(content))
     with pytest.raises(sk.CheckpointError, match=message):
