@@ -73,6 +73,17 @@ def test_marks_go_with_their_step(tmp_path):
     assert folders(tmp_path / "run") == [1, 4]
 
 
+@pytest.mark.parametrize("prefix", ["", "dcp+", "zstd+"])
+def test_a_half_written_mark_goes_with_its_step(tmp_path, prefix):
+    root = f"{prefix}file://{tmp_path}"
+    fill(root, [1])
+    sk.Run(root).annotate(1, {"val": 1})
+    [mark] = (tmp_path / "step-1").glob(".mark-*")
+    mark.rename(mark.with_name(f".{mark.name}.0123456789abcdef.tmp"))
+    fill(root, [2], keep_last=1)
+    assert not (tmp_path / "step-1").exists()
+
+
 def test_a_step_that_is_saved_again_keeps_its_marks_only_if_it_was_restored(tmp_path):
     fill(tmp_path, [1, 2])
     for step in (1, 2):

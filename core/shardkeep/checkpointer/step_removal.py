@@ -13,7 +13,7 @@ from shardkeep.errors import RootTakenOverError
 from shardkeep.interfaces.format import StoredObjects
 from shardkeep.interfaces.store import ObjectNotStoredError, Store
 from shardkeep.operations.fence import Fence
-from shardkeep.operations.marks import append_marks, log_keys, marks_among, read_marks
+from shardkeep.operations.marks import append_marks, log_keys, marks_among, read_marks, temporaries_among
 from shardkeep.operations.session import Session
 
 
@@ -48,6 +48,10 @@ def remove_step(
                 return None
             session.layer.remove()
             found = stored_objects(session)
+            if expected:
+                # With no layer, this replays the format's own listing and costs no request.
+                listing = (session.meter if root.layered else session.store).list(recursive=False)
+                marks += temporaries_among((info.key for info in listing), expected.save)
             session.store.delete(found.markers)
             # Marks are stored with no layer, so through one they need a request of their own.
             own, apart = ([], marks) if root.layered else (marks, [])

@@ -100,5 +100,11 @@ def marks_among(keys: Iterable[str]) -> list[str]:
     return [key for key in keys if _MARK.fullmatch(key)]
 
 
+def temporaries_among(keys: Iterable[str], save: str) -> list[str]:
+    """Return those of a folder's keys that a kill during `append_marks` has left for this save."""
+    names = map(_MARK.fullmatch, keys)
+    return [name[0] for name in names if name and name["save"] == save and name[0].endswith(".tmp")]
+
+
 def _key(save: str, number: int) -> str:
     return f".mark-{save}-{number}"
