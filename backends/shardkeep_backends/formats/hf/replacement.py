@@ -204,14 +204,15 @@ class Replacement:
         store, listing = self._store, self._listing
         old = {key for key in listing if _is_main(key, self._stem) or _RANK_SHARDS.fullmatch(key)}
         named: list[object] = []
+        # A concurrent export may have deleted a listed index. `require_written` reports that export.
         if (index := names.index(self._stem)) in listing:
-            with suppress(CorruptCheckpointError):
+            with suppress(CorruptCheckpointError, ObjectNotFoundError):
                 named += read_index(store, "", index).files
         if names.MARKER in listing:
             old |= set(filter(_TEMPORARY.fullmatch, listing))
             named += files if isinstance(files := self._current_marker().get("files"), list) else []
         elif any(names.is_safetensors(key) for key in listing):
-            with suppress(CorruptCheckpointError, AmbiguousVariantError):
+            with suppress(CorruptCheckpointError, ObjectNotFoundError, AmbiguousVariantError):
                 weights = find_weights(store, listing)
                 # An adapter does not replace a base model, nor a base model an adapter.
                 if (weights.stem == names.ADAPTER) == (self._stem == names.ADAPTER):

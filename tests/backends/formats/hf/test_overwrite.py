@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import shardkeep as sk
 from shardkeep_backends.formats.hf.writer import HfWriter
 from shardkeep_backends.stores.filesystem import FileStore
+from support.faults import faulty
 from support.hf_folders import INDEX, MARKER, names_in, read_folder, tensors, tiny_llama, write_folder
 from support.models import assert_same
 
@@ -200,3 +201,20 @@ def test_ranks_that_do_not_share_the_folder_commit_nothing(ranks):
             sk.save("hf+memory://unshared-export", tensors(), options=FORMS["two"])
 
     ranks.run(2, body)
+
+
+@pytest.mark.parametrize("deleted_at", [1, 2, 3])
+def test_an_overwrite_goes_on_if_another_export_deletes_the_index_that_it_listed(tmp_path, deleted_at):
+    uri, options, reads = f"hf+faulty://{tmp_path}", {"max_shard_size": 100}, []
+
+    def delete_index(operation, key):
+        if (operation, key) == ("read", "model.safetensors.index.json"):
+            reads.append(key)
+            if len(reads) == deleted_at:
+                (tmp_path / key).unlink()
+
+    with faulty(delete_index):
+        sk.save(uri, {"a": torch.zeros(20), "b": torch.zeros(20)}, options=options)
+        sk.save(uri, {"a": torch.ones(20), "b": torch.ones(20)}, overwrite=True, options=options)
+    assert len(reads) >= deleted_at
+    assert [tensor.sum() for tensor in sk.read(tmp_path).values()] == [20, 20]
