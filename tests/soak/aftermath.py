@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import shardkeep as sk
-from soak.scenarios import NAMES, NEW, NEXT, OLD, barrier, rank
+from soak.scenarios import NAMES, NEW, NEXT, OLD, Incremental, barrier, rank
 from soak.tripwire import Tripwire
 from support.logs import logged
 from support.soak import LONG
@@ -91,7 +91,9 @@ class Undisturbed:
         assert all(each.seed == seed for each in remains), (remains, case)
         allowed = {NEW} if reported_done else {NEW, OLD if scenario.replaces else None}
         assert seed in allowed or (seed is None and scenario.in_place and not reported_done), (seed, case)
-        assert remains[0].names_at_last == self.remains.names_at_last, (remains[0], case)
+        found, wanted = Counter(remains[0].names_at_last), Counter(self.remains.names_at_last)
+        # If a save could not read its base, the next one has no object of unchanged tensors yet.
+        assert found == wanted or (isinstance(scenario, Incremental) and found < wanted), (remains[0], case)
         return NAMES[seed]
 
     def litter(self, remains):
