@@ -49,8 +49,14 @@ class TimedCaller:
 
 def _run(requests: "queue.SimpleQueue[_Request | None]") -> None:
     while (request := requests.get()) is not None:
-        function, result = request
-        try:
-            result.set_result(function())
-        except Exception as error:
-            result.set_exception(error)
+        _answer(*request)
+        # The request holds the store's client. If this daemon thread were the last to release that, the C++
+        # destructor could run while the interpreter exits, which aborts the process.
+        del request
+
+
+def _answer(function: Callable[[], Any], result: "Future[Any]") -> None:
+    try:
+        result.set_result(function())
+    except Exception as error:
+        result.set_exception(error)
