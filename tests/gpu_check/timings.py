@@ -3,7 +3,7 @@
 import shutil
 import statistics
 import time
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 import torch
@@ -106,14 +106,26 @@ def blocking(job):
         print(f"  {name:<34}{ours:7.3f} s; DCP {theirs:.3f} s")
 
 
+def stagers_are_reusable():
+    """In torch 2.11, a `DefaultStager` closes itself after its first use, and then raises `KeyError`."""
+    stager = staging.DefaultStager(staging.StagingOptions(False, False, False, False))
+    try:
+        for _ in range(2):
+            stager.stage({"weight": torch.zeros(1)})
+    except KeyError:
+        return False
+    return True
+
+
 def async_modes(job):
     """Each starts a save, and returns what to call before the optimizer's step, and the save's future."""
 
     def ours(options, uri):
         return lambda: None, sk.async_save(uri, job.state, options=options)
 
-    def theirs(keywords, uri):
+    def theirs(stager, kind, uri):
         state = {name: part.state_dict() for name, part in job.state.items()}
+        keywords = {"async_stager": stager(), "async_checkpointer_type": kind} if stager else {}
         started = dcp.async_save(state, checkpoint_id=uri, **keywords)
         if hasattr(started, "staging_completion"):
             return started.staging_completion.result, started.upload_completion
@@ -124,12 +136,13 @@ def async_modes(job):
         for executor in EXECUTORS
         for kind in STAGINGS
     }
-    modes["DCP, default"] = partial(theirs, {})
+    modes["DCP, default"] = partial(theirs, None, None)
     has_gpu = job.device.type != "cpu"
     for kind in AsyncCheckpointerType if hasattr(staging, "DefaultStager") else ():
         options = staging.StagingOptions(has_gpu, kind is AsyncCheckpointerType.PROCESS, True, has_gpu)
-        keywords = {"async_stager": staging.DefaultStager(options), "async_checkpointer_type": kind}
-        modes[f"DCP, async stager, {kind.value}"] = partial(theirs, keywords)
+        new = partial(staging.DefaultStager, options)
+        stager = cache(new) if stagers_are_reusable() else new
+        modes[f"DCP, async stager, {kind.value}"] = partial(theirs, stager, kind)
     return modes
 
 
